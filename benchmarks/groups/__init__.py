@@ -1,0 +1,28 @@
+"""The groups of measurements. Each is run, saved and reported as a whole."""
+
+from pathlib import Path
+from typing import Protocol
+
+from benchmarks.groups import attention, graph, horizon, solve, w1
+from benchmarks.measurement import Measurements
+from benchmarks.report.targets import Target
+
+
+class Group(Protocol):
+    def measure(self) -> Measurements:
+        """Run memtape and its peers in turn."""
+
+    def targets(self, measured: Measurements) -> list[Target]:
+        """The group's rows in the table of targets."""
+
+    def section(self, measured: Measurements, images: Path) -> list[str]:
+        """The group's blocks of Markdown. Plots are written into `images`."""
+
+
+GROUPS: dict[str, Group] = {
+    "w1": w1,
+    "solve": solve,
+    "graph": graph,
+    "horizon": horizon,
+    "attention": attention,
+}

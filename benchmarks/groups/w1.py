@@ -1,0 +1,165 @@
+"""W1: whole PPO iterations of an LSTM policy, beside sb3-contrib, RLlib and JAX."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from benchmarks import launch
+from benchmarks import workloads as w
+from benchmarks.measurement import Measurement, Measurements
+from benchmarks.report import plots
+from benchmarks.report.markdown import mib, number, paragraph, spread, table
+from benchmarks.report.targets import Target
+
+SIZES = (64, 256)
+EPISODES = ("short", "long")
+PRODUCTS = ("numpy", "torch")
+
+PLAIN = "memtape lstm, plain"
+BUILT_IN = "memtape lstm, built-in"
+GRU = "memtape gru, built-in"
+SB3, RLLIB, JAX = "sb3-contrib", "RLlib", "JAX"
+LIBRARIES = (PLAIN, BUILT_IN, GRU, SB3, RLLIB, JAX)
+TWO_CORES, LONG_ROLLOUT = "two cores", "ten times the rollout"
+
+MEMTAPE_RUNNER = "memtape_ppo:w1"
+MEMTAPE_ARGS: dict[str, dict[str, Any]] = {
+    PLAIN: {"kind": "lstm", "built_in": False},
+    BUILT_IN: {"kind": "lstm", "built_in": True},
+    GRU: {"kind": "gru", "built_in": True},
+}
+# The peers' fastest settings; the README lists what was tried.
+RLLIB_MAX_SEQ_LEN = {"short": 8, "long": 32}
+JAX_UNROLL = 1
+
+# Must and aim, as multiples of the other's steps per second.
+OVER_SB3 = {64: (8, 15), 256: (5, 8)}
+OVER_JAX = {64: (1, 1.5), 256: (2, 3)}
+GRU_OVER_LSTM = dict.fromkeys(SIZES, (0.9, 1.2))
+
+
+def measure() -> Measurements:
+    # Fill the kernel cache first, or one run's peak memory would be the compiler's.
+    warm_ups = [{**MEMTAPE_ARGS[name], "size": 64, "terminate": True} for name in MEMTAPE_ARGS]
+    launch.run_each(MEMTAPE_RUNNER, warm_ups)
+
+    found = launch.run_each("matmul:gflops", [{"library": name} for name in PRODUCTS])
+    measured = dict(zip(PRODUCTS, found, strict=True))
+    for size, episodes in itertools.product(SIZES, EPISODES):
+        for name, measurement in _measure_case(size, episodes).items():
+            measured[_key(name, size, episodes)] = measurement
+    return measured
+
+
+def _measure_case(size: int, episodes: str) -> Measurements:
+    # Runs that share a ratio are neighbours in time, since a shared machine's speed drifts.
+    case: dict[str, Any] = {"size": size, "terminate": episodes == "short"}
+
+    def memtape(name: str, **extra: Any) -> Measurement:
+        return launch.run(MEMTAPE_RUNNER, **MEMTAPE_ARGS[name], **case, **extra)
+
+    measured = {
+        RLLIB: launch.run("rllib:w1", **case, max_seq_len=RLLIB_MAX_SEQ_LEN[episodes]),
+        SB3: launch.run("sb3:w1", **case),
+        PLAIN: memtape(PLAIN),
+        JAX: launch.run("jax_ppo:w1", **case, unroll=JAX_UNROLL),
+        BUILT_IN: memtape(BUILT_IN),
+        GRU: memtape(GRU),
+    }
+    if episodes == "short" and len(launch.usable_cores()) > 1:
+        measured[TWO_CORES] = memtape(BUILT_IN, cores=2)
+    if episodes == "short" and size == SIZES[0]:
+        measured[LONG_ROLLOUT] = memtape(BUILT_IN, rollout_steps=10 * w.W1_STEPS)
+    return measured
+
+
+def targets(measured: Measurements) -> list[Target]:
+    def rate(name: str, size: int) -> float:
+        return measured[_key(name, size)].median
+
+    speeds = (
+        ("plain environments, speed over sb3-contrib", PLAIN, SB3, OVER_SB3),
+        ("built-in environment, speed over JAX", BUILT_IN, JAX, OVER_JAX),
+        ("`gru`, speed over `lstm`", GRU, BUILT_IN, GRU_OVER_LSTM),
+    )
+    rows = [
+        Target(f"W1, H = {size}, {what}", rate(ours, size) / rate(other, size), must=must, aim=aim)
+        for what, ours, other, bounds in speeds
+        for size, (must, aim) in bounds.items()
+    ]
+    for size in SIZES:
+        share = measured[_key(PLAIN, size)].peak_mib / measured[_key(SB3, size)].peak_mib
+        what = f"W1, H = {size}, peak memory over sb3-contrib"
+        rows.append(Target(what, share, must=1, at_most=True))
+    time_ratio = 10 * rate(BUILT_IN, SIZES[0]) / rate(LONG_ROLLOUT, SIZES[0])
+    what = f"W1, H = {SIZES[0]}, time for ten times the rollout"
+    return [*rows, Target(what, time_ratio, must=12, at_most=True)]
+
+
+def section(measured: Measurements, images: Path) -> list[str]:
+    best = {name: max(measured[name].samples) for name in PRODUCTS}
+    panels = {
+        f"H = {size}, short episodes": {name: measured[_key(name, size)] for name in LIBRARIES}
+        for size in SIZES
+    }
+    blocks = [
+        "## W1: whole training iterations",
+        paragraph(f"""
+            PPO on CartPole-v1 observing only position and angle: a tanh layer of width
+            {w.W1_ENCODER}, one shared recurrent layer of size H and linear heads. An iteration is
+            {w.W1_STEPS} steps in each of {w.W1_ENVS} environments, then {w.EPOCHS} epochs of
+            {w.MINIBATCHES} minibatches. The learning rate is negligible, so episodes keep their
+            length; long episodes have the same physics and never terminate. The targets use short
+            episodes.
+        """),
+        paragraph(f"""
+            "Plain" is the list of Gymnasium environments that sb3-contrib and RLlib also step, and
+            "built-in" is memtape's vector environment. The JAX peer compiles its environment,
+            rollout and updates into one program, with gradients from `jax.grad`. RLlib has its
+            fastest `max_seq_len`: {RLLIB_MAX_SEQ_LEN["short"]} for short episodes and
+            {RLLIB_MAX_SEQ_LEN["long"]} for long ones. Its memory leaves out Ray's daemons.
+        """),
+        plots.bars(panels, "Steps per second", images / "w1.png"),
+        paragraph(f"""
+            The limit is the speed at which the recurrent layer's matrix products alone would run,
+            at the core's best rate for a large product in this run: {number(best["numpy"])} GFLOP/s
+            in NumPy and {number(best["torch"])} in PyTorch.
+        """),
+    ]
+    for size, episodes in itertools.product(SIZES, EPISODES):
+        blocks += [
+            f"### H = {size}, {episodes} episodes",
+            _case_table(measured, size, episodes, gflops=max(best.values())),
+        ]
+    return blocks + _second_core(measured)
+
+
+def _case_table(measured: Measurements, size: int, episodes: str, gflops: float) -> str:
+    rows = []
+    for name in LIBRARIES:
+        m = measured[_key(name, size, episodes)]
+        flops = w.w1_flops_per_step(size, gates=3 if name == GRU else 4)
+        share = m.median * flops / (gflops * 1e9)
+        length = m.notes.get("episode_steps")
+        seen = "none ended" if length is None else f"{length:.0f}"
+        rows.append([name, spread(m), f"{share:.0%}", mib(m.peak_mib), seen])
+    return table(["Library", "Steps/s", "Share of the limit", "Peak MiB", "Mean episode"], rows)
+
+
+def _second_core(measured: Measurements) -> list[str]:
+    rows = []
+    for size in SIZES:
+        one, two = measured[_key(BUILT_IN, size)], measured.get(_key(TWO_CORES, size))
+        if two is not None:
+            rows.append([str(size), spread(one), spread(two), number(two.median / one.median)])
+    if not rows:
+        return []
+    return [
+        "### The second core",
+        "Steps per second of `lstm` on the built-in environment, with default thread settings.",
+        table(["H", "One core", "Two cores", "Ratio"], rows),
+    ]
+
+
+def _key(name: str, size: int, episodes: str = "short") -> str:
+    return f"{name}/{size}/{episodes}"

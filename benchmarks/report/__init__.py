@@ -1,0 +1,1 @@
+"""Turns saved results into the generated part of `docs/performance.md`."""

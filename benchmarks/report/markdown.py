@@ -1,0 +1,32 @@
+"""Numbers, tables and paragraphs as Markdown."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from benchmarks.measurement import Measurement
+
+
+def number(value: float) -> str:
+    """Three significant figures, which is already more than repeats agree to."""
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:g}"
+
+
+def spread(measurement: Measurement, scale: float = 1.0) -> str:
+    """The median, then the lowest and highest sample."""
+    figures = measurement.median, min(measurement.samples), max(measurement.samples)
+    median, low, high = (number(scale * figure) for figure in figures)
+    return f"{median} ({low} to {high})"
+
+
+def mib(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def paragraph(text: str) -> str:
+    return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)

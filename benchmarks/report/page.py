@@ -1,0 +1,59 @@
+"""Rewrites the part of the performance page between its markers, and leaves the rest alone."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+
+from benchmarks.groups import GROUPS
+from benchmarks.report.markdown import paragraph, table
+from benchmarks.report.targets import target_table
+from benchmarks.results import Results
+
+BEGIN = "<!-- benchmarks:begin -->"
+END = "<!-- benchmarks:end -->"
+
+_METHOD = """
+    Each library runs in its own process, pinned to one core. Times are wall-clock, after a
+    warm-up. A figure is the median of its repeats, with the lowest and highest in brackets, and a
+    ratio compares medians from one run of one group. Peak memory is the process's peak resident
+    size, imports included.
+"""
+
+
+def write(runs: Mapping[str, Results], page: Path) -> None:
+    """Put `runs`, keyed by group, on `page`, and their plots in `images/` beside it."""
+    text = page.read_text() if page.exists() else f"# Performance\n\n{BEGIN}\n{END}\n"
+    before, _, rest = text.partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"{page} needs the line {BEGIN} and, after it, the line {END}")
+    body = "\n\n".join(_blocks(runs, page.parent / "images"))
+    page.parent.mkdir(parents=True, exist_ok=True)
+    page.write_text(f"{before}{BEGIN}\n{body}\n{END}{after}")
+
+
+def _blocks(runs: Mapping[str, Results], images: Path) -> list[str]:
+    targets = [t for name, run in runs.items() for t in GROUPS[name].targets(run.measurements)]
+    blocks = [
+        "<!-- Written by `make bench`; edits from here to the end marker are overwritten. -->",
+        "## Targets",
+        paragraph(_METHOD),
+        target_table(targets),
+    ]
+    for name, run in runs.items():
+        blocks += GROUPS[name].section(run.measurements, images)
+    return [*blocks, "## Hardware and software", *_provenance(runs)]
+
+
+def _provenance(runs: Mapping[str, Results]) -> list[str]:
+    by_machine = defaultdict(list)
+    for name, run in runs.items():
+        command = f"`python -m benchmarks --only {name}`"
+        by_machine[run.hardware, run.software].append([command, run.date, f"{run.seconds:.0f}"])
+    blocks = []
+    for (hardware, software), rows in by_machine.items():
+        blocks += [
+            paragraph(f"{hardware}. {software}."),
+            table(["Command", "Measured on", "Seconds"], rows),
+        ]
+    return blocks

@@ -1,0 +1,59 @@
+# mypy: disable-error-code="import-not-found"
+"""The JAX peer: `jax_scan`'s iteration, compiled whole and cached on disk."""
+
+import functools
+import math
+import statistics
+from collections import deque
+
+import jax
+import numpy as np
+
+from benchmarks import workloads as w
+from benchmarks.measurement import Measurement
+from benchmarks.paths import JAX_CACHE
+from benchmarks.runners import jax_scan, meter
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_compilation_cache_dir", str(JAX_CACHE))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+class Iterations:
+    """Advances a run by one iteration, and keeps its latest episodes' lengths."""
+
+    def __init__(self, settings: jax_scan.Settings, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+        self._run = jax_scan.start(settings, self._rng)
+        self._iteration = jax.jit(functools.partial(jax_scan.iteration, settings))
+        self._lengths: deque[int] = deque(maxlen=w.SOLVED_EPISODES)
+        self._steps = 0
+
+    def __call__(self) -> int:
+        noise = jax_scan.draw(self._rng)
+        self._run, ends = jax.block_until_ready(self._iteration(self._run, noise))
+        lengths = np.asarray(ends)
+        self._lengths.extend(lengths[lengths > 0].tolist())
+        self._steps += lengths.size
+        return self._steps
+
+    def episode_steps(self) -> float:
+        return statistics.fmean(self._lengths) if self._lengths else math.nan
+
+
+def w1(size: int, terminate: bool, unroll: int) -> Measurement:
+    """Steps per second on W1."""
+    settings = jax_scan.Settings(size=size, lr=w.FROZEN_LR, unroll=unroll, terminate=terminate)
+    iterate = Iterations(settings, seed=0)
+    return meter.training_rate(iterate, iterate.episode_steps)
+
+
+def solve(seed: int) -> Measurement:
+    """Seconds from launch to a solved stateless CartPole."""
+    # The fastest of the settings tried; the README lists them.
+    settings = jax_scan.Settings(size=32, lr=6e-3, unroll=1, previous_action=True)
+    iterate = Iterations(settings, seed)
+    steps = 0
+    while not iterate.episode_steps() >= w.SOLVED_RETURN:
+        steps = iterate()
+    return meter.solved(steps)

@@ -1,0 +1,164 @@
+# mypy: disable-error-code="import-not-found"
+"""One PPO iteration as a pure function: the environment, the rollout and the updates are scans."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from benchmarks.runners import jax_cartpole as cartpole
+from benchmarks.runners import jax_model as model
+from benchmarks.workloads import EPOCHS, MINIBATCHES, W1_ENVS, W1_STEPS, W1_TIME_LIMIT
+
+GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
+# Scaled by hand for this task, which spares the peer the cost of running statistics.
+OBSERVATION_SCALE = np.array([2.0, 12.0], np.float32)
+REWARD = 0.03
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    size: int
+    lr: float
+    unroll: int
+    terminate: bool = True
+    previous_action: bool = False
+
+
+class World(NamedTuple):
+    physics: Array
+    age: Array
+    push: Array
+    state: model.State
+
+
+class Run(NamedTuple):
+    weights: model.Weights
+    adam: model.Adam
+    world: World
+
+
+class Noise(NamedTuple):
+    """An iteration's random numbers. NumPy draws them faster than JAX compiles its generator."""
+
+    thresholds: Array
+    starts: Array
+    order: Array
+
+
+class Rollout(NamedTuple):
+    """Columns of shape `[steps, envs, ...]`."""
+
+    features: Array
+    first: Array
+    right: Array
+    log_prob: Array
+    value: Array
+    terminated: Array
+    truncated: Array
+    age: Array
+
+
+def start(settings: Settings, rng: np.random.Generator) -> Run:
+    weights = model.initial_weights(rng, 2 + settings.previous_action, settings.size)
+    zeros = {name: np.zeros_like(value) for name, value in weights.items()}
+    blank = np.zeros((W1_ENVS, settings.size), np.float32)
+    age, push = np.zeros(W1_ENVS, np.int32), np.zeros(W1_ENVS, np.float32)
+    world = World(draw(rng).starts[0], age, push, (blank, blank))
+    return Run(weights, model.Adam(np.float32(0), zeros, zeros), world)
+
+
+def draw(rng: np.random.Generator) -> Noise:
+    shape = (W1_STEPS, W1_ENVS)
+    starts = rng.uniform(-cartpole.START_RANGE, cartpole.START_RANGE, (*shape, 4))
+    order = np.stack([rng.permutation(W1_ENVS) for _ in range(EPOCHS)])
+    return Noise(
+        rng.logistic(size=shape).astype(np.float32),
+        starts.astype(np.float32),
+        order.reshape(EPOCHS * MINIBATCHES, -1).astype(np.int32),
+    )
+
+
+def iteration(settings: Settings, run: Run, noise: Noise) -> tuple[Run, Array]:
+    """Return the run an iteration later, and the length of each episode at its last step."""
+    world, rollout = _collect(settings, run.weights, run.world, noise)
+    _, _, _, last_value = _think(settings, run.weights, world)
+    advantage = _advantages(rollout, last_value)
+
+    def update(carry: Any, envs: Array) -> tuple[Any, None]:
+        weights, adam = carry
+        state = jax.tree.map(lambda leaf: leaf[envs], run.world.state)
+        columns = jax.tree.map(lambda column: column[:, envs], (rollout, advantage))
+        grads = jax.grad(_loss)(weights, state, *columns, settings.unroll)
+        return model.adam_step(weights, adam, grads, settings.lr), None
+
+    (weights, adam), _ = jax.lax.scan(update, (run.weights, run.adam), noise.order)
+    return Run(weights, adam, world), rollout.age * (rollout.terminated | rollout.truncated)
+
+
+def _think(
+    settings: Settings, weights: model.Weights, world: World
+) -> tuple[Array, model.State, Array, Array]:
+    features = world.physics[:, ::2] * OBSERVATION_SCALE
+    if settings.previous_action:
+        features = jnp.concatenate([features, world.push[:, None]], axis=-1)
+    state = model.lstm_step(weights, world.state, model.project(weights, features), world.age == 0)
+    return features, state, *model.heads(weights, state[0])
+
+
+def _collect(
+    settings: Settings, weights: model.Weights, world: World, noise: Noise
+) -> tuple[World, Rollout]:
+    def tick(world: World, drawn: tuple[Array, Array]) -> tuple[World, Rollout]:
+        threshold, restart = drawn
+        features, state, odds, value = _think(settings, weights, world)
+        right = odds > threshold
+        physics, age = cartpole.advance(world.physics, right), world.age + 1
+        terminated = cartpole.fallen(physics) & settings.terminate
+        truncated = age >= W1_TIME_LIMIT
+        alive = ~(terminated | truncated)
+        log_prob = _log_prob(odds, right)
+        row = Rollout(features, world.age == 0, right, log_prob, value, terminated, truncated, age)
+        physics = jnp.where(alive[:, None], physics, restart)
+        push = 2 * right.astype(jnp.float32) - 1
+        return World(physics, age * alive, push * alive, state), row
+
+    world, rollout = jax.lax.scan(tick, world, (noise.thresholds, noise.starts))
+    return world, rollout
+
+
+def _advantages(rollout: Rollout, last_value: Array) -> Array:
+    following = jnp.concatenate([rollout.value[1:], last_value[None]])
+    # A step's own value stands in at a time limit, which saves a second pass of the network.
+    following = jnp.where(rollout.truncated, rollout.value, following) * ~rollout.terminated
+    errors = REWARD + GAMMA * following - rollout.value
+    decays = GAMMA * LAMBDA * ~(rollout.terminated | rollout.truncated)
+
+    def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        advantage = step[0] + step[1] * later
+        return advantage, advantage
+
+    return jax.lax.scan(back, jnp.zeros_like(last_value), (errors, decays), reverse=True)[1]
+
+
+def _loss(
+    weights: model.Weights, state: model.State, rollout: Rollout, advantage: Array, unroll: int
+) -> Array:
+    def step(state: model.State, inputs: tuple[Array, Array]) -> tuple[model.State, Array]:
+        state = model.lstm_step(weights, state, *inputs)
+        return state, state[0]
+
+    inputs = model.project(weights, rollout.features), rollout.first
+    _, hidden = jax.lax.scan(step, state, inputs, unroll=unroll)
+    odds, value = model.heads(weights, hidden)
+    ratio = jnp.exp(_log_prob(odds, rollout.right) - rollout.log_prob)
+    scaled = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    surrogate = jnp.minimum(ratio * scaled, jnp.clip(ratio, 1 - CLIP, 1 + CLIP) * scaled)
+    return jnp.mean(0.5 * (value - rollout.value - advantage) ** 2 - surrogate)
+
+
+def _log_prob(odds: Array, right: Array) -> Array:
+    return jax.nn.log_sigmoid(jnp.where(right, odds, -odds))

@@ -1,0 +1,98 @@
+"""memtape's training, through its public interface only."""
+
+import functools
+import math
+import time
+
+import memtape as mt
+from benchmarks import workloads as w
+from benchmarks.measurement import Measurement
+from benchmarks.runners import meter
+from benchmarks.runners.envs import Noise, stateless_cartpole
+
+CARTPOLE = "memtape/StatelessCartPole-v0"
+UPDATES = {"epochs": w.EPOCHS, "minibatches": w.MINIBATCHES, "lr": w.FROZEN_LR}
+
+
+class Iterations:
+    """Advances a run by whole iterations, and remembers its latest mean return."""
+
+    def __init__(self, ppo: mt.PPO, steps_each: int) -> None:
+        self._ppo = ppo
+        self._steps_each = steps_each
+        self._steps = 0
+        self.mean_return = math.nan
+
+    def __call__(self, count: int = 1) -> int:
+        result = self._ppo.train(steps=self._steps + count * self._steps_each)
+        self._steps = result.steps
+        if result.episodes:
+            self.mean_return = result.mean_return
+        return self._steps
+
+
+def w1(
+    kind: str, size: int, terminate: bool, built_in: bool, rollout_steps: int = w.W1_STEPS
+) -> Measurement:
+    """Steps per second on W1."""
+    ppo = mt.PPO(
+        CARTPOLE if built_in else functools.partial(stateless_cartpole, terminate),
+        env_args={"terminate": terminate} if built_in else {},
+        seed=0,
+        memory={"kind": kind, "size": size},
+        model={"encoder": [w.W1_ENCODER], "previous_action": False},
+        rollout={"envs": w.W1_ENVS, "steps": rollout_steps},
+        ppo=UPDATES,
+    )
+    iterate = Iterations(ppo, w.W1_ENVS * rollout_steps)
+    # CartPole pays 1 a step, so its return is the episode's length.
+    return meter.training_rate(iterate, lambda: iterate.mean_return)
+
+
+def solve(seed: int) -> Measurement:
+    """Seconds from launch to a solved stateless CartPole, with default settings."""
+    ppo = mt.PPO(CARTPOLE, seed=seed, memory={"kind": "lstm"})
+    # The launcher's time limit, not this total, ends a run that fails to learn.
+    result = ppo.train(steps=10_000_000, until_return=w.SOLVED_RETURN)
+    if not result.mean_return >= w.SOLVED_RETURN:
+        raise RuntimeError(f"seed {seed} ended at a mean return of {result.mean_return}")
+    return meter.solved(result.steps)
+
+
+def attention() -> Measurement:
+    """Steps per second on W2 with windowed attention."""
+    width = w.W2_ATTENTION_WIDTH
+    ppo = mt.PPO(
+        Noise,
+        seed=0,
+        memory={"kind": "attention", "size": width, "layers": 1, "heads": 1, "window": w.W2_WINDOW},
+        model={"encoder": [width], "previous_action": False},
+        rollout={"envs": w.W2_EPISODES, "steps": w.W2_ATTENTION_STEPS},
+        ppo=UPDATES,
+    )
+    return meter.training_rate(Iterations(ppo, w.W2_EPISODES * w.W2_ATTENTION_STEPS))
+
+
+def horizon(edges: list[str], length: int, span: int, parts: int) -> Measurement:
+    """Microseconds a step on cue recall, over each of `parts` equal parts of a run.
+
+    The run lasts at least `span` steps in each environment.
+    """
+    ppo = mt.PPO(
+        "memtape/CueRecall-v0",
+        env_args={"length": length},
+        seed=0,
+        memory={"kind": "graph", "size": w.W2_FEATURES, "layers": 2, "edges": edges},
+        model={"encoder": [w.W2_FEATURES]},
+        rollout={"envs": w.W2_EPISODES, "steps": w.HORIZON_ROLLOUT_STEPS},
+        ppo=UPDATES,
+    )
+    iterate = Iterations(ppo, w.W2_EPISODES * w.HORIZON_ROLLOUT_STEPS)
+    count = math.ceil(span / parts / w.HORIZON_ROLLOUT_STEPS)
+    # Two iterations, because only the second reads nodes from an earlier rollout.
+    steps, costs = iterate(2), []
+    for _ in range(parts):
+        start, before = time.perf_counter(), steps
+        steps = iterate(count)
+        costs.append(1e6 * (time.perf_counter() - start) / (steps - before))
+    return Measurement(samples=costs, peak_mib=meter.peak_mib())

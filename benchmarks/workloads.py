@@ -1,0 +1,32 @@
+"""The workloads' sizes, shared by every library's runner."""
+
+EPOCHS = 4
+MINIBATCHES = 4
+
+# W1: whole PPO iterations on CartPole without its velocities.
+W1_ENVS = 32
+W1_STEPS = 128
+W1_ENCODER = 64
+W1_TIME_LIMIT = 500
+# Every update is computed, but the policy stays random, so episodes keep their length.
+FROZEN_LR = 1e-8
+
+# W2: long episodes of random features.
+W2_EPISODES = 8
+W2_FEATURES = 32
+W2_GRAPH_LAYERS = 2
+W2_ATTENTION_STEPS = 1_000
+W2_ATTENTION_WIDTH = 64
+W2_WINDOW = 500
+
+HORIZON_ROLLOUT_STEPS = 128
+
+SOLVED_RETURN = 475
+SOLVED_EPISODES = 100
+
+
+def w1_flops_per_step(size: int, *, gates: int) -> int:
+    """Operations in the recurrent layer's matrix products, for one step of an iteration."""
+    forward = 2 * gates * size * (W1_ENCODER + size)
+    # One pass to act, then each epoch a forward pass and a backward pass of twice its cost.
+    return forward * (1 + 3 * EPOCHS)
