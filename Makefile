@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo install test test-slow bench
+
+demo: .venv/.core
+	$(BIN)/memtape train --env memtape/StatelessCartPole-v0 --memory lstm --until-return 475
+
+install: .venv/.all
+
+test: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+test-slow: .venv/.all
+	$(BIN)/pytest -q -n 2 -m slow -rP
+
+bench: .venv/.all
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+.venv/.all: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[dev,onnx,pettingzoo,ray,suites]'
+	touch $@ .venv/.core

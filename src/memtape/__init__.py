@@ -1,0 +1,81 @@
+"""Reinforcement learning with memory that may grow, shrink and be sparse.
+
+Importing the package registers its Gymnasium tasks. The names below load on first use, and
+PyTorch with them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from memtape.envs import register_tasks
+from memtape.errors import ContractError, EnvError, Error
+
+if TYPE_CHECKING:
+    from memtape.learn.extra import Loss, Minibatch
+    from memtape.memory.build import make_memory
+    from memtape.memory.cell import Cell
+    from memtape.memory.check import check
+    from memtape.memory.contract import Memory
+    from memtape.policy.encoder import Encoder
+    from memtape.policy.heads import Head
+    from memtape.run.agent import Agent, load
+    from memtape.run.ppo import PPO, Result
+    from memtape.settings.memory import MemorySettings
+    from memtape.settings.sections import (
+        EvalSettings,
+        ModelSettings,
+        PolicySettings,
+        PPOSettings,
+        RolloutSettings,
+    )
+    from memtape.state.log import Log
+    from memtape.state.ragged import Ragged
+    from memtape.state.sparse import Sparse
+    from memtape.tape.segments import Segments
+    from memtape.tape.views import View
+
+_HOMES = {
+    "Agent": "run.agent",
+    "Cell": "memory.cell",
+    "Encoder": "policy.encoder",
+    "EvalSettings": "settings.sections",
+    "Head": "policy.heads",
+    "Log": "state.log",
+    "Loss": "learn.extra",
+    "Memory": "memory.contract",
+    "MemorySettings": "settings.memory",
+    "Minibatch": "learn.extra",
+    "ModelSettings": "settings.sections",
+    "PPO": "run.ppo",
+    "PPOSettings": "settings.sections",
+    "PolicySettings": "settings.sections",
+    "Ragged": "state.ragged",
+    "Result": "run.ppo",
+    "RolloutSettings": "settings.sections",
+    "Segments": "tape.segments",
+    "Sparse": "state.sparse",
+    "View": "tape.views",
+    "check": "memory.check",
+    "load": "run.agent",
+    "make_memory": "memory.build",
+}
+
+__all__ = [
+    "PPO", "Agent", "Cell", "ContractError", "Encoder", "EnvError", "Error", "EvalSettings", "Head",
+    "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings", "PPOSettings",
+    "PolicySettings", "Ragged", "Result", "RolloutSettings", "Segments", "Sparse", "View", "check",
+    "load", "make_memory",
+]  # fmt: skip
+__version__ = "0.1.0"
+
+register_tasks()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'memtape' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"memtape.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

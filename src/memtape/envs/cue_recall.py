@@ -1,0 +1,95 @@
+"""Name an episode's first symbol at its last step.
+
+Each observation is one of 4 random symbols, one-hot, then a first-step and a last-step flag. Only
+the last action is paid: 1 for the first symbol, otherwise 0. Guessing scores 0.25.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from memtape.envs.vector import Array, VectorTask
+from memtape.errors import Error
+
+_SYMBOLS = 4
+_ONE_HOT = np.eye(_SYMBOLS, _SYMBOLS + 2, dtype=np.float32)
+
+
+def _spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
+    return gym.spaces.Box(0, 1, (_SYMBOLS + 2,)), gym.spaces.Discrete(_SYMBOLS)
+
+
+def _bounds(length: int | Sequence[int]) -> tuple[int, int]:
+    pair: Any = length if isinstance(length, list | tuple) else (length, length)
+    whole = all(isinstance(n, int | float | np.integer) and n % 1 == 0 for n in pair)
+    if len(pair) != 2 or not whole or not 1 <= pair[0] <= pair[1]:
+        raise Error(
+            f"CueRecall's length is {length!r}; give a whole number of 1 or more, or an inclusive "
+            "range such as [2, 64]"
+        )
+    return int(pair[0]), int(pair[1])
+
+
+def _draw(generator: np.random.Generator, bounds: tuple[int, int]) -> Array:
+    """An episode's symbols, and one more for the observation after its last step."""
+    length = generator.integers(*bounds, endpoint=True)
+    return generator.integers(_SYMBOLS, size=length + 1, dtype=np.int8)
+
+
+class CueRecall(gym.Env[Array, Any]):
+    """`length` is the number of steps, or an inclusive range that each episode draws it from."""
+
+    def __init__(self, length: int | Sequence[int] = 50) -> None:
+        self.observation_space, self.action_space = _spaces()
+        self._bounds = _bounds(length)
+        self._symbols, self._step = np.zeros(2, np.int8), 0
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Array, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._symbols, self._step = _draw(self.np_random, self._bounds), 0
+        return self._observe(), {}
+
+    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
+        self._step += 1
+        last = self._step == len(self._symbols) - 1
+        return self._observe(), float(last and action == self._symbols[0]), last, False, {}
+
+    def _observe(self) -> Array:
+        observation = _ONE_HOT[self._symbols[self._step]].copy()
+        observation[-2:] = self._step == 0, self._step == len(self._symbols) - 2
+        return observation
+
+
+class VectorCueRecall(VectorTask):
+    def __init__(
+        self,
+        num_envs: int = 1,
+        length: int | Sequence[int] = 50,
+        max_episode_steps: int | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    ) -> None:
+        super().__init__(num_envs, _spaces(), max_episode_steps, autoreset_mode)
+        self._bounds = _bounds(length)
+        self._symbols = np.zeros((num_envs, self._bounds[1] + 1), np.int8)
+        self._lengths = np.zeros(num_envs, np.int64)
+        self._slots = np.arange(num_envs)
+
+    def _start(self, slot: int, generator: np.random.Generator) -> None:
+        symbols = _draw(generator, self._bounds)
+        self._symbols[slot, : len(symbols)] = symbols
+        self._lengths[slot] = len(symbols) - 1
+
+    def _advance(self, actions: Array) -> tuple[Array, Array]:
+        last = self._steps == self._lengths
+        return (last & (actions == self._symbols[:, 0])).astype(np.float64), last
+
+    def _observe(self) -> Array:
+        observations = _ONE_HOT[self._symbols[self._slots, np.minimum(self._steps, self._lengths)]]
+        observations[:, -2] = self._steps == 0
+        observations[:, -1] = self._steps == self._lengths - 1
+        return observations

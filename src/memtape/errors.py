@@ -1,0 +1,27 @@
+"""The exceptions that memtape raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(ValueError):
+    """Something that the user can mend. The message names the cause and the fix."""
+
+
+class ContractError(Error):
+    """A memory broke the contract of `Memory` or `Cell`."""
+
+
+class EnvError(Error):
+    """An environment raised, died, or returned something that cannot be used."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about the unknown `name`: the nearest valid one, or all of them."""
+    valid = sorted(valid)
+    lowered = {entry.lower(): entry for entry in valid}
+    # Too many to list leave only the nearest, however far.
+    nearest = difflib.get_close_matches(name.lower(), lowered, 1, 0.6 if len(valid) <= 24 else 0)
+    return (
+        f"did you mean {lowered[nearest[0]]!r}?" if nearest else f"choose from {', '.join(valid)}"
+    )

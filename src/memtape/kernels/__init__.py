@@ -1,0 +1,1 @@
+"""Compiled CPU kernels, each behind a function that also has a plain PyTorch path."""

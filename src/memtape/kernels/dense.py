@@ -1,0 +1,101 @@
+"""A linear layer and its activation in one pass."""
+
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from memtape.kernels.jit import Floats, host, kernel, serves
+from memtape.kernels.matmul import column_sums, matmul
+from memtape.kernels.simd import WIDTH, at_least, load, sigmoid, store, tanh, where_positive
+
+Activation = Literal["none", "tanh", "relu", "sigmoid"]
+_CODES = {"none": 0, "tanh": 1, "relu": 2, "sigmoid": 3}
+_PLAIN: list[Any] = [lambda x: x, torch.tanh, torch.relu, torch.sigmoid]
+
+
+class Dense(nn.Linear):
+    """`activation(x @ weight.T + bias)`, with orthogonal weights scaled by `gain`."""
+
+    bias: nn.Parameter
+
+    def __init__(
+        self, inputs: int, outputs: int, activation: Activation = "none", gain: float = 1.0
+    ) -> None:
+        self._gain = gain
+        super().__init__(inputs, outputs)
+        self._code = _CODES[activation]
+
+    def reset_parameters(self) -> None:
+        nn.init.orthogonal_(self.weight, self._gain)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if not (serves(x) and serves(weight) and x.shape[1:] == weight.shape[1:]):
+            return _PLAIN[self._code](nn.functional.linear(x, weight, bias))
+        if torch.is_grad_enabled():
+            return _Dense.apply(x, weight, bias, self._code)
+        return torch.from_numpy(_forward(host(x), host(weight), host(bias), self._code))
+
+
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, code: int) -> Tensor:
+        y = torch.from_numpy(_forward(host(x), host(weight), host(bias), code))
+        ctx.save_for_backward(x, weight, y)
+        ctx.code = code
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[0]
+        dx, dweight, dbias = _backward(*map(host, ctx.saved_tensors), host(dy), ctx.code, wanted)
+        wrap = torch.from_numpy
+        return wrap(dx) if wanted else None, wrap(dweight), wrap(dbias), None
+
+
+@kernel
+def _forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
+    y = np.empty((len(x), len(weight)), np.float32)
+    matmul(x, weight.T, y, False)
+    shift = bias.reshape(1, -1)
+    for i in range(len(y)):
+        for j in range(0, y.shape[1], WIDTH):
+            value = load(y, i, j) + load(shift, 0, j)
+            if code == 1:
+                value = tanh(value)
+            elif code == 2:
+                value = at_least(value, 0.0)
+            elif code == 3:
+                value = sigmoid(value)
+            store(y, i, j, value)
+    return y
+
+
+@kernel
+def _backward(
+    x: Floats, weight: Floats, y: Floats, dy: Floats, code: int, wants_dx: bool
+) -> tuple[Floats, Floats, Floats]:
+    dz = dy
+    if code:
+        dz = np.empty(dy.shape, np.float32)
+        for i in range(len(y)):
+            for j in range(0, y.shape[1], WIDTH):
+                out, grad = load(y, i, j), load(dy, i, j)
+                if code == 1:
+                    grad = grad * (1.0 - out * out)
+                elif code == 2:
+                    grad = where_positive(grad, out)
+                else:
+                    grad = grad * out * (1.0 - out)
+                store(dz, i, j, grad)
+    dx = np.empty((len(x) if wants_dx else 0, x.shape[1]), np.float32)
+    if wants_dx:
+        matmul(dz, weight, dx, False)
+    dweight = np.empty(weight.shape, np.float32)
+    matmul(dz.T, x, dweight, False)
+    return dx, dweight, column_sums(dz)

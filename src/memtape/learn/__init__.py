@@ -1,0 +1,1 @@
+"""Advantages, minibatches and PPO."""

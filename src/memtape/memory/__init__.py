@@ -1,0 +1,1 @@
+"""The memory contract, its checker, and the built-in memories."""

@@ -1,0 +1,55 @@
+"""Fast and forgetful memory (Morad et al. 2023, arXiv 2310.04128).
+
+u = W₁x ⊙ σ(W₂x),    S'[j, k] = exp(−α_j + i ω_k) S[j, k] + u_j
+y = LN(W₃[Re S', Im S']) ⊙ g + W₅x ⊙ (1 − g),    g = σ(W₄x)
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from memtape.kernels.dense import Dense
+from memtape.kernels.scan import scan_pairs
+from memtape.memory.contract import Memory
+from memtape.state.indexing import take
+from memtape.state.tree import Tree
+from memtape.tape.segments import Segments
+
+_CONTEXTS = 4
+
+
+class FFM(Memory):
+    """The state holds `size / 2` traces in 4 contexts, as real and imaginary parts."""
+
+    def __init__(self, input_size: int, *, size: int) -> None:
+        super().__init__()
+        self.output_size, traces = size, max(size // 2, 1)
+        self.alpha = nn.Parameter(torch.linspace(0.0045, 0.67, traces))
+        self.omega = nn.Parameter(2 * math.pi / torch.linspace(1, 1024, _CONTEXTS))
+        self.value, self.input_gate = (
+            Dense(input_size, traces),
+            Dense(input_size, traces, "sigmoid"),
+        )
+        self.real = nn.Buffer(torch.tensor([1.0, 0.0]).repeat(_CONTEXTS), persistent=False)
+        self.mix = Dense(2 * traces * _CONTEXTS, size)
+        self.skip, self.output_gate = Dense(input_size, size), Dense(input_size, size, "sigmoid")
+
+    def initial_state(self, episodes: int) -> Tree:
+        return self.alpha.new_zeros(episodes, len(self.alpha) * _CONTEXTS, 2)
+
+    def decay(self) -> Tensor:
+        turn = torch.stack([self.omega.cos(), self.omega.sin()], -1)
+        return ((-self.alpha.abs()).exp()[:, None, None] * turn).flatten(0, 1)
+
+    def write(self, x: Tensor) -> Tensor:
+        u = self.value(x) * self.input_gate(x)
+        return (u[:, :, None] * self.real).view(len(x), -1, 2)
+
+    def read(self, h: Tensor, x: Tensor) -> Tensor:
+        z = nn.functional.layer_norm(self.mix(h.flatten(1)), (self.output_size,))
+        return torch.lerp(self.skip(x), z, self.output_gate(x))
+
+    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+        h = scan_pairs(self.decay(), self.write(x), segments.offsets, state)
+        return self.read(h, x), take(h, segments.offsets[1:] - 1)

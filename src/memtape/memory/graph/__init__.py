@@ -1,0 +1,1 @@
+"""Graph convolutional memory, and the rules that make its edges."""

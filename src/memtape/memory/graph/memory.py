@@ -1,0 +1,112 @@
+"""Graph convolutional memory (Morad et al. 2021, arXiv 2106.14117).
+
+Each step is a node, with edges from earlier nodes N(i), and each layer computes
+
+    h'_i = tanh(W₁ h_i + W₂ Σ_{j ∈ N(i)} h_j + b)
+
+Edges point backward, so a new node changes no old one and only new nodes are computed.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memtape.kernels.dense import Dense
+from memtape.kernels.edges import join_neighbours
+from memtape.memory.contract import Memory
+from memtape.memory.graph.distance import pick_features
+from memtape.memory.graph.parse import parse_rules
+from memtape.memory.graph.rule import Edges, Nodes
+from memtape.state.indexing import send
+from memtape.state.log import Log
+from memtape.state.tree import Tree, concat
+from memtape.tape.segments import Reads, Segments
+from memtape.tape.views import View
+
+_VIEW = "graph.observation"
+
+
+class Graph(Memory):
+    """The state holds a `Log` of each layer's inputs, as long as the rules can reach."""
+
+    def __init__(
+        self,
+        input_size: int,
+        *,
+        size: int,
+        layers: int,
+        edges: Sequence[str],
+        aggregate: Literal["sum", "mean"],
+        metric: str | None = None,
+        features: Sequence[int | str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.output_size, self.aggregate, self.features = size, aggregate, features
+        inputs = [input_size] + [size] * (layers - 1)
+        self.layers: Any = nn.ModuleList(Dense(2 * n, size, "tanh") for n in inputs)
+        self.rules: Any = nn.ModuleList(parse_rules(edges, input_size, metric))
+        reaches: list[Any] = [rule.reach for rule in self.rules]
+        self.window = None if None in reaches else max(reaches)
+        self.reach = None if self.window is None else self.window * layers
+        if any(rule.reads_features for rule in self.rules):
+            self.views = {_VIEW: View("observation", 0, raw=True)}
+
+    def initial_state(self, episodes: int) -> Tree:
+        return {
+            "nodes": [Log(episodes, window=self.window) for _ in self.layers],
+            "features": Log(episodes) if self.views else None,
+            "rules": [rule.initial_state(episodes) for rule in self.rules],
+        }
+
+    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+        features = state["features"]
+        if features is not None:
+            compared = pick_features(segments.views[_VIEW], self.features).to(x.dtype)
+            features = features.append(compared, segments.lengths)
+        logs = [state["nodes"][0].append(x, segments.lengths)]
+        nodes = Nodes(segments, x, logs[0], features)
+        results = [rule(nodes, kept) for rule, kept in zip(self.rules, state["rules"], strict=True)]
+        edges = self._unite([edges for edges, _ in results], x)
+        if segments.reads is not None:
+            weights = x.new_ones(len(edges.rows)) if edges.weights is None else edges.weights
+            segments.reads.append(Reads(edges.rows, edges.steps, weights.detach()))
+        sources, old = _locate(edges, segments)
+        for depth, layer in enumerate(self.layers):
+            if depth:
+                logs.append(state["nodes"][depth].append(x, segments.lengths))
+            table = torch.cat([x, logs[depth].read(*old)]) if len(old[0]) else x
+            x = layer(join_neighbours(table, x.shape[0], edges.rows, sources, edges.weights))
+        return x, {"nodes": logs, "features": features, "rules": [kept for _, kept in results]}
+
+    def _unite(self, found: list[Edges], x: Tensor) -> Edges:
+        """An edge that several fixed rules make counts once. Learned edges add their weights."""
+        fixed = [edges for edges in found if edges.weights is None]
+        if len(fixed) > 1:
+            rows, steps = (np.concatenate([edges[i] for edges in fixed]) for i in (0, 1))
+            fixed = [Edges(*np.divmod(np.unique(rows << 32 | steps), 1 << 32))]
+        learned = [edges for edges in found if edges.weights is not None]
+        if fixed and (learned or self.aggregate == "mean"):
+            rows, steps, _ = fixed[0]
+            weights = (
+                1 / np.bincount(rows)[rows] if self.aggregate == "mean" else np.ones(len(rows))
+            )
+            fixed = [Edges(rows, steps, send(weights, x.device).to(x.dtype))]
+        return concat(fixed + learned)
+
+
+def _locate(edges: Edges, segments: Segments) -> tuple[Any, tuple[Any, Any]]:
+    """Each edge's source among this call's rows followed by old ones, and the old ones to read."""
+    back = segments.steps[edges.rows] - edges.steps
+    sources = edges.rows - back
+    episodes = segments.index[edges.rows]
+    old = (edges.steps < segments.starts[episodes]).nonzero()[0]
+    episodes, steps, places = episodes[old], edges.steps[old], np.arange(len(old))
+    if len(segments.steps) > len(segments) and len(old):
+        # The rows of a segment share old nodes, each of which is read once.
+        keys, places = np.unique(episodes << 32 | steps, return_inverse=True)
+        episodes, steps = np.divmod(keys, 1 << 32)
+    sources[old] = len(segments.steps) + places
+    return sources, (episodes, steps)

@@ -1,0 +1,133 @@
+"""Acting for many running episodes, any of which may take the next step."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+import torch
+
+from memtape.kernels.jit import Floats
+from memtape.policy.distribution import ILLEGAL, sample
+from memtape.policy.policy import Policy
+from memtape.state.indexing import Indices
+from memtape.state.ragged import Ragged
+from memtape.state.tree import Tree, concat, put, select
+from memtape.tape.parts import Columns, Misfit
+from memtape.tape.segments import Reads, Segments
+
+
+class Situation(NamedTuple):
+    """All that the policy needs for one step of some streams."""
+
+    inputs: Columns
+    steps: Indices
+    state: Tree
+
+
+class Step(NamedTuple):
+    situation: Situation
+    choices: list[Any]
+    parameters: Floats
+    values: Floats
+    actions: Floats
+
+
+class Streams:
+    """A *stream* is one agent's episode. It lives in a numbered slot, which is used again after it.
+
+    Call these methods under `torch.no_grad()`.
+    """
+
+    def __init__(self, policy: Policy, generator: np.random.Generator) -> None:
+        self.policy, self.generator, self._device = policy, generator, policy.device
+        self.state: Tree = None
+        #: For each slot: the step that it takes next, and its previous action and reward.
+        self.steps = np.zeros(0, np.int64)
+        self.previous = {
+            "previous_action": np.zeros((0, policy.actions.feature_size), np.float32),
+            "previous_reward": np.zeros((0, 1), np.float32),
+        }
+        self._everyone = b""
+
+    def grow(self, count: int) -> None:
+        """Have at least `count` slots."""
+        extra = count - len(self.steps)
+        if extra > 0:
+            new = self.policy.initial_state(extra)
+            self.state = concat([self.state, new]) if len(self.steps) else new
+            self.steps = np.pad(self.steps, (0, extra))
+            self.previous = {k: np.pad(v, ((0, extra), (0, 0))) for k, v in self.previous.items()}
+            self._everyone = np.arange(count).tobytes()
+
+    def restart(self, slots: Indices) -> None:
+        """Begin new episodes. Their state is made at their first step, from the weights then."""
+        self.steps[slots] = 0
+        for name in self.policy.extras:
+            self.previous[name][slots] = 0
+
+    def pay(self, slots: Indices, rewards: Any) -> None:
+        if "previous_reward" in self.policy.extras:
+            self.previous["previous_reward"][slots, 0] += rewards
+
+    def situation(self, slots: Indices, observations: Columns) -> Situation:
+        """What the policy would see next. Asking changes nothing."""
+        steps = self.steps[slots]
+        state = self.state if slots.tobytes() == self._everyone else select(self.state, slots)
+        if np.count_nonzero(steps) < len(steps):
+            new = (steps == 0).nonzero()[0]
+            state = put(state, new, self.policy.initial_state(len(new)))
+        inputs = observations.copy()
+        for name in self.policy.extras:
+            inputs[name] = torch.from_numpy(self.previous[name].take(slots, 0))
+        if self._device.type != "cpu":
+            inputs = to_device(inputs, self._device)
+        return Situation(inputs, steps, state)
+
+    def act(
+        self,
+        slots: Indices,
+        observations: Columns,
+        legal: Any = None,
+        *,
+        greedy: bool = False,
+        reads: list[Reads] | None = None,
+    ) -> Step:
+        """Take one step of the streams in `slots`. `legal` is `[n, logits]`, or None for all."""
+        situation = self.situation(slots, observations)
+        segments = Segments._single(situation.steps)
+        segments.reads = reads
+        output = self.policy(situation.inputs, segments, situation.state)
+        if self._device.type == "cpu":
+            parameters, values = output.parameters.numpy(), output.values.numpy()
+        else:  # One copy, since each waits for the device.
+            both = torch.cat([output.parameters, output.values[:, None]], 1).cpu().numpy()
+            parameters, values = both[:, :-1], both[:, -1]
+        if not math.isfinite(parameters.sum(dtype=np.float64) + values.sum(dtype=np.float64)):
+            broken = ~(np.isfinite(parameters).all(1) & np.isfinite(values))
+            raise Misfit(
+                int(broken.argmax()),
+                "the model's output is NaN or infinite; look for a division, logarithm or "
+                "unbounded sum in a custom encoder or memory, or lower ppo.lr",
+            )
+        if legal is not None:
+            parameters = parameters.copy()
+            parameters[:, : legal.shape[1]][~legal] = ILLEGAL
+        actions, features = sample(
+            self.policy.actions, parameters, None if greedy else self.generator
+        )
+        everyone = slots.tobytes() == self._everyone
+        self.state = output.state if everyone else put(self.state, slots, output.state)
+        self.steps[slots] = situation.steps + 1
+        for name in self.policy.extras:
+            self.previous[name][slots] = features if name == "previous_action" else 0
+        return Step(situation, segments._choices, parameters, values, actions)
+
+
+def to_device(columns: Any, device: torch.device) -> Any:
+    def move(rows: Any) -> Any:
+        if isinstance(rows, Ragged):
+            return Ragged(move(rows.values), rows.lengths)
+        return rows.to(device, non_blocking=True)
+
+    return optree.tree_map(move, columns)

@@ -1,0 +1,107 @@
+"""An encoder and a memory: all of an actor or a critic but its head."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memtape.errors import Error
+from memtape.memory.build import build_memory, stacked_view
+from memtape.memory.contract import call
+from memtape.policy.actions import Actions
+from memtape.policy.embed import EMBEDDERS
+from memtape.policy.encoder import Encoder
+from memtape.policy.features import flat_features, flat_size
+from memtape.policy.heads import tanh_layers
+from memtape.policy.scaler import Scaler
+from memtape.policy.viewer import present, view_sizes
+from memtape.settings.memory import MemorySettings
+from memtape.settings.names import construct, find_class
+from memtape.settings.sections import ModelSettings
+from memtape.state.tree import Tree
+from memtape.tape.history import Frames
+from memtape.tape.observations import Observations
+from memtape.tape.parts import Columns
+from memtape.tape.segments import Segments
+from memtape.tape.views import View, gather_views
+
+
+class Trunk(nn.Module):
+    def __init__(
+        self,
+        observations: Observations,
+        actions: Actions,
+        model: ModelSettings,
+        memory: MemorySettings,
+    ) -> None:
+        super().__init__()
+        self.observations, self.actions = observations, actions
+        self.stack = stacked_view(memory)
+        frames = memory.stages()[0][0].frames or 1
+        extras = {"previous_action": actions.feature_size, "previous_reward": 1}
+        self.extras = [name for name in extras if getattr(model, name)]
+        size = frames * flat_size(observations) + sum(extras[name] for name in self.extras)
+        self.embedders: Any = nn.ModuleList()
+        self.encoder: Any
+        if isinstance(model.encoder, str):
+            custom = find_class(model.encoder, Encoder)
+            self.encoder = construct(custom, {"input_size": size} | self._offer(custom.views), {})
+            if not hasattr(self.encoder, "output_size"):
+                raise Error(f"{model.encoder} has no output_size; set it in the constructor")
+            self.encoded_size = self.encoder.output_size
+        else:
+            parts = (part for part in observations.parts if part.kind in EMBEDDERS)
+            embedders = [EMBEDDERS[part.kind](part, frames) for part in parts]
+            self.embedders.extend(embedders)
+            size += sum(embedder.output_size for embedder in embedders)
+            self.encoder = nn.Sequential(*tanh_layers(size, model.encoder))
+            self.encoded_size = [size, *model.encoder][-1]
+        self.input_size = size
+        self.memory = build_memory(memory, self.encoded_size, self._offer)
+        self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
+        self._offer(self.views)  # Refuses a view that cannot be flat.
+
+    def _offer(self, views: Mapping[str, View]) -> dict[str, Any]:
+        return {
+            "observation_space": self.observations.space,
+            "action_space": self.actions.space,
+            "view_sizes": view_sizes(
+                gather_views(views), self.observations, self.actions.feature_size
+            ),
+        }
+
+    def forward(
+        self,
+        inputs: Columns,
+        segments: Segments,
+        state: Tree,
+        scaler: Scaler,
+        read: Callable[[View], Frames],
+    ) -> tuple[Tensor, Tree]:
+        segments.views = {
+            name: present(view, read(view), self.observations, scaler)
+            for name, view in self.views.items()
+        }
+        if self.stack is not None:
+            frames = read(self.stack)
+            inputs = inputs | {name: frames.finish(rows) for name, rows in frames.columns.items()}
+        return call(self.memory, self.encode(inputs, segments, scaler), segments, state)
+
+    def encode(self, inputs: Columns, segments: Segments, scaler: Scaler) -> Tensor:
+        """The memory's input, from columns in which a stack's frames are already grouped."""
+        parts = flat_features(self.observations, inputs, scaler)
+        parts += [embedder(inputs, scaler) for embedder in self.embedders]
+        parts += [scaler.scale(name, inputs[name]) for name in self.extras]
+        encoder = self.encoder
+        if not isinstance(encoder, Encoder):
+            return encoder(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+        rows = len(segments.steps)
+        features = torch.cat(parts, 1) if parts else scaler.empty.expand(rows, 0)
+        x = encoder(features, self.observations.tree(inputs), segments.views)
+        if x.shape != (rows, self.encoded_size):
+            raise Error(
+                f"{type(encoder).__name__} returned the shape {list(x.shape)} for {rows} steps; "
+                f"return [{rows}, {self.encoded_size}], or correct output_size"
+            )
+        return x

@@ -1,0 +1,1 @@
+"""Adapters for each kind of environment, and the one collector that fills a tape from them."""

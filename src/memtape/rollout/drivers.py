@@ -1,0 +1,153 @@
+"""One environment of any interface as a series of events. Nothing here imports PyTorch."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from memtape.envs import MASK_KEY
+from memtape.errors import EnvError
+
+#: What an event asks for: an action, nothing yet, or the end of the agent's episode.
+ACT, WAIT, TERMINATED, TRUNCATED = range(4)
+#: The agent, one of the above, the reward for its last action, its observation, its action mask.
+Event = tuple[Any, int, Any, Any, Any]
+#: The name of a Gymnasium environment's only agent.
+SOLE_AGENT = "agent"
+
+_OLD_GYM = (
+    "has the old Gym interface ({}); `pip install shimmy`, and return "
+    "shimmy.GymV21CompatibilityV0(env=your_env), or shimmy.GymV26CompatibilityV0 for Gym 0.26"
+)
+
+
+def find_mask(observation: Any, info: Any) -> Any:
+    if isinstance(observation, dict) and MASK_KEY in observation:
+        return observation[MASK_KEY]
+    return info.get(MASK_KEY) if info else None
+
+
+def _ending(agent: Any, reward: Any, terminated: bool, observation: Any) -> Event:
+    if terminated or observation is None:
+        return agent, TERMINATED, reward, None, None
+    # The reset that follows may write into the same buffer.
+    return agent, TRUNCATED, reward, copy.deepcopy(observation), None
+
+
+class GymDriver:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        has_method = env.has_wrapper_attr("action_masks")
+        self._masks = env.get_wrapper_attr("action_masks") if has_method else None
+
+    def spaces(self) -> dict[Any, tuple[Any, Any]]:
+        return {SOLE_AGENT: (self.env.observation_space, self.env.action_space)}
+
+    def reset(self, seed: int | None) -> list[Event]:
+        try:
+            result = self.env.reset(seed=seed)
+        except TypeError as error:
+            if "unexpected keyword argument" in str(error):
+                raise EnvError(_OLD_GYM.format("reset takes no seed or options")) from error
+            raise
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise EnvError(_OLD_GYM.format("reset returns no info"))
+        return self._request(0.0, *result)
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[list[Event], bool]:
+        """The events that follow, and whether the episode is over."""
+        result = self.env.step(actions[SOLE_AGENT])
+        if len(result) == 4:
+            raise EnvError(_OLD_GYM.format("step returns 4 values"))
+        observation, reward, terminated, truncated, info = result
+        if terminated or truncated:
+            return [_ending(SOLE_AGENT, reward, terminated, observation)], True
+        return self._request(reward, observation, info), False
+
+    def _request(self, reward: Any, observation: Any, info: Any) -> list[Event]:
+        mask = find_mask(observation, info)
+        if mask is None and self._masks is not None:
+            mask = self._masks()
+        return [(SOLE_AGENT, ACT, reward, observation, mask)]
+
+
+class _ZooDriver:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def spaces(self) -> dict[Any, tuple[Any, Any]]:
+        env = self.env
+        if not getattr(env, "possible_agents", None):
+            env.reset(seed=0)
+        agents = getattr(env, "possible_agents", None) or env.agents
+        return {agent: (env.observation_space(agent), env.action_space(agent)) for agent in agents}
+
+
+class ParallelDriver(_ZooDriver):
+    """An agent that is in `agents` but got no observation idles."""
+
+    def reset(self, seed: int | None) -> list[Event]:
+        self._present: list[Any] = []
+        observations, infos = self.env.reset(seed=seed)
+        return self._events(observations, {}, {}, {}, infos)[0]
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[list[Event], bool]:
+        return self._events(*self.env.step(dict(actions)))
+
+    def _events(
+        self, observations: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
+    ) -> tuple[list[Event], bool]:
+        ended = {agent for flags in (terminated, truncated) for agent in flags if flags[agent]}
+        present = [agent for agent in self.env.agents if agent not in ended]
+        events = []
+        for agent in dict.fromkeys([*self._present, *present]):
+            reward, observation = rewards.get(agent, 0.0), observations.get(agent)
+            if agent not in present:
+                stopped = terminated.get(agent) or not truncated.get(agent)
+                events.append(_ending(agent, reward, stopped, observation))
+            elif observation is None:
+                events.append((agent, WAIT, reward, None, None))
+            else:
+                mask = find_mask(observation, infos.get(agent))
+                events.append((agent, ACT, reward, observation, mask))
+        self._present = present
+        return events, not present
+
+
+class TurnDriver(_ZooDriver):
+    """PettingZoo's AEC. An agent learns what its action earned when its turn comes again."""
+
+    def reset(self, seed: int | None) -> list[Event]:
+        self.env.reset(seed=seed)
+        return self._next_turn()[0]
+
+    def step(self, actions: Mapping[Any, Any]) -> tuple[list[Event], bool]:
+        self.env.step(actions[self.env.agent_selection])
+        return self._next_turn()
+
+    def _next_turn(self) -> tuple[list[Event], bool]:
+        events: list[Event] = []
+        while self.env.agents:
+            agent = self.env.agent_selection
+            observation, reward, terminated, truncated, info = self.env.last()
+            if not (terminated or truncated):
+                events.append((agent, ACT, reward, observation, find_mask(observation, info)))
+                return events, False
+            events.append(_ending(agent, reward, terminated, observation))
+            self.env.step(None)
+        return events, True
+
+
+def drive(env: Any) -> GymDriver | ParallelDriver | TurnDriver:
+    if isinstance(env, gym.Env):
+        return GymDriver(env)
+    if isinstance(env, gym.vector.VectorEnv):
+        raise EnvError("is a vector environment, which steps itself; set rollout.processes = 0")
+    if hasattr(type(env), "agent_iter"):
+        return TurnDriver(env)
+    if callable(getattr(env, "observation_space", None)):
+        return ParallelDriver(env)
+    if hasattr(env, "step") and hasattr(env, "reset"):
+        raise EnvError(_OLD_GYM.format(f"{type(env).__name__} is no gymnasium.Env"))
+    raise EnvError(f"is a {type(env).__name__}; return a Gymnasium or PettingZoo environment")

@@ -1,0 +1,94 @@
+"""What the collector asks of a set of environments, whatever their kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memtape.errors import EnvError
+from memtape.policy.policy import Policy
+from memtape.rollout.drivers import SOLE_AGENT
+from memtape.state.indexing import Indices
+from memtape.tape.parts import Columns, Misfit
+
+NO_SLOTS = np.zeros(0, np.int64)
+
+
+class Report(NamedTuple):
+    """What one tick brought the streams of one policy, to be taken in this order."""
+
+    paid: Indices = NO_SLOTS
+    #: For the last action of each slot in `paid`.
+    rewards: NDArray[np.float64] = np.zeros(0)
+    terminated: Indices = NO_SLOTS
+    truncated: Indices = NO_SLOTS
+    #: The last observations of the slots in `truncated`.
+    finals: Columns = {}
+    #: The slots that need an action, with their environments, observations and legal actions.
+    waiting: Indices = NO_SLOTS
+    envs: Indices = NO_SLOTS
+    observations: Columns = {}
+    legal: Any = None
+
+
+class Envs(ABC):
+    """Attributes:
+    spaces: each agent's observation and action space.
+    steps, episodes: how many the environments have taken and finished.
+    running: whether any environment is in an episode.
+    """
+
+    spaces: dict[Any, tuple[Any, Any]]
+    count: int
+    steps = episodes = 0
+    running = False
+
+    @abstractmethod
+    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
+        """Say which policies there are, and which of them an agent follows."""
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> dict[str, Report]:
+        """Begin an episode in every environment."""
+
+    @abstractmethod
+    def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
+        """Answer each policy's waiting slots. Without `restart`, an environment that ends stops."""
+
+    @abstractmethod
+    def locate(self, policy: str, index: int) -> str:
+        """Where the `index`-th waiting slot of `policy` is."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def place(env: int, agent: Any, step: int) -> str:
+    who = "" if agent == SOLE_AGENT else f", agent {agent!r}"
+    return f"environment {env}{who}, step {step} of its episode"
+
+
+def located(convert: Callable[[Any], Any], batch: Any, where: Callable[[int], str]) -> Any:
+    """`convert(batch)`, with a bad entry named by where it came from."""
+    try:
+        return convert(batch)
+    except Misfit as misfit:
+        raise EnvError(f"{where(misfit.index)}: {misfit}") from None
+
+
+def as_rewards(values: Any) -> NDArray[np.float64]:
+    try:
+        rewards = np.array(values, np.float64).reshape(len(values))
+        if np.count_nonzero(np.abs(rewards) < 1e30) == len(rewards):
+            return rewards
+    except (TypeError, ValueError):
+        pass
+    numbers = []
+    for index, value in enumerate(values):
+        number = np.ravel(value)
+        if number.size != 1 or number.dtype.kind not in "biuf" or not abs(float(number[0])) < 1e30:
+            raise Misfit(index, f"the reward is {value}; return one finite number")
+        numbers.append(number[0])
+    return np.array(numbers, np.float64)

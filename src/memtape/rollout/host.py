@@ -1,0 +1,72 @@
+"""Stepping a group of plain environments in this process. Nothing here imports PyTorch."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from memtape.errors import EnvError, Error
+from memtape.rollout.drivers import Event, drive
+
+#: An environment's number, its events, and whether they ended an episode.
+Outcome = tuple[int, list[Event], bool]
+
+
+def blame(error: Exception, who: str, when: str) -> EnvError:
+    if isinstance(error, EnvError):
+        return EnvError(f"{who} {error}")
+    kind = "" if isinstance(error, Error) else f"{type(error).__name__}: "
+    return EnvError(f"{who} raised an error {when}: {kind}{error}")
+
+
+class Host:
+    def __init__(self, make: Callable[[], Any], numbers: Sequence[int]) -> None:
+        self._drivers: dict[int, Any] = {}
+        self._steps = dict.fromkeys(numbers, 0)
+        for number in numbers:
+            try:
+                self._drivers[number] = drive(make())
+            except Exception as error:
+                self.close()
+                raise blame(error, f"environment {number}", "while being made") from error
+
+    def spaces(self) -> dict[Any, tuple[Any, Any]]:
+        """Each agent's observation and action space."""
+        number, driver = next(iter(self._drivers.items()))
+        try:
+            return driver.spaces()
+        except Exception as error:
+            raise blame(error, f"environment {number}", "when asked for its spaces") from error
+
+    def reset(self, seed: int | None) -> list[Outcome]:
+        return [
+            (n, self._reset(n, None if seed is None else seed + n), False) for n in self._drivers
+        ]
+
+    def step(self, actions: Mapping[int, Mapping[Any, Any]], restart: bool) -> list[Outcome]:
+        """Step the environments in `actions`, and with `restart` reset those that end."""
+        outcomes = []
+        for number, given in actions.items():
+            try:
+                events, over = self._drivers[number].step(given)
+            except Exception as error:
+                when = f"at step {self._steps[number]} of its episode"
+                raise blame(error, f"environment {number}", when) from error
+            self._steps[number] += 1
+            if over and restart:
+                events += self._reset(number, None)
+            outcomes.append((number, events, over))
+        return outcomes
+
+    def _reset(self, number: int, seed: int | None) -> list[Event]:
+        self._steps[number] = 0
+        try:
+            return self._drivers[number].reset(seed)
+        except Exception as error:
+            raise blame(error, f"environment {number}", "in reset") from error
+
+    def close(self) -> None:
+        for driver in self._drivers.values():
+            # An environment that has failed may fail again here, and hide the first error.
+            with contextlib.suppress(Exception):
+                driver.env.close()
+        self._drivers = {}

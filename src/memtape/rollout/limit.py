@@ -1,0 +1,44 @@
+"""Stopping before recurrent state fills the machine."""
+
+from collections.abc import Mapping
+
+import optree
+from torch import Tensor
+
+from memtape.errors import Error
+from memtape.rollout.track import Track
+from memtape.state.tree import count_bytes, named_leaves
+
+
+class StateLimit:
+    """Counts the state of every running episode, and the snapshots of the current rollout."""
+
+    def __init__(self, limit: int, tracks: Mapping[str, Track]) -> None:
+        self._limit, self._tracks = limit, tracks.values()
+        #: The latest count, in bytes.
+        self.used = 0
+        self._live, self._slots, self._grows = 0, 0, True
+
+    def check(self) -> None:
+        """Raise if the state is past the limit, or one more such tick would take it there."""
+        before, slots = self._live, sum(len(track.streams.steps) for track in self._tracks)
+        if self._grows or slots != self._slots:
+            states = [track.streams.state for track in self._tracks]
+            self._live = count_bytes(states)
+            self._grows = not all(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(states))
+        growth = max(self._live - before, 0) if slots == self._slots else 0
+        self._slots = slots
+        self.used = self._live + sum(track.snapshot_bytes for track in self._tracks)
+        if self.used + growth > self._limit:
+            raise Error(self._explain(growth))
+
+    def _explain(self, growth: int) -> str:
+        leaves = [pair for track in self._tracks for pair in named_leaves(track.streams.state)]
+        path, leaf = max(leaves, key=lambda pair: count_bytes(pair[1]))
+        longest = max(track.streams.steps.max(initial=0) for track in self._tracks)
+        return (
+            f"the recurrent state holds {self.used:,} bytes and grows by {growth:,} a step, which "
+            f"passes rollout.state_limit_bytes = {self._limit:,}. The largest leaf is {path}, with "
+            f"{count_bytes(leaf):,} bytes, and the longest episode is at step {longest}. Raise the "
+            "limit, use fewer environments, or bound the memory with a window"
+        )

@@ -1,0 +1,128 @@
+"""Plain environments, with one agent or many, in this process or in others."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from memtape.policy.policy import Policy
+from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED
+from memtape.rollout.envs import Envs, Report, as_rewards, located, place
+from memtape.rollout.host import Outcome
+
+
+class _Group:
+    """One policy's slots, and its events of the current tick.
+
+    Each list holds (slot, environment, agent, step) and then the event's values.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.slots = 0
+        self.free: list[int] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self.paid: list[Any] = []
+        self.terminated: list[int] = []
+        self.truncated: list[Any] = []
+        self.waiting: list[Any] = []
+
+    def take_slot(self) -> int:
+        if self.free:
+            return self.free.pop()
+        self.slots += 1
+        return self.slots - 1
+
+    def report(self) -> Report:
+        convert = self.policy.observations.from_list
+        fields: dict[str, Any] = {"terminated": np.array(self.terminated, np.int64)}
+        if self.paid:
+            slots, *_, rewards = zip(*self.paid, strict=True)
+            fields["paid"] = np.array(slots)
+            fields["rewards"] = located(as_rewards, rewards, _locator(self.paid))
+        if self.truncated:
+            slots, *_, finals = zip(*self.truncated, strict=True)
+            fields["truncated"] = np.array(slots)
+            fields["finals"] = located(convert, finals, _locator(self.truncated))
+        if self.waiting:
+            slots, envs, _, _, observations, masks = zip(*self.waiting, strict=True)
+            where = _locator(self.waiting)
+            fields |= {"waiting": np.array(slots), "envs": np.array(envs)}
+            fields["observations"] = located(convert, observations, where)
+            if any(mask is not None for mask in masks):
+                fields["legal"] = located(self.policy.actions.legal, masks, where)
+        return Report(**fields)
+
+
+def _locator(events: list[Any]) -> Callable[[int], str]:
+    return lambda index: place(*events[index][1:4])
+
+
+class PlainEnvs(Envs):
+    def __init__(self, host: Any, count: int) -> None:
+        self._host, self.count = host, count
+        try:
+            self.spaces = host.spaces()
+        except BaseException:
+            host.close()
+            raise
+
+    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
+        self._policies, self._route = policies, route
+
+    def reset(self, seed: int | None) -> dict[str, Report]:
+        self._groups = {name: _Group(policy) for name, policy in self._policies.items()}
+        #: For each environment, the group and slot of each agent that has acted.
+        self._streams: list[dict[Any, tuple[_Group, int]]] = [{} for _ in range(self.count)]
+        self._ages = [-1] * self.count
+        return self._reports(self._host.reset(seed), True)
+
+    def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
+        given: dict[int, dict[Any, Any]] = {env: {} for env in self._live}
+        for name, stored in actions.items():
+            group = self._groups[name]
+            for event, action in zip(
+                group.waiting, group.policy.actions.to_list(stored), strict=True
+            ):
+                given[event[1]][event[2]] = action
+        self.steps += len(given)
+        return self._reports(self._host.step(given, restart), restart)
+
+    def _reports(self, outcomes: list[Outcome], restart: bool) -> dict[str, Report]:
+        for group in self._groups.values():
+            group.clear()
+        for env, events, over in outcomes:
+            streams, age = self._streams[env], self._ages[env] + 1
+            self._ages[env] = 0 if over else age
+            self.episodes += over
+            for agent, kind, reward, observation, mask in events:
+                if agent in streams:
+                    group, slot = streams[agent]
+                    group.paid.append((slot, env, agent, age - 1, reward))
+                elif kind == ACT:
+                    # A newcomer's reward follows no action of its own, so it is not passed on.
+                    group = self._groups[self._route(agent)]
+                    slot = group.take_slot()
+                    streams[agent] = group, slot
+                else:
+                    continue
+                if kind == ACT:
+                    group.waiting.append((slot, env, agent, self._ages[env], observation, mask))
+                elif kind in (TERMINATED, TRUNCATED):
+                    if kind == TERMINATED:
+                        group.terminated.append(slot)
+                    else:
+                        group.truncated.append((slot, env, agent, age, observation))
+                    group.free.append(slot)
+                    del streams[agent]
+        self._live = [env for env, _, over in outcomes if restart or not over]
+        self.running = bool(self._live)
+        return {name: group.report() for name, group in self._groups.items()}
+
+    def locate(self, policy: str, index: int) -> str:
+        return _locator(self._groups[policy].waiting)(index)
+
+    def close(self) -> None:
+        self._host.close()

@@ -1,0 +1,157 @@
+"""A Gymnasium vector environment, in any autoreset mode. Slot `i` is environment `i`."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import optree
+from gymnasium.vector import AutoresetMode
+
+from memtape.envs import MASK_KEY
+from memtape.policy.policy import Policy
+from memtape.rollout.drivers import SOLE_AGENT, find_mask
+from memtape.rollout.envs import Envs, Report, as_rewards, located, place
+from memtape.rollout.host import blame
+from memtape.state.indexing import Indices
+from memtape.tape.parts import Columns
+
+
+class VectorEnvs(Envs):
+    """It cannot step a subset, so a slot with no stream is stepped too, and its result dropped."""
+
+    def __init__(self, env: Any) -> None:
+        self._env, self.count = env, env.num_envs
+        self.spaces = {SOLE_AGENT: (env.single_observation_space, env.single_action_space)}
+        # Gymnasium 1.2.2 shares `metadata` between environments, so the attribute comes first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._all = np.arange(self.count)
+        self._masks = _mask_method(env)
+
+    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
+        self._name = route(SOLE_AGENT)
+        self._policy = policies[self._name]
+
+    def reset(self, seed: int | None) -> dict[str, Report]:
+        self._ages = np.zeros(self.count, np.int64)
+        self._live = np.ones(self.count, bool)
+        self._sent: Any = None
+        self.running = True
+        return self._report(self._all, *self._guarded(self._env.reset, seed=seed))
+
+    def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
+        acted = self._waiting
+        if acted is self._all:
+            self._sent = actions[self._name]
+        elif len(acted):
+            self._sent = self._sent.copy()
+            self._sent[acted] = actions[self._name]
+        batch = self._policy.actions.to_batch(self._sent)
+        observations, rewards, terminated, truncated, info = self._guarded(self._env.step, batch)
+        rewards = rewards if acted is self._all else rewards[acted]
+        fields = {"paid": acted, "rewards": located(as_rewards, rewards, self._where(acted))}
+        self.steps += len(acted)
+        self._ages[acted] += 1
+        ended, ready = np.logical_or(terminated, truncated), self._live
+        if np.count_nonzero(ended):
+            fields |= self._endings(ended, terminated, observations, info)
+            if not restart:
+                ready = self._live = self._live & ~ended
+                self.running = bool(ready.any())
+            if self._mode is AutoresetMode.NEXT_STEP:
+                ready = ready & ~ended
+            elif self._mode is AutoresetMode.DISABLED:
+                observations, info = self._reset_some(ended, info)
+        everyone = np.count_nonzero(ready) == self.count
+        return self._report(
+            self._all if everyone else ready.nonzero()[0], observations, info, fields
+        )
+
+    def _endings(self, ended: Any, terminated: Any, observations: Any, info: Any) -> dict[str, Any]:
+        slots = (ended & self._live).nonzero()[0]
+        stopped = np.asarray(terminated, bool)[slots]
+        fields: dict[str, Any] = {"terminated": slots[stopped]}
+        if len(fields["terminated"]) < len(slots):
+            cut = fields["truncated"] = slots[~stopped]
+            if self._mode is AutoresetMode.SAME_STEP:
+                finals = [info["final_obs"][slot] for slot in cut]
+                fields["finals"] = located(
+                    self._policy.observations.from_list, finals, self._where(cut)
+                )
+            else:
+                fields["finals"] = self._observe(observations, cut)
+        self.episodes += len(slots)
+        self._ages[slots] = 0
+        return fields
+
+    def _reset_some(self, ended: Any, info: Any) -> tuple[Any, Any]:
+        observations, fresh = self._guarded(self._env.reset, options={"reset_mask": ended.copy()})
+        masks = zip(ended, self._info_masks(fresh), self._info_masks(info), strict=True)
+        merged = np.fromiter((new if over else old for over, new, old in masks), object, self.count)
+        return observations, {MASK_KEY: merged}
+
+    def _report(
+        self, waiting: Indices, observations: Any, info: Any, fields: dict[str, Any] | None = None
+    ) -> dict[str, Report]:
+        self._waiting, columns, legal = waiting, {}, None
+        if len(waiting):
+            columns = self._observe(observations, waiting)
+            if self._masks is not None or find_mask(observations, info) is not None:
+                masks = self._all_masks(observations, info)
+                chosen = [masks[slot] for slot in waiting]
+                legal = located(self._policy.actions.legal, chosen, self._where(waiting))
+        report = Report(
+            **(fields or {}), waiting=waiting, envs=waiting, observations=columns, legal=legal
+        )
+        return {self._name: report}
+
+    def _observe(self, observations: Any, slots: Indices) -> Columns:
+        chosen = None if slots is self._all else slots
+        convert = functools.partial(self._policy.observations.from_batch, rows=chosen)
+        return located(convert, observations, self._where(slots))
+
+    def _all_masks(self, observations: Any, info: Any) -> list[Any]:
+        masks = self._split(find_mask(observations, None))
+        if masks[0] is None:
+            masks = self._info_masks(info)
+        if self._masks is not None and all(mask is None for mask in masks):
+            return list(self._guarded(self._masks))
+        return masks
+
+    def _info_masks(self, info: Any) -> list[Any]:
+        given = info.get(f"_{MASK_KEY}", np.ones(self.count, bool))
+        masks = self._split(info.get(MASK_KEY))
+        return [mask if has else None for mask, has in zip(masks, given, strict=True)]
+
+    def _split(self, batch: Any) -> list[Any]:
+        return [optree.tree_map(operator.itemgetter(slot), batch) for slot in range(self.count)]
+
+    def _guarded(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            raise blame(error, "the vector environment", f"after {self.steps} steps") from error
+
+    def _where(self, slots: Indices) -> Callable[[int], str]:
+        return lambda index: place(slots[index], SOLE_AGENT, self._ages[slots[index]])
+
+    def locate(self, policy: str, index: int) -> str:
+        return self._where(self._waiting)(index)
+
+    def close(self) -> None:
+        with contextlib.suppress(Exception):  # It would hide the error that led here.
+            self._env.close()
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """What calls `action_masks()` on the vector environment, or on each environment inside it."""
+    inner = env.unwrapped
+    for owner in (env, inner):
+        if hasattr(owner, "action_masks"):
+            return owner.action_masks
+    if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
+        return lambda: inner.call("action_masks")
+    return None

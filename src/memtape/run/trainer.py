@@ -1,0 +1,106 @@
+"""One process's part of a run: collect, learn, count."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from memtape.learn.ppo import Learner
+from memtape.learn.team import Team
+from memtape.rollout.collector import Collector
+from memtape.rollout.drivers import SOLE_AGENT
+from memtape.rollout.envs import Envs
+from memtape.rollout.make import open_envs
+from memtape.rollout.track import Track
+from memtape.run.context import TorchRandom, plan_threads, using_threads
+from memtape.run.policies import Router, build_policy, find_device
+from memtape.run.tally import Tally
+from memtape.settings.resolve import policies_of
+from memtape.settings.sections import Settings
+
+
+class Trainer:
+    """Every member of a `team` starts from the same weights, and plays other episodes."""
+
+    def __init__(self, settings: Settings, team: Team | None = None) -> None:
+        self.team = team or Team()
+        device = find_device(settings.device)
+        self.router = Router(settings)
+        self._envs: Envs | None = open_envs(settings)
+        self._collector: Collector | None = None
+        rollout = dataclasses.replace(settings.rollout, envs=self._envs.count)
+        self.settings = dataclasses.replace(settings, rollout=rollout)
+        self.torch_random = TorchRandom(settings.seed, device)
+        try:
+            self.spaces = self.router.spaces(self._envs.spaces)
+            # One thread, since the QR behind orthogonal weights rounds differently with more.
+            with self.torch_random.active(), using_threads(1, 1):
+                self.policies = {
+                    name: build_policy(settings, name, spaces).to(device)
+                    for name, spaces in self.spaces.items()
+                }
+                self.learners = {
+                    name: Learner(self.policies[name], settings.ppo, self.team)
+                    for name, policy in policies_of(settings).items()
+                    if not policy.frozen
+                }
+        except BaseException:
+            self.close()
+            raise
+        self.generator = np.random.default_rng([settings.seed, self.team.rank])
+        self.tally = Tally(list(self.policies), list(self.learners))
+        self._threads = plan_threads(settings.threads, self.policies.values())
+
+    @property
+    def collector(self) -> Collector:
+        """After `close`, this opens the environments again and begins new episodes."""
+        if self._collector is None:
+            envs = self._envs = self._envs or open_envs(self.settings)
+            envs.bind(self.policies, self.router)
+            tracks = {
+                name: Track(
+                    policy,
+                    self.generator,
+                    records=name in self.learners,
+                    takes_turns=list(envs.spaces) != [SOLE_AGENT],
+                    bptt_steps=self.settings.ppo.bptt_steps,
+                )
+                for name, policy in self.policies.items()
+            }
+            seed = int(self.generator.integers(2**30))
+            self._collector = Collector(envs, tracks, self.settings.rollout, seed)
+        return self._collector
+
+    def iterate(self) -> dict[str, Any]:
+        """One rollout and its update. With several policies, a metric is `policy/metric`."""
+        try:
+            with self.torch_random.active(), using_threads(*self._threads):
+                return self._iterate()
+        except BaseException:
+            # Environments and streams may be half way through a tick.
+            self.close()
+            raise
+
+    def _iterate(self) -> dict[str, Any]:
+        collector, envs = self.collector, self.collector.envs
+        steps, episodes = envs.steps, envs.episodes
+        tapes = collector.collect()
+        learned = {
+            name: learner.update(tapes.get(name), self.tally.steps, self.generator)
+            for name, learner in self.learners.items()
+        }
+        finished = {name: track.finished for name, track in collector.tracks.items()}
+        self.tally.add(envs.steps - steps, envs.episodes - episodes, finished, self.team)
+        for episodes_of_policy in finished.values():
+            episodes_of_policy.clear()
+        metrics = self.tally.metrics() | {"state_bytes": collector.limit.used}
+        for name, own in learned.items():
+            prefix = f"{name}/" if len(self.policies) > 1 else ""
+            metrics |= {prefix + key: value for key, value in own.items()}
+        return metrics
+
+    def close(self) -> None:
+        """Close the environments. The weights and counts stay."""
+        if self._envs is not None:
+            self._envs.close()
+        self._envs = self._collector = None

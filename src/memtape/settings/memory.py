@@ -1,0 +1,152 @@
+"""The settings of a memory, and which kind takes which."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from memtape.errors import Error, suggest
+from memtape.settings.fields import Count, setting
+
+_RECURRENT = {"size": 64, "layers": 1, "learned_start": False}
+#: The keys that each kind takes, with their defaults.
+KINDS: dict[str, dict[str, Any]] = {
+    "none": {},
+    "stack": {"frames": 4, "pad": "first"},
+    "lstm": _RECURRENT,
+    "gru": _RECURRENT,
+    "attention": {"size": 64, "layers": 1, "heads": 2, "window": 16},
+    "graph": {
+        "size": 64,
+        "layers": 2,
+        "edges": ["back:1", "back:2"],
+        "aggregate": "sum",
+        "metric": None,
+        "features": None,
+    },
+    "ffm": {"size": 64},
+    "mingru": {"size": 64, "layers": 1},
+    "lru": {"size": 64, "layers": 1},
+}
+_CUSTOM = {"size": None, "args": None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings:
+    """A key left at `None` takes the default of the kind."""
+
+    kind: str = setting(
+        "lstm",
+        f"{', '.join(KINDS)}, or module:Class; a+b runs b after a, and a|b runs them side by side",
+    )
+    size: Count | None = setting(None, "width of the memory's output and state")
+    layers: Count | None = setting(None, "number of layers")
+    learned_start: bool | None = setting(None, "learn the state that an episode starts from")
+    frames: Count | None = setting(None, "observations in a stack, the current one included")
+    pad: Literal["first", "zeros"] | None = setting(None, "what a stack holds before step 0")
+    heads: Count | None = setting(None, "attention heads")
+    window: Count | Literal["episode"] | None = setting(
+        None, "steps that attention reads, the current one included; episode for no limit"
+    )
+    edges: list[str] | None = setting(
+        None,
+        "edge rules: back:K, first, all, nearest:K, radius:R, topk:K, salient:K, module:function",
+    )
+    aggregate: Literal["sum", "mean"] | None = setting(None, "how a node combines its neighbours")
+    metric: Literal["euclidean", "cosine"] | None = setting(
+        None, "the distance of the nearest and radius rules; euclidean if not set"
+    )
+    features: list[int | str] | None = setting(
+        None, "observation keys, or indices into its values, that edge rules see; all if not set"
+    )
+    args: dict[str, Any] | None = setting(None, "keyword arguments for a module:Class memory")
+    parts: dict[str, dict[str, Any]] | None = setting(
+        None, "keys for one part of a composed memory, by its kind"
+    )
+
+    def stages(self) -> list[list["MemorySettings"]]:
+        """Its single memories, with their defaults: stages in turn, each side by side."""
+        return [[self._part(kind) for kind in stage] for stage in _parse(self.kind)]
+
+    def _own(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {k: v for k, v in values.items() if v is not None and k not in ("kind", "parts")}
+
+    def _part(self, kind: str) -> "MemorySettings":
+        defaults = KINDS.get(kind, _CUSTOM)
+        shared = {key: value for key, value in self._own().items() if key in defaults}
+        values = defaults | shared | (self.parts or {}).get(kind, {})
+        return msgspec.convert(values | {"kind": kind}, MemorySettings, strict=False)
+
+
+def _parse(kind: str) -> list[list[str]]:
+    stages = [[name.strip() for name in stage.split("|")] for stage in kind.split("+")]
+    return [[name if ":" in name else name.lower() for name in stage] for stage in stages]
+
+
+def resolve_memory(memory: MemorySettings, path: str) -> MemorySettings:
+    """`memory` with its defaults written out. A key that its kinds would ignore is an error."""
+    stages = _parse(memory.kind)
+    kinds = [kind for stage in stages for kind in stage]
+    for kind in kinds:
+        if ":" not in kind and kind not in KINDS:
+            raise Error(f"{path}.kind: unknown memory {kind!r}; {suggest(kind, KINDS)}")
+    if "stack" in kinds[1:] or (kinds[0] == "stack" and len(stages[0]) > 1):
+        raise Error(
+            f"{path}.kind is {memory.kind!r}, but a stack is taken before the encoder; put it "
+            "first and alone, as in stack+lstm"
+        )
+    _require_used(path, memory._own(), kinds)
+    for kind, values in (memory.parts or {}).items():
+        if kind not in kinds or len(kinds) == 1:
+            raise Error(f"{path}.parts.{kind} would be ignored: {memory.kind!r} has no such part")
+        _require_used(f"{path}.parts.{kind}", values, [kind])
+    for key in memory._own():
+        takers = [kind for kind in kinds if key in KINDS.get(kind, _CUSTOM)]
+        if all(key in (memory.parts or {}).get(kind, {}) for kind in takers):
+            raise Error(f"{path}.{key} would be ignored: {path}.parts sets it for every part")
+    try:
+        parts = {kind: memory._part(kind) for kind in kinds}
+    except msgspec.ValidationError as error:
+        raise Error(f"{path}.parts: {error}") from None
+    if "graph" in parts:
+        _require_distance_rule(path, parts["graph"])
+    if len(kinds) == 1:
+        return parts[kinds[0]]
+    shared = memory._own()
+    return dataclasses.replace(
+        memory,
+        kind="+".join("|".join(stage) for stage in stages),
+        parts={
+            kind: {key: value for key, value in part._own().items() if shared.get(key) != value}
+            for kind, part in parts.items()
+        },
+    )
+
+
+def _require_used(path: str, values: dict[str, Any], kinds: list[str]) -> None:
+    taken = {key for kind in kinds for key in KINDS.get(kind, _CUSTOM)}
+    for key in values:
+        if key not in taken:
+            fix = suggest(key, taken) if taken else "it takes no keys"
+            raise Error(f"{path}.{key} would be ignored by the memory {'+'.join(kinds)}; {fix}")
+
+
+def _require_distance_rule(path: str, graph: MemorySettings) -> None:
+    rules = graph.edges or []
+    measures = any(re.match(r"\s*(nearest|radius)\s*:", rule, re.IGNORECASE) for rule in rules)
+    if graph.metric is not None and not measures:
+        raise Error(f"{path}.metric would be ignored; add a nearest:K or radius:R edge rule")
+    if graph.features is not None and not measures and not any(map(is_function_rule, rules)):
+        raise Error(
+            f"{path}.features would be ignored; add a nearest:K, radius:R or module:function rule"
+        )
+
+
+def is_function_rule(rule: str) -> bool:
+    """Whether an edge rule names a user's function, where a built-in one has a number."""
+    return re.match(r"[\w.]+:[A-Za-z_<]", rule) is not None and not re.match(
+        r"(back|nearest|radius|topk|salient):", rule, re.IGNORECASE
+    )

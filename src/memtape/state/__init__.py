@@ -1,0 +1,1 @@
+"""Recurrent state for a batch of episodes: its kinds of leaf, and operations on whole trees."""

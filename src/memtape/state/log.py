@@ -1,0 +1,215 @@
+"""Append-only rows for each episode."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memtape.state.indexing import Indices, as_indices, offsets_of, owners, ranges, send, take
+from memtape.state.leaf import Leaf
+from memtape.state.pool import Pool
+from memtape.state.ragged import Ragged
+
+_LEAST_CAPACITY = 16
+
+
+class Log(Leaf):
+    """Append-only rows for each of `episodes` episodes, starting with none.
+
+    A log is immutable: `append` returns a new one that shares the old rows, so a snapshot costs
+    a length. Rows are addressed by their position, 0 for an episode's first. With a `window`,
+    an append forgets all but the last `window` rows that came before it.
+
+    The rows of the latest append carry their gradient. Earlier ones are data.
+
+    Attributes:
+        lengths: `[B]`, the rows ever appended.
+        first: `[B]`, the earliest position that can still be read.
+    """
+
+    _shared = True
+
+    def __init__(self, episodes: int, *, window: int | None = None) -> None:
+        if window is not None and window < 0:
+            raise ValueError(f"a Log's window must be 0 or more, or None, not {window}")
+        self.window = window
+        self.lengths = self.first = np.zeros(episodes, np.int64)
+        self._pool: Pool | None = None
+        self._numbers = np.full(episodes, -1)
+        self._blocks = np.empty(episodes, object)
+        # The latest rows wait here until the log is next appended to or regrouped. A result that
+        # is thrown away (a bootstrap value, an epoch) thus never touches the shared rows.
+        self._pending: Tensor | None = None
+        self._stored = self.lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __repr__(self) -> str:
+        like = self._like()
+        row = "" if like is None else f", row={list(like.shape[1:])}"
+        return f"Log(lengths={self.lengths}{row}, window={self.window})"
+
+    def append(self, rows: Tensor, lengths: Any) -> Self:
+        """This log with `lengths[i]` more rows for episode `i`, given back to back in `rows`."""
+        lengths = as_indices(lengths)
+        if lengths.shape != self.lengths.shape or lengths.sum() != len(rows):
+            raise ValueError(
+                f"a Log of {len(self)} episodes got {len(rows)} rows with the lengths {lengths}; "
+                "give one length an episode, adding up to the rows"
+            )
+        self._commit()
+        like = self._like()
+        if like is not None and (rows.shape[1:] != like.shape[1:] or rows.dtype != like.dtype):
+            raise ValueError(
+                f"a Log of {like.dtype} rows of shape {list(like.shape[1:])} got {rows.dtype} "
+                f"rows of shape {list(rows.shape[1:])}; keep rows that change shape in a Cell"
+            )
+        log = self._copy()
+        log._pending, log.lengths = rows, self.lengths + lengths
+        if self.window is not None:
+            log.first = np.maximum(self.first, self.lengths - self.window)
+        return log
+
+    def read(self, episodes: Any, positions: Any) -> Tensor:
+        """Row `positions[i]` of episode `episodes[i]`, for each `i`."""
+        episodes, positions = as_indices(episodes), as_indices(positions)
+        missing = (positions < self.first[episodes]) | (positions >= self.lengths[episodes])
+        if missing.any():
+            episode, position = episodes[missing][0], positions[missing][0]
+            raise IndexError(
+                f"episode {episode} of the Log has no row {position}: it holds the positions from "
+                f"{self.first[episode]} up to, but not, {self.lengths[episode]}"
+            )
+        if self._pending is None:
+            return self._read_stored(episodes, positions)
+        ahead = positions - self._stored[episodes]
+        new = ahead >= 0
+        if self._pool is not None and not new.any():
+            return self._read_stored(episodes, positions)
+        starts = offsets_of(self.lengths - self._stored)
+        if new.all():
+            return take(self._pending, starts[episodes] + ahead)
+        # The new rows' places are first filled with any stored row.
+        old, at = np.argmin(new), np.flatnonzero(new)
+        rows = self._read_stored(
+            np.where(new, episodes[old], episodes), np.where(new, positions[old], positions)
+        )
+        fresh = take(self._pending, starts[episodes[at]] + ahead[at])
+        return rows.index_copy_(0, send(at, rows.device), fresh)
+
+    def rows(self) -> Ragged:
+        """Every row that can still be read, a run for each episode."""
+        counts = self.lengths - self.first
+        return Ragged(self.read(owners(counts), ranges(self.first, counts)), counts)
+
+    def _like(self) -> Tensor | None:
+        return self._pending if self._pool is None else self._pool.rows
+
+    def _copy(self) -> Self:
+        log = object.__new__(type(self))
+        log.__dict__.update(self.__dict__)
+        return log
+
+    def _forget(self, before: Indices) -> Self:
+        """This log without the positions before `before`."""
+        self._commit()
+        log = self._copy()
+        log.first = np.maximum(self.first, before)
+        return log
+
+    def _read_stored(self, episodes: Indices, positions: Indices) -> Tensor:
+        if self._pool is None:
+            return torch.empty(0)
+        return take(self._pool.rows, self._pool.origin[self._numbers[episodes]] + positions)
+
+    def _commit(self) -> None:
+        """Write the pending rows into the pool. No reader can tell."""
+        if self._pending is None:
+            return
+        rows = self._pending.detach() if self._pending.requires_grad else self._pending
+        pool = self._pool = self._pool or Pool(rows)
+        counts = self.lengths - self._stored
+        fits = self._numbers >= 0
+        if len(pool.tip):
+            # A tip beyond our rows belongs to another branch that went on from the same snapshot.
+            fits &= pool.tip[self._numbers] == self._stored
+            fits &= pool.end[self._numbers] >= self.lengths
+            # Of two episodes in this batch that share a block, only one may extend it.
+            order = np.arange(len(self))
+            pool.claim[self._numbers] = order
+            fits &= pool.claim[self._numbers] == order
+        if not fits.all():
+            self._move(np.flatnonzero(~fits), pool)
+        pool.write(ranges(pool.origin[self._numbers] + self._stored, counts), rows)
+        pool.tip[self._numbers] = self.lengths
+        self._pending, self._stored = None, self.lengths
+
+    def _move(self, episodes: Indices, pool: Pool) -> None:
+        """Give `episodes` blocks of their own in `pool`, with room to double."""
+        first = self.first[episodes]
+        kept = self._stored[episodes] - first
+        capacity = np.maximum(2 * (self.lengths[episodes] - first), _LEAST_CAPACITY)
+        numbers, blocks = pool.allocate(first, capacity)
+        if self._pool is not None and kept.any():
+            starts = self._pool.origin[self._numbers[episodes]] + first
+            pool.copy(self._pool.rows, starts, pool.origin[numbers] + first, kept)
+        pool.tip[numbers] = first + kept
+        self._numbers, self._blocks = self._numbers.copy(), self._blocks.copy()
+        self._numbers[episodes], self._blocks[episodes] = numbers, blocks
+
+    def _select(self, episodes: Indices) -> Self:
+        self._commit()
+        log = self._copy()
+        log.lengths = log._stored = self.lengths[episodes]
+        log.first = self.first[episodes]
+        log._numbers, log._blocks = self._numbers[episodes], self._blocks[episodes]
+        return log
+
+    @classmethod
+    def _concat(cls, parts: Sequence[Self]) -> Self:
+        for part in parts:
+            part._commit()
+        pool = next((part._pool for part in parts if part._pool is not None), None)
+        for part in parts:
+            if pool is not None and part._pool is not None and part._pool is not pool:
+                part._move(np.flatnonzero(part._numbers >= 0), pool)
+                part._pool = pool
+        log = parts[0]._copy()
+        for name in ("lengths", "first", "_numbers", "_blocks"):
+            setattr(log, name, np.concatenate([getattr(part, name) for part in parts]))
+        log._pool, log._stored = pool, log.lengths
+        return log
+
+    def _bytes(self) -> int:
+        like = self._like()
+        if like is None:
+            return 0
+        return int((self.lengths - self.first).sum()) * like.shape[1:].numel() * like.itemsize
+
+    def _contents(self) -> Any:
+        first = self.first
+        if self.window is not None:
+            first = np.maximum(first, self.lengths - self.window)
+        counts = self.lengths - first
+        rows = self.read(owners(counts), ranges(first, counts)) if counts.any() else None
+        return {
+            "rows": rows,
+            "first": first.tolist(),
+            "lengths": self.lengths.tolist(),
+            "window": self.window,
+        }
+
+    @classmethod
+    def _from_contents(cls, contents: Any) -> Self:
+        first, lengths = as_indices(contents["first"]), as_indices(contents["lengths"])
+        log = cls(len(first), window=contents["window"])
+        log.first = log.lengths = log._stored = first
+        if contents["rows"] is None and (first == lengths).all():
+            return log
+        return log.append(contents["rows"], lengths - first)
+
+    def __reduce__(self) -> Any:
+        return self._from_contents, (self._contents(),)

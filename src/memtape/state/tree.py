@@ -1,0 +1,143 @@
+"""Operations on a tree whose leaves hold a value for each episode, or for each step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from memtape.errors import ContractError
+from memtape.state.indexing import Indices, send, take
+from memtape.state.leaf import Leaf
+
+#: Nested dicts, lists and tuples of tensors and `Leaf`s.
+Tree = Any
+
+
+class PerEpisode(Leaf):
+    """A tree of its own for each episode, of any shapes: the state of a `Cell`."""
+
+    def __init__(self, trees: Sequence[Any]) -> None:
+        self.trees = list(trees)
+
+    def __len__(self) -> int:
+        return len(self.trees)
+
+    def __repr__(self) -> str:
+        return f"PerEpisode({self.trees})"
+
+    def _select(self, episodes: Indices) -> Self:
+        return type(self)([self.trees[i] for i in episodes.tolist()])
+
+    @classmethod
+    def _concat(cls, parts: Sequence[Self]) -> Self:
+        return cls([tree for part in parts for tree in part.trees])
+
+    def _bytes(self) -> int:
+        return count_bytes(self.trees)
+
+    def _contents(self) -> Any:
+        return self.trees
+
+    @classmethod
+    def _from_contents(cls, contents: Any) -> Self:
+        return cls(contents)
+
+
+def select(tree: Tree, episodes: Indices) -> Tree:
+    def select_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return take(leaf, episodes)
+        return leaf[episodes] if isinstance(leaf, np.ndarray) else leaf._select(episodes)
+
+    return optree.tree_map(select_leaf, tree)
+
+
+def concat(trees: Sequence[Tree]) -> Tree:
+    def concat_leaves(*parts: Any) -> Any:
+        if isinstance(parts[0], Tensor):
+            return torch.cat(parts)
+        return (
+            np.concatenate(parts) if isinstance(parts[0], np.ndarray) else parts[0]._concat(parts)
+        )
+
+    return trees[0] if len(trees) == 1 else optree.tree_map(concat_leaves, *trees)
+
+
+def put(tree: Tree, episodes: Indices, new: Tree) -> Tree:
+    """A copy of `tree` in which `episodes` hold the values of `new`."""
+
+    def put_leaf(leaf: Any, rows: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.index_copy(0, send(episodes, leaf.device), rows)
+        return leaf._put(episodes, rows)
+
+    return optree.tree_map(put_leaf, tree, new)
+
+
+def count_bytes(tree: Tree, *, snapshot: bool = False) -> int:
+    """The size of `tree`; for a `snapshot`, without what it shares with the live state."""
+
+    def leaf_bytes(leaf: Any) -> int:
+        if isinstance(leaf, Leaf):
+            return 0 if snapshot and leaf._shared else leaf._bytes()
+        if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
+            return leaf._nnz() * (8 * leaf.ndim + leaf.itemsize)
+        return getattr(leaf, "nbytes", 0)
+
+    return sum(map(leaf_bytes, optree.tree_leaves(tree)))
+
+
+def named_leaves(tree: Tree, root: str = "state") -> Iterator[tuple[str, Any]]:
+    """Each leaf with a readable path, such as `state.layers[0]`."""
+    paths, leaves, _ = optree.tree_flatten_with_path(tree)
+    for path, leaf in zip(paths, leaves, strict=True):
+        keys = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+        yield root + "".join(keys), leaf
+
+
+def map_contents(function: Callable[[Any], Any], tree: Tree) -> Tree:
+    """`tree` rebuilt with `function` applied to everything inside it. This copies histories."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Leaf):
+            return leaf._from_contents(map_contents(function, leaf._contents()))
+        return function(leaf)
+
+    return optree.tree_map(visit, tree)
+
+
+def describe(leaf: Any) -> str:
+    if isinstance(leaf, Tensor):
+        layout = "" if leaf.layout == torch.strided else "sparse "
+        return f"{layout}{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
+    return (
+        f"{type(leaf).__name__} of {len(leaf)}" if isinstance(leaf, Leaf) else type(leaf).__name__
+    )
+
+
+def require_same_form(before: Tree, after: Tree, episodes: int, owner: str) -> None:
+    """Raise unless `after` can stand in one batch with `before`."""
+    old, old_structure = optree.tree_flatten(before)
+    new, new_structure = optree.tree_flatten(after)
+    if old_structure != new_structure:
+        raise ContractError(
+            f"{owner} got a state of the form {old_structure} but returned {new_structure}; keep "
+            "the form of initial_state, or write an mt.Cell, whose state may take any form"
+        )
+    for i, (a, b) in enumerate(zip(old, new, strict=True)):
+        if isinstance(a, Tensor) and isinstance(b, Tensor):
+            same = a.shape == b.shape and a.dtype is b.dtype and a.shape[:1] == (episodes,)
+            same = same and b.layout is torch.strided
+        else:
+            same = type(a) is type(b) and isinstance(a, Leaf) and len(a) == len(b) == episodes
+        if not same:
+            path = list(named_leaves(before))[i][0]
+            raise ContractError(
+                f"{owner}: {path} went in as {describe(a)} and came out as {describe(b)}, for "
+                f"{episodes} episodes. A leaf is a dense tensor [{episodes}, ...] that keeps its "
+                "shape and dtype, or a Ragged, Log or Sparse; make initial_state match, or write "
+                "an mt.Cell, whose state may take any shape"
+            )

@@ -1,0 +1,1 @@
+"""Steps stored once and unpadded: their columns, segments and views."""
