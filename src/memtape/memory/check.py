@@ -15,7 +15,7 @@ from memtape.state.tree import concat, put, select
 #: Each rule, with the likely fix for breaking it.
 RULES = {
     "the state passed in is not changed": (
-        "Build new tensors and lists instead of using +=, append, item assignment or in-place methods"
+        "Build new tensors and lists, without +=, append, item assignment or in-place methods"
     ),
     "no state hides on the module": "Keep what changes in the state that is passed in and returned",
     "randomness is recorded": "Remove dropout, and make random choices inside segments.choose",
@@ -76,7 +76,8 @@ def _fail(rule: str, finding: str) -> NoReturn:
 
 def _step(trial: Trial) -> tuple[torch.Tensor, dict[int, Any]]:
     """Act as training does, recording choices. Gives the outputs, and the state after each row."""
-    live, calls, states = trial.memory.initial_state(len(LENGTHS)), [], {}
+    live, calls = trial.memory.initial_state(len(LENGTHS)), []
+    states: dict[int, Any] = {}
     for step in range(LENGTHS.max()):
         episodes = np.flatnonzero(step < LENGTHS)
         state = select(live, episodes)

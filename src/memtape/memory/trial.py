@@ -1,8 +1,7 @@
 """Random episodes for the checker, and ways to run a memory over them."""
 
 import copy
-import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -87,7 +86,7 @@ class Trial:
             shown = {key: frames.finish(column) for key, column in frames.columns.items()}
             yield name, observations.tree(shown) if observations else next(iter(shown.values()))
 
-    def first_gap(self, a: Tensor, b: Tensor, rows: Sequence[int] | Indices) -> str | None:
+    def first_gap(self, a: Tensor, b: Tensor, rows: Indices) -> str | None:
         """Where outputs for `rows` first differ, if they do."""
         wrong = ~torch.isclose(a, b, _TOLERANCE, _TOLERANCE).all(1).cpu().numpy()
         if not wrong.any():
@@ -118,7 +117,9 @@ def contents(tree: Tree, root: str = "state") -> dict[Any, Any]:
 def first_difference(a: dict[Any, Any], b: dict[Any, Any]) -> str | None:
     """The first leaf in which two `contents` differ, if any."""
     for key in a | b:
-        path, one, other = key if isinstance(key, str) else key[0], a.get(key), b.get(key)
+        path = key if isinstance(key, str) else key[0]
+        one: Any = a.get(key)
+        other: Any = b.get(key)
         if (
             isinstance(one, Tensor)
             and isinstance(other, Tensor)
@@ -128,7 +129,7 @@ def first_difference(a: dict[Any, Any], b: dict[Any, Any]) -> str | None:
                 return f"{path} differs in its values"
         elif isinstance(one, Tensor) or isinstance(other, Tensor) or type(one) is not type(other):
             return f"{path} is {describe(one)} in one and {describe(other)} in the other"
-        elif isinstance(one, numbers.Number | np.ndarray) and not np.allclose(
+        elif isinstance(one, int | float | np.number | np.ndarray) and not np.allclose(
             one, other, _TOLERANCE
         ):
             return f"{path} is {one} in one and {other} in the other"

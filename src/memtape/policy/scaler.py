@@ -51,7 +51,7 @@ class Scaler(nn.Module):
         super().__init__()
         columns = list(_scaled_columns(observations)) if enabled else []
         self.statistics: Any = nn.ModuleList(Statistics(shape, gain) for _, shape, gain in columns)
-        self._by_name: dict[str, Statistics] = dict(
+        self._by_name: dict[str, Any] = dict(
             zip((name for name, _, _ in columns), self.statistics, strict=True)
         )
         self._fixed = {name: gain for name, _, gain in _scaled_columns(observations) if gain != 1}

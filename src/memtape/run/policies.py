@@ -36,8 +36,8 @@ class Router:
             if agents[other] != own:
                 raise Error(
                     f"the agents {other!r} and {agent!r} share the policy {self(agent)!r}, but "
-                    f"have the spaces {agents[other]} and {own}; give each its own under `policies`, as "
-                    f'in policies.second.agents = ["{agent}"]'
+                    f"have the spaces {agents[other]} and {own}; give each its own under "
+                    f'`policies`, as in policies.second.agents = ["{agent}"]'
                 )
         for name, patterns in self.patterns.items():
             if name not in first:

@@ -1,0 +1,1 @@
+"""Environments, memories and references that several tests share."""
