@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 # Tests run side by side, so each keeps to one thread.
@@ -7,7 +8,18 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 import pytest
 import torch
 
+from memtape.kernels import jit
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["kernels", "plain", "cuda"])
+def device(request):
+    """Each way that a model can run: our kernels, plain PyTorch on the CPU, and CUDA."""
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    with jit.plain() if request.param == "plain" else contextlib.nullcontext():
+        yield "cuda" if request.param == "cuda" else "cpu"

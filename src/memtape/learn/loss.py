@@ -72,7 +72,7 @@ def _forward(
         log_ratio, error = log_prob[n] - old[n], values[n] - target[n]
         ratio = np.exp(log_ratio)
         clipped = min(max(ratio, 1 - clip), 1 + clip)
-        held = clipped * advantage[n] < ratio * advantage[n]
+        held = (ratio - clipped) * advantage[n] > 0
         sums[0] -= (clipped if held else ratio) * advantage[n]
         sums[1] += error * error
         sums[2] += entropy[n]

@@ -55,7 +55,8 @@ class Log(Leaf):
     def append(self, rows: Tensor, lengths: Any) -> Self:
         """This log with `lengths[i]` more rows for episode `i`, given back to back in `rows`."""
         lengths = as_indices(lengths)
-        if lengths.shape != self.lengths.shape or lengths.sum() != len(rows):
+        counts = lengths.tolist()
+        if len(counts) != len(self.lengths) or sum(counts) != rows.shape[0] or min(counts) < 0:
             raise ValueError(
                 f"a Log of {len(self)} episodes got {len(rows)} rows with the lengths {lengths}; "
                 "give one length an episode, adding up to the rows"
