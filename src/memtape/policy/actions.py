@@ -15,8 +15,8 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from memtape.errors import Error
-from memtape.tape.observations import dotted, leaves_of
 from memtape.tape.parts import Misfit
+from memtape.tape.paths import Path, dotted, leaves_of
 
 Array = NDArray[Any]
 _MOST_INTEGERS = 256  # An integer Box with a wider range is a rounded Gaussian.
@@ -24,7 +24,7 @@ _MOST_INTEGERS = 256  # An integer Box with a wider range is a rounded Gaussian.
 
 @dataclass(frozen=True)
 class _Leaf:
-    path: tuple[str | int, ...]
+    path: Path
     space: Any
     #: Its columns among the choices, or among the values if `sizes` is empty.
     columns: slice
@@ -56,7 +56,8 @@ class Actions:
             if not own:
                 bounds.append(((np.stack([leaf.low, leaf.high]) - shift) / scale).reshape(2, -1))
         self.offsets = np.cumsum([0, *sizes], dtype=np.int64)
-        self.bounds = np.concatenate(bounds, 1).astype(np.float32, order="C")
+        with np.errstate(over="ignore"):  # A bound beyond float32 is as good as none.
+            self.bounds = np.concatenate(bounds, 1).astype(np.float32, order="C")
         self.choices, self.logits, self.values = len(sizes), sum(sizes), self.bounds.shape[1]
         self.parameter_size = self.logits + 2 * self.values
         self.feature_size = self.logits + self.values
@@ -91,7 +92,7 @@ class Actions:
     def legal(self, masks: Sequence[Any]) -> Array:
         """`[n, logits]` from masks in the form that `Space.sample` takes, or flat, or None."""
         legal = np.ones((len(masks), self.logits), bool)
-        for index, mask in enumerate(masks):
+        for index, mask in enumerate(() if self._read_flat(masks, legal) else masks):
             try:
                 self._read_mask(mask, legal[index])
             except (TypeError, ValueError, KeyError, IndexError) as error:
@@ -109,6 +110,23 @@ class Actions:
                 )
         return legal
 
+    def first_legal(self, mask: Any) -> list[int]:
+        """The lowest index that `mask` allows for each choice."""
+        return [
+            int(flags.argmax()) for flags in np.split(self.legal([mask])[0], self.offsets[1:-1])
+        ]
+
+    def _read_flat(self, masks: Sequence[Any], legal: Array) -> bool:
+        """The usual case at once: every mask is an array with a flag for each logit."""
+        shape = (self.logits,)
+        if not all(isinstance(mask, np.ndarray) and mask.shape == shape for mask in masks):
+            return False
+        flags = np.array(masks).reshape(legal.shape)
+        if flags.dtype == object or (flags.astype(bool) != flags).any():
+            return False
+        legal[:] = flags
+        return True
+
     def _read_mask(self, mask: Any, legal: Array) -> None:
         nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
         if nested and isinstance(mask, np.ndarray) and mask.dtype != object:
@@ -124,7 +142,10 @@ class Actions:
                 raise ValueError("a continuous action takes None")
             flat = np.concatenate([np.ravel(array) for array in optree.tree_leaves(part)])
             if isinstance(leaf.space, spaces.MultiBinary) and len(flat) == len(leaf.sizes):
-                flat = np.stack([flat != 1, flat != 0], 1)  # 0 and 1 force the bit; 2 frees it.
+                # 0 and 1 force the bit; 2 frees it.
+                if not np.isin(flat, (0, 1, 2)).all():
+                    raise ValueError("it holds something other than 0, 1 and 2")
+                flat = np.stack([flat != 1, flat != 0], 1)
             start, stop = self.offsets[leaf.columns.start], self.offsets[leaf.columns.stop]
             legal[start:stop] = _flags(flat, stop - start)
 

@@ -12,6 +12,7 @@ from memtape.kernels.jit import exact_cudnn
 from memtape.policy.scaler import Scaler
 from memtape.state.indexing import owners, send
 from memtape.state.ragged import Ragged
+from memtape.tape.history import RaggedFrames
 from memtape.tape.parts import Columns, Part
 
 _WIDTH = 32
@@ -57,6 +58,10 @@ def _kernel_and_stride(side: int, first: bool) -> tuple[int, int]:
     return 3, 2 if side >= 10 and not first else 1
 
 
+def _each_frame(column: Ragged) -> Ragged:
+    return column.values if isinstance(column, RaggedFrames) else column
+
+
 def _pool(items: Tensor, lengths: Any) -> Tensor:
     """Each run's mean, maximum and log size; zeros for an empty one. `items` are 0 or more."""
     index = send(owners(lengths), items.device)[:, None].expand_as(items)
@@ -75,7 +80,7 @@ class SetEncoder(nn.Module):
         self.items = nn.Sequential(Dense(width, _WIDTH, "relu"), Dense(_WIDTH, _WIDTH, "relu"))
 
     def forward(self, columns: Columns, scaler: Scaler) -> Tensor:
-        items = columns[self.name]
+        items = _each_frame(columns[self.name])
         pooled = _pool(self.items(scaler.scale(self.name, items.values)), items.lengths)
         return pooled.view(-1, self.output_size)
 
@@ -92,7 +97,7 @@ class GraphEncoder(nn.Module):
         self.updates = nn.ModuleList(Dense(2 * _WIDTH, _WIDTH, "relu") for _ in range(2))
 
     def forward(self, columns: Columns, scaler: Scaler) -> Tensor:
-        nodes, edges, links = (columns[name] for name in self.names)
+        nodes, edges, links = (_each_frame(columns[name]) for name in self.names)
         x = self.nodes(scaler.scale(self.names[0], nodes.values))
         labels = scaler.scale(self.names[1], edges.values)
         firsts = send(nodes.offsets[:-1].repeat(links.lengths), x.device)

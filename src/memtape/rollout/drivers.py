@@ -13,8 +13,20 @@ from memtape.errors import EnvError
 ACT, WAIT, TERMINATED, TRUNCATED = range(4)
 #: The agent, one of the above, the reward for its last action, its observation, its action mask.
 Event = tuple[Any, int, Any, Any, Any]
-#: The name of a Gymnasium environment's only agent.
-SOLE_AGENT = "agent"
+
+
+class _SoleAgent:
+    """It prints as "agent", but differs from a PettingZoo agent of that name."""
+
+    def __repr__(self) -> str:
+        return "agent"
+
+    def __reduce__(self) -> str:
+        return "SOLE_AGENT"
+
+
+#: A Gymnasium environment's only agent.
+SOLE_AGENT: Any = _SoleAgent()
 
 _OLD_GYM = (
     "has the old Gym interface ({}); `pip install shimmy`, and return "
@@ -57,10 +69,12 @@ class GymDriver:
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[list[Event], bool]:
         """The events that follow, and whether the episode is over."""
-        result = self.env.step(actions[SOLE_AGENT])
-        if len(result) == 4:
-            raise EnvError(_OLD_GYM.format("step returns 4 values"))
-        observation, reward, terminated, truncated, info = result
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(actions[SOLE_AGENT])
+        except ValueError as error:
+            if "(expected 5, got 4)" in str(error):  # Raised here, or by a wrapper.
+                raise EnvError(_OLD_GYM.format("step returns 4 values")) from error
+            raise
         if terminated or truncated:
             return [_ending(SOLE_AGENT, reward, terminated, observation)], True
         return self._request(reward, observation, info), False
@@ -119,8 +133,12 @@ class TurnDriver(_ZooDriver):
     """PettingZoo's AEC. An agent learns what its action earned when its turn comes again."""
 
     def reset(self, seed: int | None) -> list[Event]:
+        self._playing: dict[Any, None] = {}
         self.env.reset(seed=seed)
-        return self._next_turn()[0]
+        events, over = self._next_turn()
+        if over:
+            raise EnvError("has no agent that can act after reset; give one a turn")
+        return events
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[list[Event], bool]:
         self.env.step(actions[self.env.agent_selection])
@@ -128,15 +146,21 @@ class TurnDriver(_ZooDriver):
 
     def _next_turn(self) -> tuple[list[Event], bool]:
         events: list[Event] = []
-        while self.env.agents:
+        while agents := self.env.agents:
             agent = self.env.agent_selection
             observation, reward, terminated, truncated, info = self.env.last()
             if not (terminated or truncated):
+                self._playing[agent] = None
                 events.append((agent, ACT, reward, observation, find_mask(observation, info)))
-                return events, False
+                break
+            self._playing.pop(agent, None)
             events.append(_ending(agent, reward, terminated, observation))
             self.env.step(None)
-        return events, True
+        # An agent removed without its last turn would take its memory into the next episode.
+        for agent in [agent for agent in self._playing if agent not in agents]:
+            del self._playing[agent]
+            events.append(_ending(agent, 0.0, True, None))
+        return events, not agents
 
 
 def drive(env: Any) -> GymDriver | ParallelDriver | TurnDriver:

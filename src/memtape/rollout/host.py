@@ -22,9 +22,17 @@ class Host:
     def __init__(self, make: Callable[[], Any], numbers: Sequence[int]) -> None:
         self._drivers: dict[int, Any] = {}
         self._steps = dict.fromkeys(numbers, 0)
+        made = set()
         for number in numbers:
             try:
-                self._drivers[number] = drive(make())
+                driver = self._drivers[number] = drive(make())
+                inner = id(getattr(driver.env, "unwrapped", driver.env))
+                if inner in made:
+                    raise EnvError(
+                        "is the same object as an earlier one; create a new environment in each "
+                        "call of the function, or set rollout.envs = 1"
+                    )
+                made.add(inner)
             except Exception as error:
                 self.close()
                 raise blame(error, f"environment {number}", "while being made") from error

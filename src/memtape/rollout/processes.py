@@ -9,6 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -106,9 +107,10 @@ def _stop(children: list[Any]) -> None:
         for pipe in (child.stdin, child.stdout):
             with contextlib.suppress(OSError):
                 pipe.close()
+    deadline = time.monotonic() + _GRACE_SECONDS
     for child in children:
         try:
-            child.wait(_GRACE_SECONDS)
+            child.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             child.kill()
             child.wait()

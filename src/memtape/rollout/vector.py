@@ -4,19 +4,21 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Mapping
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
 import optree
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from memtape.envs import MASK_KEY
+from memtape.errors import EnvError
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, find_mask
-from memtape.rollout.envs import Envs, Report, as_rewards, located, place
+from memtape.rollout.envs import NO_SLOTS, Envs, Report, as_rewards, located, place
 from memtape.rollout.host import blame
 from memtape.state.indexing import Indices
-from memtape.tape.parts import Columns
+from memtape.tape.parts import Columns, Misfit
 
 
 class VectorEnvs(Envs):
@@ -30,6 +32,9 @@ class VectorEnvs(Envs):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._all = np.arange(self.count)
         self._masks = _mask_method(env)
+        #: The slots whose episodes ended at the latest step, and the actions that were sent.
+        self._ended = np.zeros(self.count, bool)
+        self._sent: Any = None
 
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
         self._name = route(SOLE_AGENT)
@@ -38,9 +43,20 @@ class VectorEnvs(Envs):
     def reset(self, seed: int | None) -> dict[str, Report]:
         self._ages = np.zeros(self.count, np.int64)
         self._live = np.ones(self.count, bool)
-        self._sent: Any = None
         self.running = True
-        return self._report(self._all, *self._guarded(self._env.reset, seed=seed))
+        waiting, options = self._all, None
+        if self._ended.any() and _keeps_pending_resets(self._env, self._mode):
+            # Those slots reset themselves at the next step, and begin one tick late.
+            waiting, options = np.flatnonzero(~self._ended), {"reset_mask": ~self._ended}
+            if not len(waiting):
+                return self._report(NO_SLOTS, None, None)
+        observations, info = self._guarded(self._env.reset, seed=seed, options=options)
+        if not isinstance(info, dict):
+            raise EnvError(
+                f"the vector environment's info is a {type(info).__name__}; return one dict, "
+                "without the DictInfoToList wrapper"
+            )
+        return self._report(waiting, observations, info)
 
     def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
         acted = self._waiting
@@ -56,6 +72,7 @@ class VectorEnvs(Envs):
         self.steps += len(acted)
         self._ages[acted] += 1
         ended, ready = np.logical_or(terminated, truncated), self._live
+        self._ended = ended
         if np.count_nonzero(ended):
             fields |= self._endings(ended, terminated, observations, info)
             if not restart:
@@ -99,14 +116,25 @@ class VectorEnvs(Envs):
         self._waiting, columns, legal = waiting, {}, None
         if len(waiting):
             columns = self._observe(observations, waiting)
-            if self._masks is not None or find_mask(observations, info) is not None:
-                masks = self._all_masks(observations, info)
-                chosen = [masks[slot] for slot in waiting]
-                legal = located(self._policy.actions.legal, chosen, self._where(waiting))
+        if info is not None and (self._masks or find_mask(observations, info) is not None):
+            masks = self._all_masks(observations, info)
+            chosen = [masks[slot] for slot in waiting]
+            legal = located(self._policy.actions.legal, chosen, self._where(waiting))
+            self._keep_idle_legal(masks)
         report = Report(
             **(fields or {}), waiting=waiting, envs=waiting, observations=columns, legal=legal
         )
         return {self._name: report}
+
+    def _keep_idle_legal(self, masks: list[Any]) -> None:
+        """A slot that runs on off the tape still must not be sent an illegal action."""
+        idle, actions = np.flatnonzero(~self._live), self._policy.actions
+        if len(idle):
+            self._sent = self._sent.copy()
+        for slot in idle:
+            # A final observation may allow nothing; the action after it is ignored.
+            with contextlib.suppress(Misfit):
+                self._sent[slot, : actions.choices] = actions.first_legal(masks[slot])
 
     def _observe(self, observations: Any, slots: Indices) -> Columns:
         chosen = None if slots is self._all else slots
@@ -144,6 +172,18 @@ class VectorEnvs(Envs):
     def close(self) -> None:
         with contextlib.suppress(Exception):  # It would hide the error that led here.
             self._env.close()
+        # After one of its processes has died, AsyncVectorEnv fails to stop the others.
+        for process in getattr(self._env.unwrapped, "processes", ()):
+            if isinstance(process, BaseProcess):
+                process.kill()
+                process.join()
+
+
+def _keeps_pending_resets(env: Any, mode: AutoresetMode) -> bool:
+    """Whether an autoreset that is due survives `reset`, and swallows the next action."""
+    inner = env.unwrapped
+    unshared = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
+    return unshared and mode is AutoresetMode.NEXT_STEP
 
 
 def _mask_method(env: Any) -> Callable[[], Any] | None:

@@ -1,7 +1,7 @@
 """The rows that views read: one log a column, as long as the longest view and no longer."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,6 +16,22 @@ from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 
 
+class RaggedFrames(Ragged):
+    """Frames of a variable-size column: `values` is a `Ragged` with a run for each frame."""
+
+    values: Any
+
+    def __getitem__(self, run: int) -> Any:
+        return self._select(np.array([range(len(self))[run]])).values
+
+    def __repr__(self) -> str:
+        return f"Ragged(lengths={self.lengths}, values={self.values})"
+
+    def _select(self, episodes: Indices) -> Self:
+        lengths = self.lengths[episodes]
+        return type(self)(select(self.values, ranges(self.offsets[episodes], lengths)), lengths)
+
+
 class Frames(NamedTuple):
     """What a view read: its columns with a row for each frame, and how to group them by step."""
 
@@ -28,7 +44,10 @@ class Frames(NamedTuple):
     def finish(self, rows: Any) -> Any:
         """Blank and group `rows`, which hold something for each frame."""
         if isinstance(rows, Ragged):
-            return rows
+            frames: Any = rows
+            if not isinstance(self.group, tuple):
+                return RaggedFrames(frames, self.group)
+            return RaggedFrames(frames, np.full(*self.group)) if self.group[1:] else rows
         if self.blank is not None:
             rows = rows.index_fill(0, send(self.blank, rows.device), 0)
         if isinstance(self.group, tuple):

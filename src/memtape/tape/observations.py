@@ -1,6 +1,6 @@
 """An observation space as flat columns, and back."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,7 @@ from memtape.envs import MASK_KEY
 from memtape.errors import Error, suggest
 from memtape.state.indexing import Indices
 from memtape.tape.parts import Columns, Misfit, Part
-
-Path = tuple[str | int, ...]
+from memtape.tape.paths import Path, children_of, dotted, leaves_of
 
 
 class Observations:
@@ -30,6 +29,8 @@ class Observations:
             if key not in known:
                 fix = suggest(key, known) if known else "it is not a Dict or Tuple"
                 raise Error(f"the observation has no key {key!r}; {fix}")
+        if len({dotted(path) for path in leaves}) < len(leaves):
+            raise Error(f"two parts of {space} have the same dotted path; rename a key")
         if keys is None:
             drop = [*drop, MASK_KEY]
         self.parts = [
@@ -82,7 +83,7 @@ class Observations:
         def visit(space: Any, path: Path) -> Any:
             if not isinstance(space, spaces.Dict | spaces.Tuple):
                 return leaves.get(path)
-            children = {key: visit(child, (*path, key)) for key, child in _children(space)}
+            children = {key: visit(child, (*path, key)) for key, child in children_of(space)}
             kept = {key: child for key, child in children.items() if child is not None}
             if not kept:
                 return None
@@ -91,22 +92,6 @@ class Observations:
             return spaces.Dict(list(kept.items())) if as_space else kept
 
         return visit(self._whole, ())
-
-
-def _children(space: Any) -> Any:
-    return space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-
-
-def leaves_of(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key, child in _children(space):
-            yield from leaves_of(child, (*path, key))
-    else:
-        yield path, space
-
-
-def dotted(path: Path) -> str:
-    return ".".join(map(str, path))
 
 
 def _under(path: Path, keys: Sequence[str]) -> bool:

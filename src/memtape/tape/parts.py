@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from memtape.errors import Error
+from memtape.state.indexing import offsets_of
 from memtape.state.ragged import Ragged
+from memtape.tape.paths import Path, dotted, leaves_of
 
 Columns = dict[str, Any]
 Kind = Literal["real", "binary", "category", "image", "set", "graph"]
@@ -33,7 +35,7 @@ class Part:
     """A leaf of an observation space. `name` is its path, such as `observation.image`."""
 
     name: str
-    path: tuple[str | int, ...]
+    path: Path
     space: Any
 
     @cached_property
@@ -47,9 +49,9 @@ class Part:
             return "category"
         if isinstance(space, spaces.Sequence) and _is_fixed(space.feature_space):
             return "set"
-        if isinstance(space, spaces.Graph):
+        if isinstance(space, spaces.Graph) and _is_fixed(space.node_space, space.edge_space):
             return "graph"
-        key = ".".join(map(str, self.path))
+        key = dotted(self.path)
         fix = f"leave it out with model.drop_keys = [{key!r}], or " if key else ""
         raise Error(
             f"{self.name} is a {type(space).__name__} space that memtape cannot encode; {fix}turn "
@@ -105,13 +107,21 @@ class Part:
         if not fits:
             self._blame_shape(values)
         if array.dtype.kind == "f":
-            self._require_finite(array, None)
+            self._require_finite(array)
         if self.kind == "category":
             given, array = array, array.astype(np.int64) - self.space.start
             outside = (array < 0) | (array >= self.sizes) | (array + self.space.start != given)
             if outside.any():
                 index = int(np.argwhere(outside)[0, 0])
                 raise Misfit(index, f"{self.name} is {values[index]}, which is not in {self.space}")
+        elif array.dtype != self._dtype:
+            changed = (array.astype(np.uint8) != array).reshape(len(array), -1).any(1)
+            if changed.any():
+                raise Misfit(
+                    int(changed.argmax()),
+                    f"{self.name} holds {array.dtype} values that are no bytes, but its space is "
+                    "uint8; make the space and the observation agree",
+                )
         return torch.from_numpy(array.astype(self._dtype, copy=False))
 
     def _blame_shape(self, values: Sequence[Any]) -> None:
@@ -128,81 +138,79 @@ class Part:
                 )
         raise Misfit(0, f"{self.name} does not hold numbers; make it fit {self.space}")
 
-    def _require_finite(self, array: NDArray[Any], offsets: Any) -> None:
+    def _require_finite(self, array: NDArray[Any]) -> None:
         finite = np.isfinite(array)
         if np.count_nonzero(finite) < array.size:
             place = np.argwhere(~finite)[0]
-            index = place[0] if offsets is None else np.searchsorted(offsets, place[0], "right") - 1
             raise Misfit(
-                int(index),
+                int(place[0]),
                 f"{self.name} holds {array[tuple(place)]} (as float32); mend the environment, or "
                 "clip its observations with a wrapper",
             )
 
     def _items(self, item: Any, batches: Sequence[Any], stacked: bool) -> Ragged:
+        """A run of flat items for each of `batches`, with categories one-hot."""
+        parts = [Part(f"an item of {self.name}", *leaf) for leaf in leaves_of(item, ())]
         runs = []
         for index, batch in enumerate(batches):
             try:
-                runs.append(_flatten_items(item, batch, stacked))
+                runs.append(np.concatenate([part._flat(batch, stacked) for part in parts], 1))
+            except Misfit as misfit:
+                raise Misfit(index, str(misfit)) from None
             except (TypeError, ValueError, IndexError, KeyError) as error:
-                raise Misfit(
-                    index, f"an item of {self.name} does not fit {item}: {error}"
-                ) from None
-        ragged = Ragged(torch.from_numpy(np.concatenate(runs)), [len(run) for run in runs])
-        self._require_finite(ragged.values.numpy(), ragged.offsets)
-        return ragged
+                problem = f"the items of {self.name} do not fit {item} ({error!r})"
+                raise Misfit(index, f"{problem}; make the space and the items agree") from None
+        return Ragged(torch.from_numpy(np.concatenate(runs)), [len(run) for run in runs])
+
+    def _flat(self, items: Any, stacked: bool) -> NDArray[np.float32]:
+        """This leaf of each of `items`, as `[count, flatdim]`."""
+        values = () if items is None else items
+        if len(values):
+            for key in self.path:
+                values = values[key] if stacked else [value[key] for value in values]
+        if not len(values):
+            return np.zeros((0, self.columns[self.name]), np.float32)
+        rows = self._array(values).numpy().reshape(len(values), -1)
+        if self.kind != "category":
+            return rows.astype(np.float32, copy=False)
+        flat = np.zeros((len(rows), self.columns[self.name]), np.float32)
+        np.put_along_axis(flat, rows + offsets_of(self.sizes.ravel())[:-1], 1, 1)
+        return flat
 
     def _graphs(self, graphs: Sequence[Any]) -> tuple[Ragged, Ragged, Ragged]:
         for index, graph in enumerate(graphs):
             if not isinstance(graph, spaces.GraphInstance):
                 raise Misfit(index, f"{self.name} is a {type(graph).__name__}, not a GraphInstance")
         nodes = self._items(self.space.node_space, [graph.nodes for graph in graphs], True)
-        runs = [() if graph.edge_links is None else graph.edge_links for graph in graphs]
-        links = [torch.tensor(np.asarray(run), dtype=torch.int64).view(-1, 2) for run in runs]
-        counts = [len(run) for run in links]
+        runs = [np.asarray(() if g.edge_links is None else g.edge_links) for g in graphs]
+        counts = [run.size // 2 for run in runs]
         edges = Ragged(torch.zeros(sum(counts), 0), counts)
         if self.space.edge_space is not None:
             edges = self._items(self.space.edge_space, [graph.edges for graph in graphs], True)
-        for index, run in enumerate(links):
-            outside = len(run) and not 0 <= run.min() <= run.max() < nodes.lengths[index]
-            if outside or edges.lengths[index] != len(run):
+        for index, (run, size, count) in enumerate(
+            zip(runs, nodes.lengths, edges.lengths, strict=True)
+        ):
+            if (run.size or count) and not (
+                run.shape == (count, 2) and 0 <= run.min() <= run.max() < size
+            ):
                 raise Misfit(
                     index,
-                    f"{self.name} has {nodes.lengths[index]} nodes and {edges.lengths[index]} "
-                    f"edges, which its edge_links {run.tolist()} do not fit",
+                    f"{self.name} has {size} nodes and {count} edges, which its edge_links "
+                    f"{run.tolist()} do not fit; give a source and a target node for each edge",
                 )
-        return nodes, edges, Ragged.from_list(links)
+        links = np.concatenate([run.reshape(-1, 2) for run in runs]).astype(np.int64)
+        return nodes, edges, Ragged(torch.from_numpy(links), counts)
 
 
-def _flatten_items(item: Any, batch: Any, stacked: bool) -> NDArray[np.float32]:
-    """`[count, flatdim(item)]`, with categories one-hot."""
-    if stacked and isinstance(item, spaces.Dict | spaces.Tuple):
-        keys: Any = item.keys() if isinstance(item, spaces.Dict) else range(len(item))
-        return np.concatenate([_flatten_items(item[key], batch[key], True) for key in keys], 1)
-    width = spaces.flatdim(item)
-    if batch is None or len(batch) == 0:
-        return np.zeros((0, width), np.float32)
-    if isinstance(item, spaces.Box):
-        rows = np.array(batch, np.float32)
-        if rows.shape[1:] != item.shape:
-            raise ValueError(f"it has the shape {rows.shape[1:]}, not {item.shape}")
-    else:
-        rows = np.array([spaces.flatten(item, value) for value in batch], np.float32)
-    return rows.reshape(len(batch), width)
-
-
-def _is_fixed(space: Any) -> bool:
-    if isinstance(space, spaces.Dict):
-        return all(map(_is_fixed, space.values()))
-    return (
-        all(map(_is_fixed, space)) if isinstance(space, spaces.Tuple) else isinstance(space, _FIXED)
-    )
+def _is_fixed(*items: Any) -> bool:
+    leaves = (leaf for item in items if item is not None for _, leaf in leaves_of(item, ()))
+    return all(isinstance(leaf, _FIXED) for leaf in leaves)
 
 
 def _channel_axis(shape: tuple[int, ...]) -> int | None:
     if len(shape) == 2:
         return None
-    return 0 if len(shape) == 3 and shape[0] < shape[2] else len(shape) - 1
+    return len(shape) - (3 if shape[-3] < shape[-1] else 1)
 
 
 def _is_image(space: spaces.Box) -> bool:
