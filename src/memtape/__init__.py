@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from memtape.envs import register_tasks
-from memtape.errors import ContractError, EnvError, Error
+from memtape.errors import ContractError, Diagnostic, EnvError, Error
 
 if TYPE_CHECKING:
     from memtape.learn.extra import Loss, Minibatch
@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from memtape.policy.encoder import Encoder
     from memtape.policy.heads import Head
     from memtape.run.agent import Agent, load
-    from memtape.run.ppo import PPO, Result
+    from memtape.run.ppo import PPO
+    from memtape.run.result import Result
     from memtape.settings.memory import MemorySettings
     from memtape.settings.sections import (
         EvalSettings,
@@ -50,7 +51,7 @@ _HOMES = {
     "PPOSettings": "settings.sections",
     "PolicySettings": "settings.sections",
     "Ragged": "state.ragged",
-    "Result": "run.ppo",
+    "Result": "run.result",
     "RolloutSettings": "settings.sections",
     "Segments": "tape.segments",
     "Sparse": "state.sparse",
@@ -61,10 +62,10 @@ _HOMES = {
 }
 
 __all__ = [
-    "PPO", "Agent", "Cell", "ContractError", "Encoder", "EnvError", "Error", "EvalSettings", "Head",
-    "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings", "PPOSettings",
-    "PolicySettings", "Ragged", "Result", "RolloutSettings", "Segments", "Sparse", "View", "check",
-    "load", "make_memory",
+    "PPO", "Agent", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError", "Error",
+    "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings",
+    "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Segments", "Sparse",
+    "View", "check", "load", "make_memory",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

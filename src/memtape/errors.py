@@ -1,4 +1,4 @@
-"""The exceptions that memtape raises on purpose."""
+"""The exceptions and warnings that memtape raises on purpose."""
 
 import difflib
 from collections.abc import Iterable
@@ -14,6 +14,19 @@ class ContractError(Error):
 
 class EnvError(Error):
     """An environment raised, died, or returned something that cannot be used."""
+
+
+class Diagnostic(UserWarning):
+    """Training goes on, but something in it looks wrong. The message says what to try."""
+
+
+class Fallback(UserWarning):
+    """A run's latest checkpoint cannot be read, so the one before it is used."""
+
+
+def printable(text: object) -> str:
+    """`text` with its control codes spelled out, so that a terminal shows them and obeys none."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -1,42 +1,172 @@
 """Training from Python."""
 
+import contextlib
+import dataclasses
+import os
 import time
-from dataclasses import dataclass
-from typing import Any
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
 
-from memtape.run.trainer import Trainer
-from memtape.settings.resolve import resolve
+from memtape.errors import Diagnostic, Error
+from memtape.run.agent import Agent
+from memtape.run.checkpoint import Checkpoint, read_checkpoint
+from memtape.run.diagnostics import Diagnostics
+from memtape.run.evaluate import evaluate
+from memtape.run.keeper import Keeper
+from memtape.run.policies import acting_policy, choose_policy, require_same_spaces
+from memtape.run.progress import Progress
+from memtape.run.result import Result
+from memtape.run.signals import deferred
+from memtape.run.start import changed_settings, start_trainer, take_first_weights
+from memtape.settings.resolve import convert, resolve
+from memtape.settings.sections import Settings
 
-
-@dataclass(frozen=True)
-class Result:
-    """The run's totals so far. `mean_return` is over the last 100 episodes, or None without any."""
-
-    steps: int
-    episodes: int
-    mean_return: float | None
-    seconds: float
+Place = str | os.PathLike[str]
 
 
 class PPO:
-    """A training run. Every setting is a keyword, and a section is a dict or its dataclass."""
+    """A training run. Every setting is a keyword, and a section is a dict or its dataclass.
+
+    Attributes:
+        settings: with every default written out.
+        metrics: those of the latest iteration.
+    """
 
     def __init__(self, env: Any = "", **settings: Any) -> None:
-        self._trainer = Trainer(resolve({"env": env, **settings}))
-        self.settings = self._trainer.settings
-        #: The metrics of the latest iteration.
-        self.metrics: dict[str, Any] = {}
-        self._seconds = 0.0
+        self._begin(resolve({"env": env, **settings}))
+        with self._closing_on_error():
+            take_first_weights(self._trainer)
 
-    def train(self, steps: int | None = None, until_return: float | None = None) -> Result:
-        """Train until the run has `steps` steps in all, going on from where it stopped."""
-        steps = self.settings.steps if steps is None else steps
-        until_return = self.settings.until_return if until_return is None else until_return
-        tally, start = self._trainer.tally, time.perf_counter()
-        while tally.steps < steps and not tally.reached(until_return):
-            self.metrics = self._trainer.iterate()
-        self._seconds += time.perf_counter() - start
-        return Result(tally.steps, tally.episodes, tally.mean_return, self._seconds)
+    def _begin(self, settings: Settings) -> None:
+        self._trainer = start_trainer(settings)
+        self.settings = self._trainer.settings
+        self.metrics: dict[str, Any] = {}
+        self._keeper = Keeper(self._trainer)
+        self._diagnostics = Diagnostics(self.settings, self._trainer.spaces)
+
+    @classmethod
+    def resume(cls, run: Place, **changes: Any) -> Self:
+        """The run in the folder `run`, which `train` goes on writing. It builds the environment.
+
+        `changes` are settings, laid over the saved ones. Running episodes start anew.
+        """
+        saved = read_checkpoint(run)
+        return cls._resume(run, saved, changed_settings(saved.settings, changes))
+
+    @classmethod
+    def _resume(cls, run: Place, saved: Checkpoint, settings: Settings) -> Self:
+        if Path(run).is_file():
+            raise Error(f"{run} is a file; give the run's folder to resume it")
+        ppo = cls.__new__(cls)
+        ppo._begin(settings)
+        with ppo._closing_on_error():
+            require_same_spaces(saved.spaces, ppo._trainer.spaces)
+            ppo._keeper.resume(run, saved)
+        return ppo
+
+    def train(
+        self,
+        steps: int | None = None,
+        until_return: float | None = None,
+        *,
+        out: Place | None = None,
+        overwrite: bool = False,
+        callback: Callable[[dict[str, Any]], Any] | None = None,
+        progress: bool = False,
+    ) -> Result:
+        """Train until the run has `steps` steps in all, going on from where it stopped.
+
+        Args:
+            steps, until_return: in place of those settings, for this call.
+            out: a folder to keep metrics and checkpoints in, in this call and later ones.
+            overwrite: let `out` replace another run.
+            callback: gets each iteration's metrics, and stops training by returning True.
+            progress: show the return, speed and time left on standard error.
+        """
+        given = {"steps": steps, "until_return": until_return}
+        given = {key: value for key, value in given.items() if value is not None}
+        valid = convert(given, Settings, "")
+        goal = dataclasses.replace(self.settings, **{key: getattr(valid, key) for key in given})
+        keeper, trainer = self._keeper, self._trainer
+
+        def unfinished() -> bool:
+            return trainer.tally.steps < goal.steps and not trainer.tally.reached(goal.until_return)
+
+        if unfinished():
+            keeper.settings = goal
+        with (
+            deferred() as signals,
+            keeper.keeping(out, overwrite),
+            Progress(progress and unfinished(), trainer.tally.steps, goal.steps, "steps") as bar,
+        ):
+            while unfinished() and not signals:
+                self._iterate()
+                bar.update(trainer.tally.steps, self.metrics["mean_return"])
+                for finding in self._diagnostics.review(self.metrics):
+                    warnings.warn(finding, Diagnostic, stacklevel=2)
+                if callback is not None and callback(self.metrics):
+                    break
+        tally = trainer.tally
+        return Result(tally.steps, tally.episodes, tally.mean_return, keeper.seconds, tally.returns)
+
+    def _iterate(self) -> None:
+        keeper, before, began = self._keeper, self._trainer.tally.steps, time.perf_counter()
+        metrics = self._trainer.iterate()
+        seconds = time.perf_counter() - began
+        keeper.seconds += seconds
+        rate = (metrics["steps"] - before) / seconds
+        self.metrics = metrics = metrics | {"seconds": keeper.seconds, "steps_per_second": rate}
+        every = self.settings.eval.every_steps
+        try:
+            if every is not None and metrics["steps"] // every > before // every:
+                result = self.evaluate()
+                metrics["eval_return"] = result.mean_return
+                if len(result.returns) > 1:
+                    metrics |= {f"{name}/eval_return": r for name, r in result.returns.items()}
+        finally:
+            keeper.record(metrics)
+        keeper.judge(self._trainer.tally.score if every is None else metrics.get("eval_return"))
+        keeper.save_if_due()
+
+    def evaluate(
+        self, episodes: int | None = None, greedy: bool | None = None, *, forget: bool = False
+    ) -> Result:
+        """Play new episodes, by default as the `eval` settings say. Training is not affected.
+
+        `forget` clears the memory at every step, which shows how much the policy relies on it.
+        """
+        defaults = self.settings.eval
+        return evaluate(
+            self._keeper.checkpoint(),
+            defaults.episodes if episodes is None else episodes,
+            greedy=defaults.greedy if greedy is None else greedy,
+            forget=forget,
+            seed=self.settings.seed,
+        )
+
+    def save(self, out: Place, *, overwrite: bool = False) -> None:
+        """Write a run folder. It replaces another run only with `overwrite`."""
+        self._keeper.save(out, overwrite)
+
+    def agent(self, policy: str | None = None, *, seed: int | None = None) -> Agent:
+        """An agent with a copy of the weights as they are now. The arguments are `mt.load`'s."""
+        name = choose_policy(self.settings, policy)
+        spaces, tensors = self._trainer.spaces[name], self._trainer.state().tensors
+        return Agent(acting_policy(self.settings, name, spaces, tensors), seed)
 
     def close(self) -> None:
+        """Close the environments. The weights stay, and `train` would open them again."""
         self._trainer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _closing_on_error(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.push(lambda kind, *_: self.close() if kind else None)
+        return stack

@@ -12,6 +12,7 @@ from memtape.learn.team import Team
 #: Episodes in the running mean.
 WINDOW = 100
 Episode = tuple[float, int]
+_COUNTS = "iteration", "steps", "episodes"
 
 
 class Tally:
@@ -45,10 +46,28 @@ class Tally:
         """Over the policies that learn. None until an episode has ended."""
         return _mean([episode for name in self._learning for episode in self.recent[name]], 0)
 
-    def reached(self, target: float | None) -> bool:
-        """Whether a full window of episodes averages `target`."""
+    @property
+    def returns(self) -> dict[str, float | None]:
+        """Each policy's mean return."""
+        return {name: _mean(own, 0) for name, own in self.recent.items()}
+
+    @property
+    def score(self) -> float | None:
+        """The mean return, once it is over a full window of episodes."""
         full = all(len(self.recent[name]) == WINDOW for name in self._learning)
-        return target is not None and full and (self.mean_return or 0.0) >= target
+        return self.mean_return if full else None
+
+    def reached(self, target: float | None) -> bool:
+        return target is not None and (score := self.score) is not None and score >= target
+
+    def state(self) -> dict[str, Any]:
+        recent = {name: list(own) for name, own in self.recent.items()}
+        return {name: getattr(self, name) for name in _COUNTS} | {"recent": recent}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.iteration, self.steps, self.episodes = (int(state[name]) for name in _COUNTS)
+        for name in self.recent:
+            self.recent[name] = deque(map(tuple, state["recent"][name]), WINDOW)
 
     def metrics(self) -> dict[str, Any]:
         episodes = [episode for name in self._learning for episode in self.recent[name]]
@@ -60,7 +79,7 @@ class Tally:
             "mean_length": _mean(episodes, 1),
         }
         if len(self.recent) > 1:
-            metrics |= {f"{name}/mean_return": _mean(own, 0) for name, own in self.recent.items()}
+            metrics |= {f"{name}/mean_return": mean for name, mean in self.returns.items()}
         return metrics
 
 

@@ -1,9 +1,10 @@
 """One process's part of a run: collect, learn, count."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+from torch import nn
 
 from memtape.learn.ppo import Learner
 from memtape.learn.team import Team
@@ -12,11 +13,35 @@ from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
 from memtape.rollout.make import open_envs
 from memtape.rollout.track import Track
+from memtape.run.checkpoint import State
 from memtape.run.context import TorchRandom, plan_threads, using_threads
-from memtape.run.policies import Router, build_policy, find_device
+from memtape.run.policies import Router, Spaces, build_policy, find_device, load_weights
 from memtape.run.tally import Tally
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
+
+
+class Training(Protocol):
+    """What the training loop drives: a `Trainer`, or something that drives a team of them.
+
+    Attributes:
+        settings: with `rollout.envs` filled in.
+        spaces: each policy's observation and action space.
+        tally: the whole run's counts, current after `iterate` and `restore`.
+    """
+
+    settings: Settings
+    spaces: dict[str, Spaces]
+    tally: Tally
+
+    def iterate(self) -> dict[str, Any]: ...
+
+    def state(self) -> State:
+        """A copy of all that training has changed. It is asked for after errors and `close` too."""
+
+    def restore(self, state: State) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Trainer:
@@ -48,6 +73,8 @@ class Trainer:
             self.close()
             raise
         self.generator = np.random.default_rng([settings.seed, self.team.rank])
+        if self.team.rank:
+            self._derive_random(0)
         self.tally = Tally(list(self.policies), list(self.learners))
         self._threads = plan_threads(settings.threads, self.policies.values())
 
@@ -98,6 +125,50 @@ class Trainer:
             prefix = f"{name}/" if len(self.policies) > 1 else ""
             metrics |= {prefix + key: value for key, value in own.items()}
         return metrics
+
+    def state(self) -> State:
+        """A policy's tensors are `NAME/policy.*`, and its optimiser's stand beside them."""
+        tensors = {
+            prefix + key: value.detach().to("cpu", copy=True).contiguous()
+            for prefix, module in self._modules().items()
+            for key, value in module.state_dict().items()
+        }
+        tensors |= {f"random.{i}": state for i, state in enumerate(self.torch_random.states)}
+        data = {
+            "tally": self.tally.state(),
+            "generator": self.generator.bit_generator.state,
+            "kl_penalty": self.settings.ppo.kl_penalty,
+        }
+        return State(tensors, data)
+
+    def restore(self, state: State) -> None:
+        """Go on from the `state` of a team of any size. Running episodes start anew."""
+        for prefix, module in self._modules().items():
+            load_weights(module, state.tensors, prefix)
+        if state.data["kl_penalty"] != self.settings.ppo.kl_penalty:
+            for learner in self.learners.values():
+                learner.kl_weight.fill_(self.settings.ppo.kl_penalty)
+        self.tally.restore(state.data["tally"])
+        self._collector = None
+        if self.team.rank:
+            self._derive_random(self.tally.iteration)
+            return
+        self.generator.bit_generator.state = state.data["generator"]
+        self.torch_random.states = [
+            state.tensors.get(f"random.{i}", own) for i, own in enumerate(self.torch_random.states)
+        ]
+
+    def _modules(self) -> dict[str, nn.Module]:
+        frozen = {
+            f"{name}/policy.": self.policies[name] for name in self.policies.keys() - self.learners
+        }
+        return {f"{name}/": learner for name, learner in self.learners.items()} | frozen
+
+    def _derive_random(self, iteration: int) -> None:
+        """Only rank 0's random state is saved, so the others' follow from where the run stands."""
+        self.generator = np.random.default_rng([self.settings.seed, self.team.rank, iteration])
+        seed = int(self.generator.integers(2**62))
+        self.torch_random = TorchRandom(seed, find_device(self.settings.device))
 
     def close(self) -> None:
         """Close the environments. The weights and counts stay."""

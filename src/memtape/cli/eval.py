@@ -1,0 +1,38 @@
+"""Play episodes with a trained policy, and print its mean return.
+
+This builds the run's environment, so evaluate only runs that you trust. --env, --env-args.KEY,
+--seed, --threads and --rollout.envs, .processes and .native override the run's.
+"""
+
+import argparse
+
+from memtape.cli.output import add_output_flags, reporting, summary
+from memtape.cli.saved import add_playing, to_play
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or a checkpoint file")
+    parser.add_argument("--episodes", type=int, default=100, metavar="N", help="(default: 100)")
+    parser.add_argument(
+        "--forget",
+        action="store_true",
+        help="clear the memory at every step, to show how much the policy relies on it",
+    )
+    add_playing(parser)
+    add_output_flags(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with reporting(args) as report:
+        from memtape.run.evaluate import evaluate
+
+        saved = to_play(args.run, args)
+        result = evaluate(
+            saved,
+            args.episodes,
+            greedy=args.greedy,
+            forget=args.forget,
+            seed=saved.settings.seed,
+            progress=not args.quiet,
+        )
+        report(*summary(result))

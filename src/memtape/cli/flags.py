@@ -1,0 +1,109 @@
+"""Settings as flags."""
+
+import argparse
+import json
+import re
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+from memtape.errors import Error
+from memtape.settings.catalogue import entries, locate
+from memtape.settings.files import read_settings
+from memtape.settings.memory import MemorySettings
+from memtape.settings.resolve import options
+from memtape.settings.saved import merge
+
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+class _Set(argparse.Action):
+    """Lays a flag's value over `args.settings`."""
+
+    def __call__(self, parser: Any, args: Any, words: Any, flag: str | None = None) -> None:
+        path, kinds = locate(str(flag).removeprefix("--").split("."))
+        value = _value(words, kinds, str(flag))
+        for key in reversed(path):
+            value = {key: value}
+        args.settings = merge(args.settings, value)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML, YAML or JSON file")
+
+
+def add_settings(parser: argparse.ArgumentParser, listed: bool = True) -> None:
+    """Take every setting as a flag, into `args.settings`. Help shows them if `listed`."""
+    parser.set_defaults(settings={})
+    if not listed:
+        return
+    group = parser.add_argument_group(
+        "settings",
+        "Flags override CONFIG. --memory KIND is short for --memory.kind, and a key of a table is "
+        "set as in --env-args.length 1000. A list is written 64,64 or '[64, 64]'.",
+    )
+    for entry in entries():
+        flag = "--" + entry.name.replace("_", "-")
+        if flag not in parser._option_string_actions:
+            text = entry.help + (f" (default: {entry.default})" if entry.default else "")
+            _add(group, flag, text.replace("%", "%%"))
+
+
+def admit_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None:
+    """Add the flags in `argv` that help cannot list. Validation refuses the unknown ones."""
+    if parser.get_default("settings") is None:
+        return
+    for word in argv:
+        flag = word.partition("=")[0]
+        if re.fullmatch(r"--\w\S*", flag) and flag not in parser._option_string_actions:
+            _add(parser, flag, argparse.SUPPRESS)
+
+
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return merge(read_settings(args.config) if args.config else {}, args.settings)
+
+
+def _add(parser: Any, flag: str, text: str) -> None:
+    kinds = locate(flag.removeprefix("--").split("."))[1]
+    count = "?" if bool in kinds or Any in kinds else "+" if _item_kinds(kinds) else None
+    name = "BOOL" if bool in kinds else "N" if int in kinds else "X"
+    parser.add_argument(flag, action=_Set, dest="settings", nargs=count, metavar=name, help=text)
+
+
+def _item_kinds(kinds: list[Any]) -> list[Any]:
+    """The types of an item, if a list is allowed."""
+    lists = [kind for kind in kinds if typing.get_origin(kind) is list]
+    return list(options(typing.get_args(lists[0])[0])) if lists else []
+
+
+def _value(words: Any, kinds: list[Any], flag: str) -> Any:
+    if words is None:
+        return True
+    text = (words if isinstance(words, str) else ",".join(words)).strip()
+    if text.lower() in ("none", "null") and type(None) in kinds and MemorySettings not in kinds:
+        return None
+    if kinds in ([str], [str, type(None)]):
+        return text
+    if text.startswith(("[", "{")):
+        from memtape.settings.yaml_text import parse_yaml
+
+        try:
+            return parse_yaml(re.sub(",+", ",", text) if isinstance(words, list) else text)
+        except Error as error:
+            raise Error(f"{flag} {text}: {error}") from None
+    items = _item_kinds(kinds)
+    if items and float not in kinds and not (str in kinds and ":" in text):
+        return [_value(item, items, flag) for item in text.split(",") if item.strip()]
+    return _scalar(text, bool in kinds)
+
+
+def _scalar(text: str, is_flag: bool) -> Any:
+    words = _WORDS | ({"yes": True, "on": True, "no": False, "off": False} if is_flag else {})
+    if text.lower() in words or text == "None":
+        return words.get(text.lower())
+    for parse in (int, float, json.loads):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return text

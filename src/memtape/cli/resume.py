@@ -1,0 +1,35 @@
+"""Go on training a run from its latest checkpoint.
+
+This builds the run's environment, so resume only runs that you trust. Any setting of
+`memtape train` may be given as a flag, such as --steps N for a new total or --workers N.
+"""
+
+import argparse
+
+from memtape.cli.flags import add_settings
+from memtape.cli.output import add_output_flags, reporting, say
+from memtape.cli.train import train
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s RUN [--steps N] [--SETTING VALUE ...]"
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    add_output_flags(parser)
+    add_settings(parser, listed=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    with reporting(args) as report:
+        from memtape.run.checkpoint import read_checkpoint
+        from memtape.run.ppo import PPO
+        from memtape.run.start import changed_settings
+
+        saved = read_checkpoint(args.run)
+        settings = changed_settings(saved.settings, args.settings)
+        say(f"Environment: {settings.env}")
+        with PPO._resume(args.run, saved, settings) as ppo:
+            data, text = train(ppo, args.run, args)
+            if not ppo.metrics:
+                more = "--steps" if data["steps"] >= settings.steps else "--until-return"
+                say(f"The run has already reached its goal; raise {more} to go on.")
+            report(data, text)

@@ -1,0 +1,71 @@
+"""Train a policy, and keep the run in a folder.
+
+Ctrl-C saves it first, and `memtape resume` goes on from there.
+"""
+
+import argparse
+import itertools
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from memtape.cli.flags import add_config, add_settings, given_settings
+from memtape.cli.output import add_output_flags, reporting, say, summary
+from memtape.errors import Error
+from memtape.run.atomic import writing
+from memtape.settings.resolve import resolve
+from memtape.settings.sections import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [CONFIG] [--out DIR] [--SETTING VALUE ...]"
+    add_config(parser)
+    parser.add_argument(
+        "--out", metavar="DIR", help="the run folder; a new one in runs/ if not set"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace a run that is in DIR")
+    add_output_flags(parser)
+    add_settings(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    values = given_settings(args)
+    settings = resolve(values)
+    if args.overwrite and args.out is None:
+        raise Error("--overwrite would be ignored; name the folder to replace with --out")
+    with reporting(args) as report:
+        from memtape.run.ppo import PPO
+
+        with PPO(**values) as ppo:
+            out = args.out or new_folder(settings, settings.memory.kind)
+            say(f"Training on {settings.env} in {out}")
+            report(*train(ppo, out, args, out=out, overwrite=args.overwrite))
+
+
+def train(ppo: Any, folder: Any, args: argparse.Namespace, **options: Any) -> tuple[Any, str]:
+    try:
+        result = ppo.train(progress=not args.quiet, **options)
+    except BaseException as stop:
+        if not isinstance(stop, Exception):
+            stop.add_note(f"Go on with: memtape resume {shlex.quote(str(folder))}")
+        raise
+    target = ppo.settings.until_return
+    if target is not None and (result.mean_return is None or result.mean_return < target):
+        say(f"The steps ran out before the return reached {target:g}.")
+    return summary(result, run=str(folder))
+
+
+def new_folder(settings: Settings, label: str) -> Path:
+    """A folder in runs/ that is made by this call, so no other process has the same one."""
+    name = re.sub(r"[^\w.-]+", "_", f"{re.split('[/:]', settings.env)[-1]}-{label}")[:100]
+    for count in itertools.count(1):
+        path = Path("runs", f"{name}-{count}")
+        with writing(path):
+            if not path.exists():
+                try:
+                    path.mkdir(parents=True)
+                except FileExistsError:
+                    continue
+                break
+    return path

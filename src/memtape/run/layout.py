@@ -1,0 +1,25 @@
+"""Where things stand in a run folder. Nothing here imports PyTorch."""
+
+from pathlib import Path
+
+MARKER = "run.json"
+SETTINGS = "settings.json"
+METRICS = "metrics.jsonl"
+EVENTS = "tensorboard"
+LOCK = ".lock"
+CHECKPOINTS = ("latest", "previous", "best")
+
+
+def checkpoint_path(run: Path, which: str) -> Path:
+    return run / "checkpoints" / f"{which}.safetensors"
+
+
+def is_run(folder: Path) -> bool:
+    return any(checkpoint_path(folder, which).is_file() for which in CHECKPOINTS)
+
+
+def run_files(folder: Path) -> list[Path]:
+    """The files that a run in `folder` has written, or would write over."""
+    paths = [checkpoint_path(folder, which) for which in CHECKPOINTS]
+    paths += [folder / name for name in (MARKER, SETTINGS, METRICS)]
+    return [*filter(Path.exists, paths), *(folder / EVENTS).glob("events.out.tfevents.*")]

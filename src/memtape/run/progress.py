@@ -1,0 +1,55 @@
+"""Showing how far a job is, on standard error."""
+
+import sys
+import time
+from typing import Any, Self
+
+_LINE_SECONDS = 10
+
+
+class Progress:
+    """A bar on a terminal. A pipe gets a plain line now and then, with no control codes."""
+
+    def __init__(self, shown: bool, start: int, total: int, unit: str) -> None:
+        self._shown, self._start, self._total, self._unit = shown, start, total, unit
+        self._began = self._printed = time.monotonic()
+        self._bar: Any = None
+        if shown and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(total=total, initial=start, bar_format=layout, dynamic_ncols=True)
+        self._mark: tuple[float, int] | None = None
+
+    def update(self, count: int, mean_return: float | None) -> None:
+        now = time.monotonic()
+        # The first round may have compiled kernels, so later ones are timed from its end.
+        since, base = self._mark or (self._began, self._start)
+        self._mark = self._mark or (now, count)
+        if self._bar is None and not (self._shown and now - self._printed >= _LINE_SECONDS):
+            return
+        rate = (count - base) / max(now - since, 1e-9)
+        minutes, seconds = divmod(round(max(self._total - count, 0) / max(rate, 1e-9)), 60)
+        text = (
+            f"{count:,} {self._unit}, return {number(mean_return)}, "
+            f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s, {minutes}:{seconds:02} left"
+        )
+        if self._bar is None:
+            print(text, file=sys.stderr, flush=True)
+            self._printed = now
+        else:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(min(count, self._total) - self._bar.n)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:#.3g}"

@@ -1,0 +1,58 @@
+"""From settings to a trainer that is ready to iterate."""
+
+import importlib
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+from memtape.errors import Error
+from memtape.run.checkpoint import read_checkpoint
+from memtape.run.policies import choose_policy, fitting, under
+from memtape.run.trainer import Trainer, Training
+from memtape.settings.resolve import resolve
+from memtape.settings.saved import merge, require_saved
+from memtape.settings.sections import Settings
+
+
+def start_trainer(settings: Settings) -> Training:
+    require_saved(settings.env_args, "env_args")
+    if not settings.workers:
+        return Trainer(settings)
+    if importlib.util.find_spec("ray") is None:
+        raise Error(f"workers = {settings.workers} needs Ray; pip install 'memtape[ray]'")
+    return importlib.import_module("memtape.ray.train").RayTrainer(settings)
+
+
+def take_first_weights(trainer: Training) -> None:
+    """Give each policy that names a run under `weights` that run's weights and statistics."""
+    runs = {name: p.weights for name, p in trainer.settings.policies.items() if p.weights}
+    if not runs:
+        return
+    state = trainer.state()
+    for name, run in runs.items():
+        try:
+            saved = read_checkpoint(run)
+            source = choose_policy(saved.settings, name if len(saved.spaces) > 1 else None)
+            own = under(f"{name}/policy.", state.tensors)
+            weights = fitting(own, under(f"{source}/policy.", saved.state.tensors))
+        except Error as error:
+            raise Error(f"policies.{name}.weights: {error}") from None
+        state.tensors.update({f"{name}/policy.{key}": value for key, value in weights.items()})
+    trainer.restore(state)
+
+
+def changed_settings(saved: Settings, changes: Mapping[str, Any]) -> Settings:
+    """The settings to resume with. A change that could no longer take effect is refused."""
+    values = merge(saved, changes)
+    if not values["workers"] and "ray_address" not in changes:
+        values["ray_address"] = None
+    settings = resolve(values)
+    if settings.seed != saved.seed:
+        raise Error("seed would be ignored, since a run resumes its random state; leave it out")
+    for name, policy in settings.policies.items():
+        if name in saved.policies and policy.weights != saved.policies[name].weights:
+            raise Error(
+                f"policies.{name}.weights would be ignored, since a run resumes its own; begin a "
+                "new run that takes its weights from both"
+            )
+    return settings

@@ -1,0 +1,85 @@
+"""YAML as people mean it: `3e-4` is a number, `1:30` is text, and no key comes twice."""
+
+import re
+from typing import Any
+
+import yaml
+
+from memtape.errors import Error
+from memtape.settings.limits import MOST_BYTES, MOST_LEVELS, TOO_DEEP
+
+_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_TAG = "tag:yaml.org,2002:"
+
+
+class _Loader(_Base):
+    """PyYAML follows YAML 1.1, whose numbers and dates are replaced here."""
+
+    yaml_implicit_resolvers = {
+        first: [pair for pair in pairs if not pair[0].endswith(("int", "float", "timestamp"))]
+        for first, pairs in _Base.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise Error(f"line {line} gives the key {key.value!r} again; keep one")
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+    def construct_whole(self, node: Any) -> int:
+        if re.fullmatch(r"[-+]?0+[1-9]\d+|[-+]?0+[1-7]0\d*", node.value):
+            raise Error(
+                f"line {node.start_mark.line + 1}: {node.value} is octal in one version of YAML and "
+                "decimal in the next; remove the leading zero, or put it in quotes"
+            )
+        return int(node.value, 16 if "x" in node.value else 10)
+
+
+_DIGITS = r"\d+(_\d+)*"
+_Loader.add_implicit_resolver(
+    _TAG + "int", re.compile(rf"[-+]?({_DIGITS}|0x[0-9a-fA-F]+)$"), list("-+0123456789")
+)
+_Loader.add_implicit_resolver(
+    _TAG + "float",
+    re.compile(rf"[-+]?(({_DIGITS}\.?\d*|\.\d+)(e[-+]?\d+)?|\.inf|\.nan)$", re.IGNORECASE),
+    list("-+0123456789."),
+)
+_Loader.add_constructor(_TAG + "int", _Loader.construct_whole)
+
+
+def parse_yaml(text: str) -> Any:
+    try:
+        _require_small(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise Error(line + " ".join(filter(None, [error.context, error.problem]))) from None
+    except yaml.YAMLError as error:
+        raise Error(str(error)) from None
+
+
+def _require_small(text: str) -> None:
+    """Measure the document with its aliases written out, before anything is built from it."""
+    size, anchors = 0, {}
+    opened: list[tuple[str | None, int]] = []
+    event: Any
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, size))
+            size += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            anchors[anchor] = size - start
+        elif isinstance(event, yaml.ScalarEvent):
+            anchors[event.anchor] = len(event.value) + 1
+            size += anchors[event.anchor]
+        elif isinstance(event, yaml.AliasEvent):
+            size += anchors.get(event.anchor, 0)
+        if len(opened) > MOST_LEVELS:
+            raise Error(TOO_DEEP)
+        if size > MOST_BYTES:
+            raise Error("its aliases make it larger than 1 MB, the limit for settings; use fewer")
