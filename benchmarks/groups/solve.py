@@ -19,7 +19,7 @@ RUNNERS = {
     "RLlib": "rllib:solve",
 }
 COMPILED = (OURS, "JAX")
-CAP_SECONDS = 20.0
+CAP_SECONDS = 15.0
 
 
 def measure() -> Measurements:
@@ -57,8 +57,9 @@ def section(measured: Measurements, images: Path) -> list[str]:
             stateless CartPole average {w.SOLVED_RETURN}, on seeds {SEEDS[0]} to {SEEDS[-1]}, with
             compilation caches warm. memtape uses `lstm`, its default settings and its built-in
             environment. The peers use W1's iteration with scaled observations and rewards and a
-            high learning rate; JAX has its fastest settings, with H = 32. A run is stopped at a time cap, and a library's remaining seeds are
-            skipped once its median is certain to be past the cap.
+            high learning rate; JAX has its fastest settings, with H = 32. A run is stopped at a
+            time cap, and a library's remaining seeds are skipped once its median is certain to be
+            past the cap.
         """),
         table(
             ["Library", "Median seconds", "By seed", "Median steps", "Peak MiB"],

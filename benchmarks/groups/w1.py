@@ -110,7 +110,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
             {w.W1_STEPS} steps in each of {w.W1_ENVS} environments, then {w.EPOCHS} epochs of
             {w.MINIBATCHES} minibatches. The learning rate is negligible, so episodes keep their
             length; long episodes have the same physics and never terminate. The targets use short
-            episodes.
+            episodes. With long ones, about one iteration in four holds an episode's start; what
+            that costs a library shows in its lowest figure, not in its median.
         """),
         paragraph(f"""
             "Plain" is the list of Gymnasium environments that sb3-contrib and RLlib also step, and

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from benchmarks.measurement import Measurement
 
@@ -48,6 +48,7 @@ def scaling(series: Mapping[str, Mapping[int, Measurement]], path: Path) -> str:
     for axes, label in (time_axes, "Milliseconds a pass"), (memory_axes, "Peak MiB above idle"):
         axes.set(xlabel="Steps an episode, T", ylabel=label)
         for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(LogLocator(subs=(1, 3)))
             axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
             axis.set_minor_formatter(NullFormatter())
         axes.grid(alpha=0.3)

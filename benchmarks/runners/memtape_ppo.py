@@ -26,7 +26,7 @@ class Iterations:
     def __call__(self, count: int = 1) -> int:
         result = self._ppo.train(steps=self._steps + count * self._steps_each)
         self._steps = result.steps
-        if result.episodes:
+        if result.mean_return is not None:
             self.mean_return = result.mean_return
         return self._steps
 
@@ -54,7 +54,7 @@ def solve(seed: int) -> Measurement:
     ppo = mt.PPO(CARTPOLE, seed=seed, memory={"kind": "lstm"})
     # The launcher's time limit, not this total, ends a run that fails to learn.
     result = ppo.train(steps=10_000_000, until_return=w.SOLVED_RETURN)
-    if not result.mean_return >= w.SOLVED_RETURN:
+    if result.mean_return is None or result.mean_return < w.SOLVED_RETURN:
         raise RuntimeError(f"seed {seed} ended at a mean return of {result.mean_return}")
     return meter.solved(result.steps)
 

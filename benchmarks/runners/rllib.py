@@ -21,7 +21,6 @@ from benchmarks.measurement import Measurement
 from benchmarks.runners import meter
 from benchmarks.runners.envs import Noise, stateless_cartpole
 
-
 # Kept here because RLlib's own mean need not span the last 100 episodes, and global because
 # RLlib copies its config, callbacks included.
 _lengths: deque[int] = deque(maxlen=w.SOLVED_EPISODES)
