@@ -7,10 +7,10 @@ from support.compare import assert_all_close, assert_same
 from support.references import linear_recurrence
 
 from memtape.kernels import banded, jit
-from memtape.kernels.categorical import score_categories
 from memtape.kernels.dense import Dense
 from memtape.kernels.recurrent import recur
 from memtape.kernels.scan import scan
+from memtape.kernels.score import score_actions
 from memtape.learn.loss import Weights, ppo_loss
 
 
@@ -105,17 +105,17 @@ def test_banded_attention_over_old_and_new_rows(window, lengths, monkeypatch):
 
 
 def test_categories_match_torch_distributions():
-    logits, offsets = leaf(50, 9, scale=3), np.array([0, 1, 3, 8])
-    masked = logits.masked_fill(torch.arange(9) == 4, -1e9).detach().requires_grad_()
+    logits, offsets = leaf(50, 8, scale=3), np.array([0, 1, 3, 8])
+    masked = logits.masked_fill(torch.arange(8) == 4, -1e9).detach().requires_grad_()
     chosen = torch.tensor([[0.0, n % 2, 2 + n % 3] for n in range(50)])
 
     def slow():
-        parts = [torch.distributions.Categorical(logits=x) for x in masked[:, :8].split([1, 2, 5], 1)]
+        parts = [torch.distributions.Categorical(logits=x) for x in masked.split([1, 2, 5], 1)]
         log_prob = sum(part.log_prob(index) for part, index in zip(parts, chosen.T, strict=True))
         return log_prob, sum(part.entropy() for part in parts)
 
-    assert_same(lambda: score_categories(masked, chosen, offsets), slow, [masked])
-    assert_same(jit.plain()(lambda: score_categories(masked, chosen, offsets)), slow, [masked])
+    assert_same(lambda: score_actions(masked, chosen, offsets), slow, [masked])
+    assert_same(jit.plain()(lambda: score_actions(masked, chosen, offsets)), slow, [masked])
 
 
 def test_the_fused_loss():

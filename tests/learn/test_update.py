@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from support.compare import assert_same
 
 import memtape as mt
 from memtape.learn.adam import Adam
@@ -33,7 +34,9 @@ def test_advantages_of_a_terminated_a_truncated_and_a_cut_episode():
     columns = marks | {"value": np.ones(6), "bootstrap": np.array([0, 0, 0, 4, 0, 6.0])}
     advantages = estimate(columns, np.arange(6.0), gamma=0.5, gae_lambda=0.5)
     deltas = [0 + 0.5 - 1, 1 - 1, 2 + 0.5 - 1, 3 + 2 - 1, 4 + 0.5 - 1, 5 + 3 - 1]
-    assert advantages.tolist() == [d + 0.25 * deltas[n + 1] if n % 2 == 0 else d for n, d in enumerate(deltas)]
+    assert advantages.tolist() == [
+        d + 0.25 * deltas[n + 1] if n % 2 == 0 else d for n, d in enumerate(deltas)
+    ]
 
 
 def tape_of(*lengths):
@@ -94,23 +97,25 @@ def test_adam_matches_pytorch(device):
     theirs = copy.deepcopy(ours)
     adam, reference = Adam(ours.parameters()), torch.optim.Adam(theirs.parameters(), 0.01, eps=1e-5)
     for x in torch.randn(20, 8, 3, device=device):
-        adam.step(adam.gradient(ours(x).square().mean()), 0.01)
+        parts = torch.autograd.grad(ours(x).square().mean(), adam.trained)
+        adam.step(torch.cat([part.flatten() for part in parts]), 0.01, 0.5)
         reference.zero_grad()
         theirs(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
         reference.step()
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_scores_and_divergence_match_torch_distributions():
+def test_scores_and_divergence_match_torch_distributions(device):
     actions = Actions(gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Box(-1, 1, (2,))]))
-    old, new = torch.randn(2, 10, 7)
+    old, new = torch.randn(2, 10, 7, requires_grad=True)
     stored = torch.cat([torch.randint(3, (10, 1)), torch.randn(10, 2)], 1)
     d = torch.distributions
     choice = [d.Categorical(logits=p[:, :3]) for p in (old, new)]
     value = [d.Independent(d.Normal(p[:, 3:5], p[:, 5:].exp()), 1) for p in (old, new)]
     log_prob = choice[1].log_prob(stored[:, 0]) + value[1].log_prob(stored[:, 1:])
     entropy = choice[1].entropy() + value[1].entropy()
-    torch.testing.assert_close(score(actions, new, stored), (log_prob, entropy))
+    assert_same(lambda: score(actions, new, stored), lambda: (log_prob, entropy), [new])
     kl = d.kl_divergence(*choice) + d.kl_divergence(*value)
     torch.testing.assert_close(divergence(actions, old, new), kl)
 
@@ -142,7 +147,9 @@ def test_the_entropy_bonus_keeps_the_policy_random():
 
 def test_learning_ignores_the_units_of_rewards():
     def scaled(factor):
-        run = trainer(lambda: gym.wrappers.TransformReward(gym.make(CARTPOLE), lambda r: r * factor))
+        run = trainer(
+            lambda: gym.wrappers.TransformReward(gym.make(CARTPOLE), lambda r: r * factor)
+        )
         run.iterate()
         return weights(run)
 
@@ -158,7 +165,9 @@ def test_observation_statistics_change_only_after_an_update():
         torch.testing.assert_close(before, scaler.state_dict(), rtol=0, atol=0)
         run.learners["default"].update(tapes[-1], 0, run.generator)
     scaled = scaler.scale("observation", Tape.join(tapes).columns["inputs"]["observation"])
-    torch.testing.assert_close(torch.std_mean(scaled, 0, correction=0), (torch.ones(2), torch.zeros(2)))
+    torch.testing.assert_close(
+        torch.std_mean(scaled, 0, correction=0), (torch.ones(2), torch.zeros(2))
+    )
 
 
 class Noisy(mt.Memory):

@@ -69,7 +69,9 @@ def test_passes_the_checker(settings, device):
 def test_matches_its_equations_in_outputs_and_gradients(settings, device):
     memory, lengths = build(settings, device), [2, 70, 1, 5, 25]
     x, seen = torch.randn(103, 6, device=device, requires_grad=True), torch.randn(103, 3).to(device)
-    found = outputs_and_gradients(lambda: run(memory, x, seen, lengths)[0], [x, *memory.parameters()])
+    found = outputs_and_gradients(
+        lambda: run(memory, x, seen, lengths)[0], [x, *memory.parameters()]
+    )
     exact, wide = copy.deepcopy(memory).double(), x.double()
     episodes = list(zip(wide.split(lengths), seen.split(lengths), strict=True))
     expected = outputs_and_gradients(
@@ -92,7 +94,9 @@ def test_stepping_one_call_and_any_split_agree(seed):
         while (taken < lengths).any():
             running = np.flatnonzero(taken < lengths)
             some = generator.permutation(running)[: generator.integers(1, len(running) + 1)]
-            counts = np.minimum(generator.integers(1, longest + 1, len(some)), (lengths - taken)[some])
+            counts = np.minimum(
+                generator.integers(1, longest + 1, len(some)), (lengths - taken)[some]
+            )
             rows = mt.Segments(counts, offsets[some] + taken[some]).steps
             y, after = run(memory, x[rows], seen[rows], counts, taken[some], select(state, some))
             assert_all_close([y], [whole[rows]])
@@ -101,7 +105,9 @@ def test_stepping_one_call_and_any_split_agree(seed):
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=name)
-@pytest.mark.parametrize("lengths", [[6], [1] * 6, *([end, 6 - end] for end in range(1, 6))], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [[6], [1] * 6, *([end, 6 - end] for end in range(1, 6))], ids=str
+)
 def test_no_gradient_crosses_an_episode_end(settings, lengths):
     memory, x = build(settings, "cpu"), torch.randn(6, 6, requires_grad=True)
     y, _ = run(memory, x, torch.randn(6, 3), lengths)
@@ -144,7 +150,9 @@ def test_a_state_for_other_episodes_is_refused(kind):
 def test_what_is_kept_for_the_gradient_grows_linearly(settings):
     def kept(steps):
         sizes = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda t: t):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: sizes.append(t.numel()), lambda t: t
+        ):
             run(memory, torch.randn(steps, 6), torch.randn(steps, 3), [steps])
         return sum(sizes)
 

@@ -114,15 +114,17 @@ def test_a_batched_cell_may_not_grow():
         def step(self, x, state):
             return x, torch.cat([state, x[:, None]], 1)
 
-    with pytest.raises(mt.ContractError, match=r"\[2, 0, 64\] and came out as float32 \[2, 1, 64\]"):
+    with pytest.raises(
+        mt.ContractError, match=r"\[2, 0, 64\] and came out as float32 \[2, 1, 64\]"
+    ):
         train(Growing)
 
 
 def test_constructor_arguments_are_passed_or_refused():
     assert train({"kind": Recurrent, "size": 5}).metrics["replay_error"] < 1e-5
-    with pytest.raises(mt.Error, match="memory.size would be ignored"):
+    with pytest.raises(mt.Error, match=r"memory.size would be ignored"):
         train({"kind": History, "size": 5})
-    with pytest.raises(mt.Error, match="cannot build History.*'depth'"):
+    with pytest.raises(mt.Error, match=r"cannot build History.*'depth'"):
         train({"kind": History, "args": {"depth": 2}})
 
 

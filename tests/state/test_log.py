@@ -30,7 +30,9 @@ def test_any_history_of_operations_matches_lists(seed, window):
                 counts = generator.integers(0, 12, 3)
                 new = mt.Ragged(torch.arange(counter, counter + counts.sum())[:, None], counts)
                 counter += counts.sum()
-                keep = [old if window is None else old[max(len(old) - window, 0) :] for old in lists]
+                keep = [
+                    old if window is None else old[max(len(old) - window, 0) :] for old in lists
+                ]
                 lists = [old + new[i].flatten().tolist() for i, old in enumerate(keep)]
                 log = log.append(new.values, counts)
             case "select":
@@ -43,7 +45,9 @@ def test_any_history_of_operations_matches_lists(seed, window):
                 lists = [others[order[1]] if i == order[0] else lists[i] for i in range(3)]
             case "copy":
                 log = pickle.loads(pickle.dumps(log))
-                lists = [old if window is None else old[max(len(old) - window, 0) :] for old in lists]
+                lists = [
+                    old if window is None else old[max(len(old) - window, 0) :] for old in lists
+                ]
         pairs.append((log, lists))
         if len(pairs) > 40:
             log, lists = pairs.pop(generator.integers(39))

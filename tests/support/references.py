@@ -40,7 +40,9 @@ def linear_recurrence(a, b):
 
 
 def mingru(memory, x):
-    for gate, candidate, output in zip(memory.gates, memory.candidates, memory.outputs, strict=True):
+    for gate, candidate, output in zip(
+        memory.gates, memory.candidates, memory.outputs, strict=True
+    ):
         z = dense(gate, x, torch.sigmoid)
         h = linear_recurrence(1 - z, z * dense(candidate, x))
         x = dense(output, torch.cat([h, x], 1), torch.tanh)
@@ -85,7 +87,9 @@ def attention(memory, x):
             places = relative @ layer.position[head].T
             scores = (q + layer.u[head]) @ keys.T
             scores = scores + torch.einsum("id,ijd->ij", q + layer.v[head], places)
-            heads.append((scores / q.shape[1] ** 0.5).masked_fill(hidden, -math.inf).softmax(1) @ values)
+            heads.append(
+                (scores / q.shape[1] ** 0.5).masked_fill(hidden, -math.inf).softmax(1) @ values
+            )
         x = gate(layer.attention_gate, x, dense(layer.merge, torch.cat(heads, 1), torch.relu))
         y = dense(layer.out, dense(layer.hidden, layer.norm(x), torch.relu), torch.relu)
         x = gate(layer.feed_gate, x, y)

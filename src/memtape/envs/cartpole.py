@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from memtape.compiler import kernel
 from memtape.envs.vector import Array, VectorTask
 
 _GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
@@ -22,12 +23,25 @@ def _spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
     return gym.spaces.Box(-high, high), gym.spaces.Discrete(2)
 
 
-def _accelerate(action: Any, spin: Any, sin: Any, cos: Any) -> tuple[Any, Any]:
-    """The cart's and the pole's acceleration, for numbers or arrays."""
-    lever = _POLE_MASS * _HALF_LENGTH / _MASS
-    push = (action - 0.5) * (2 * _FORCE / _MASS) + lever * spin * spin * sin
-    pole = (_GRAVITY * sin - cos * push) / (_HALF_LENGTH * 4 / 3 - lever * cos * cos)
-    return push - lever * pole * cos, pole
+@kernel
+def _advance_carts(physics: Array, actions: Array, limits: Array) -> Array:
+    """One Euler step of each row: position, speed, angle, spin. Gives which poles have fallen."""
+    fallen, lever = np.empty(len(physics), np.bool_), _POLE_MASS * _HALF_LENGTH / _MASS
+    for i in range(len(physics)):
+        x, speed, angle, spin = physics[i, 0], physics[i, 1], physics[i, 2], physics[i, 3]
+        sin, cos = math.sin(angle), math.cos(angle)
+        push = (_FORCE if actions[i] else -_FORCE) / _MASS + lever * spin * spin * sin
+        turn = (_GRAVITY * sin - cos * push) / (_HALF_LENGTH * 4 / 3 - lever * cos * cos)
+        physics[i, 0] = x + _SECONDS * speed
+        physics[i, 1] = speed + _SECONDS * (push - lever * turn * cos)
+        physics[i, 2] = angle + _SECONDS * spin
+        physics[i, 3] = spin + _SECONDS * turn
+        fallen[i] = abs(physics[i, 0]) > limits[0] or abs(physics[i, 2]) > limits[1]
+    return fallen
+
+
+def _draw(generator: np.random.Generator) -> Array:
+    return generator.random(4) * 0.1 - 0.05
 
 
 class StatelessCartPole(gym.Env[Array, Any]):
@@ -35,23 +49,19 @@ class StatelessCartPole(gym.Env[Array, Any]):
 
     def __init__(self, terminate: bool = True) -> None:
         self.observation_space, self.action_space = _spaces()
-        self._limits = _LIMITS.tolist() if terminate else [math.inf] * 2
-        self._physics = [0.0] * 4
+        self._limits = _LIMITS if terminate else _LIMITS * np.inf
+        self._physics = np.zeros((1, 4))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
-        self._physics = self.np_random.uniform(-0.05, 0.05, 4).tolist()
-        return np.array(self._physics[::2], np.float32), {}
+        self._physics[0] = _draw(self.np_random)
+        return self._physics[0, ::2].astype(np.float32), {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        x, speed, angle, spin = self._physics
-        cart, pole = _accelerate(int(action), spin, math.sin(angle), math.cos(angle))
-        x, angle = x + _SECONDS * speed, angle + _SECONDS * spin
-        self._physics = [x, speed + _SECONDS * cart, angle, spin + _SECONDS * pole]
-        fell = abs(x) > self._limits[0] or abs(angle) > self._limits[1]
-        return np.array([x, angle], np.float32), 1.0, fell, False, {}
+        (fallen,) = _advance_carts(self._physics, np.array([int(action)]), self._limits).tolist()
+        return self._physics[0, ::2].astype(np.float32), 1.0, fallen, False, {}
 
 
 class VectorStatelessCartPole(VectorTask):
@@ -63,20 +73,14 @@ class VectorStatelessCartPole(VectorTask):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
         super().__init__(num_envs, _spaces(), max_episode_steps, autoreset_mode)
-        self._limits = (_LIMITS if terminate else np.full(2, np.inf))[:, None]
-        self._physics = np.zeros((4, num_envs))
+        self._limits = _LIMITS if terminate else _LIMITS * np.inf
+        self._physics, self._rewards = np.zeros((num_envs, 4)), np.ones(num_envs)
 
     def _start(self, slot: int, generator: np.random.Generator) -> None:
-        self._physics[:, slot] = generator.uniform(-0.05, 0.05, 4)
+        self._physics[slot] = _draw(generator)
 
     def _advance(self, actions: Array) -> tuple[Array, Array]:
-        angle, spin = self._physics[2], self._physics[3]
-        changes = np.array(_accelerate(actions, spin, np.sin(angle), np.cos(angle)))
-        places, speeds = self._physics[::2], self._physics[1::2]
-        places += _SECONDS * speeds
-        speeds += _SECONDS * changes
-        outside = np.abs(places) > self._limits
-        return np.ones(self.num_envs), outside[0] | outside[1]
+        return self._rewards.copy(), _advance_carts(self._physics, actions, self._limits)
 
     def _observe(self) -> Array:
-        return self._physics[::2].T.astype(np.float32, order="C")
+        return self._physics[:, ::2].astype(np.float32)

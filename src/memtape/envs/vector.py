@@ -10,6 +10,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
+from memtape.errors import Error
+
 Array = NDArray[Any]
 
 
@@ -28,7 +30,7 @@ class VectorTask(VectorEnv[Array, Array, Array]):
         self.observation_space, self.action_space = (batch_space(s, num_envs) for s in spaces)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = {"autoreset_mode": self.autoreset_mode}
-        self._limit = max_episode_steps or np.inf
+        self._limit = max_episode_steps or np.iinfo(np.int64).max
         self._generators = [seeding.np_random()[0] for _ in range(num_envs)]
         self._steps = np.zeros(num_envs, np.int64)
         self._ended = np.zeros(num_envs, bool)
@@ -56,8 +58,13 @@ class VectorTask(VectorEnv[Array, Array, Array]):
         return self._observe(), {}
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, dict[str, Any]]:
+        actions = np.asarray(actions)
+        if actions.shape != self._steps.shape:
+            raise Error(
+                f"got actions of shape {actions.shape}; give one for each of {self.num_envs} environments"
+            )
         self._steps += 1
-        rewards, terminated = self._advance(np.asarray(actions))
+        rewards, terminated = self._advance(actions)
         truncated = self._steps >= self._limit
         info: dict[str, Any] = {}
         if self.autoreset_mode is AutoresetMode.NEXT_STEP:

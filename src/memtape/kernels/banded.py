@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from memtape.compiler import kernel
 from memtape.kernels import threads
-from memtape.kernels.jit import Floats, Indices, host, kernel, serves, tensors
+from memtape.kernels.jit import Floats, Indices, host, serves, tensors
 from memtape.kernels.matmul import matmul, multiply, pack
 from memtape.kernels.simd import (
     WIDTH,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from memtape.kernels.jit import Floats, host, kernel, serves
+from memtape.compiler import kernel
+from memtape.kernels.jit import Floats, host, serves
 from memtape.kernels.matmul import column_sums, matmul
 from memtape.kernels.simd import WIDTH, at_least, load, sigmoid, store, tanh, where_positive
 
@@ -26,7 +27,7 @@ class Dense(nn.Linear):
     ) -> None:
         self._gain = gain
         super().__init__(inputs, outputs)
-        self._code = _CODES[activation]
+        self.code = _CODES[activation]
 
     def reset_parameters(self) -> None:
         nn.init.orthogonal_(self.weight, self._gain)
@@ -35,16 +36,16 @@ class Dense(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         if not (serves(x) and serves(weight) and x.shape[1:] == weight.shape[1:]):
-            return _PLAIN[self._code](nn.functional.linear(x, weight, bias))
+            return _PLAIN[self.code](nn.functional.linear(x, weight, bias))
         if torch.is_grad_enabled():
-            return _Dense.apply(x, weight, bias, self._code)
-        return torch.from_numpy(_forward(host(x), host(weight), host(bias), self._code))
+            return _Dense.apply(x, weight, bias, self.code)
+        return torch.from_numpy(dense_forward(host(x), host(weight), host(bias), self.code))
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, code: int) -> Tensor:
-        y = torch.from_numpy(_forward(host(x), host(weight), host(bias), code))
+        y = torch.from_numpy(dense_forward(host(x), host(weight), host(bias), code))
         ctx.save_for_backward(x, weight, y)
         ctx.code = code
         return y
@@ -53,13 +54,15 @@ class _Dense(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad[0]
-        dx, dweight, dbias = _backward(*map(host, ctx.saved_tensors), host(dy), ctx.code, wanted)
+        dx, dweight, dbias = dense_backward(
+            *map(host, ctx.saved_tensors), host(dy), ctx.code, wanted
+        )
         wrap = torch.from_numpy
         return wrap(dx) if wanted else None, wrap(dweight), wrap(dbias), None
 
 
 @kernel
-def _forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
+def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
     y = np.empty((len(x), len(weight)), np.float32)
     matmul(x, weight.T, y, False)
     shift = bias.reshape(1, -1)
@@ -77,7 +80,7 @@ def _forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
 
 
 @kernel
-def _backward(
+def dense_backward(
     x: Floats, weight: Floats, y: Floats, dy: Floats, code: int, wants_dx: bool
 ) -> tuple[Floats, Floats, Floats]:
     dz = dy

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.kernels.jit import Floats, Indices, host, kernel, serves
+from memtape.compiler import kernel
+from memtape.kernels.jit import Floats, Indices, host, serves
 from memtape.kernels.simd import WIDTH, load, splat, store, total
 
 _UNWEIGHTED = np.empty(0, np.float32)

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from memtape.kernels.jit import Floats, Indices, kernel
-from memtape.kernels.lanes import gather, input_gradients, repeat_row, scatter, weight_gradient
-from memtape.kernels.matmul import column_sums, matmul, multiply, pack
+from memtape.compiler import kernel
+from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.lanes import gather, input_gradients, scatter, weight_gradient
+from memtape.kernels.matmul import column_sums, multiply, pack
 from memtape.kernels.simd import WIDTH, flush, inline, load, sigmoid, store, tanh
 
 
@@ -25,26 +26,26 @@ def _thirds(gates: Floats) -> tuple[Floats, Floats, Floats]:
 def forward(
     x: Floats,
     state: Floats,
-    weights: tuple[Floats, ...],
+    packed: tuple[Floats, ...],
     order: tuple[Indices, Indices, Indices],
     y: Floats,
     final: Floats,
 ) -> tuple[Floats, ...]:
-    input_weight, hidden_weight, bias, hidden_bias = weights
+    input_panels, hidden_panels, bias, hidden_bias = packed
     lanes, times, rows = order
-    size = len(hidden_weight)
+    size = y.shape[1]
     inputs, h = gather(x, rows), gather(state, lanes)
-    gates = repeat_row(bias, len(rows))
-    matmul(inputs, input_weight, gates, True)
+    gates = np.empty((len(rows), len(bias)), np.float32)
+    multiply(inputs, input_panels, gates, False)
     gate_r, gate_z, gate_n = _thirds(gates)
     hidden = np.empty((len(lanes), 3 * size), np.float32)
     hidden_r, hidden_z, hidden_n = _thirds(hidden)
-    bias_r, bias_z, bias_n = _thirds(hidden_bias.reshape(1, -1))
+    bias_r, bias_z, _ = _thirds((bias + hidden_bias).reshape(1, -1))
+    input_bias_n, bias_n = _thirds(bias.reshape(1, -1))[2], _thirds(hidden_bias.reshape(1, -1))[2]
     old_h, recalled = np.empty((2, len(rows), size), np.float32)
-    panels = pack(hidden_weight)
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
-        multiply(h[:alive], panels, hidden[:alive], False)
+        multiply(h[:alive], hidden_panels, hidden[:alive], False)
         for lane in range(alive):
             n = first + lane
             for j in range(0, size, WIDTH):
@@ -54,7 +55,8 @@ def forward(
                 store(gate_z, n, j, z)
             for j in range(0, size, WIDTH):
                 before, recall = load(h, lane, j), load(hidden_n, lane, j) + load(bias_n, 0, j)
-                new = tanh(load(gate_n, n, j) + load(gate_r, n, j) * recall)
+                given = load(gate_n, n, j) + load(input_bias_n, 0, j)
+                new = tanh(given + load(gate_r, n, j) * recall)
                 out = new + load(gate_z, n, j) * (before - new)
                 store(gate_n, n, j, new)
                 store(old_h, n, j, before)

@@ -1,13 +1,10 @@
-"""Compiling, caching and choosing kernels."""
+"""Choosing between kernels and plain PyTorch, and passing tensors to kernels."""
 
 import contextlib
-import hashlib
 import os
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -16,26 +13,7 @@ from torch import Tensor
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
-# Numba notices edits only in a kernel's own file, so cache entries are named after all of them.
-_DIGEST = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-).hexdigest()[:12]
-
-# Freeing one large block raises glibc's thresholds, so that it keeps the buffers of one minibatch
-# for the next instead of faulting their pages in again.
-np.empty(31 << 20, np.uint8)
-
 _enabled = os.environ.get("MEMTAPE_KERNELS", "1") != "0"
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile `function` at its first call, and cache it on disk where that is possible."""
-    function.__qualname__ += "_" + _DIGEST
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract", "reassoc"}}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # No cache folder is writable.
-        return numba.njit(**options)(function)
 
 
 def serves(x: Tensor) -> bool:
@@ -67,7 +45,7 @@ def exact_cudnn() -> Iterator[None]:
 
 def host(x: Tensor) -> Any:
     """`x` as a contiguous array, the one layout that kernels are compiled for."""
-    return (x.detach() if x.requires_grad else x).contiguous().numpy()
+    return (x if x.is_contiguous() else x.contiguous()).numpy(force=True)
 
 
 def tensors(*arrays: NDArray[Any]) -> tuple[Tensor, ...]:

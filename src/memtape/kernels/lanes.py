@@ -6,8 +6,9 @@ alive at a time are then the first few, so each step is one dense product with n
 
 import numpy as np
 
-from memtape.kernels.jit import Floats, Indices, kernel
-from memtape.kernels.matmul import column_sums, copy_row, matmul
+from memtape.compiler import kernel
+from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.matmul import column_sums, copy_row, matmul, pack
 from memtape.kernels.simd import inline
 
 
@@ -32,6 +33,11 @@ def _plan(offsets: Indices, lanes: Indices) -> tuple[Indices, Indices, Indices]:
     return lanes, times, rows
 
 
+@kernel
+def pack_weight(weight: Floats) -> Floats:
+    return pack(weight)
+
+
 @inline
 def gather(source: Floats, rows: Indices) -> Floats:
     target = np.empty((len(rows), source.shape[1]), np.float32)
@@ -44,14 +50,6 @@ def gather(source: Floats, rows: Indices) -> Floats:
 def scatter(source: Floats, rows: Indices, target: Floats) -> None:
     for i in range(len(rows)):
         copy_row(source, i, target, rows[i])
-
-
-@inline
-def repeat_row(row: Floats, count: int) -> Floats:
-    target, source = np.empty((count, len(row)), np.float32), row.reshape(1, -1)
-    for i in range(count):
-        copy_row(source, 0, target, i)
-    return target
 
 
 @inline

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from memtape.kernels.jit import Floats, Indices, kernel
-from memtape.kernels.lanes import gather, input_gradients, repeat_row, scatter, weight_gradient
-from memtape.kernels.matmul import matmul, multiply, pack
+from memtape.compiler import kernel
+from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.lanes import gather, input_gradients, scatter, weight_gradient
+from memtape.kernels.matmul import multiply, pack
 from memtape.kernels.simd import WIDTH, flush, inline, load, sigmoid, store, tanh
 
 
@@ -23,33 +24,33 @@ def _quarters(gates: Floats) -> tuple[Floats, Floats, Floats, Floats]:
 def forward(
     x: Floats,
     state: Floats,
-    weights: tuple[Floats, ...],
+    packed: tuple[Floats, ...],
     order: tuple[Indices, Indices, Indices],
     y: Floats,
     final: Floats,
 ) -> tuple[Floats, ...]:
     """Fill the planned rows of `y` and `final`, and return what `backward` needs."""
-    input_weight, hidden_weight, bias = weights
+    input_panels, hidden_panels, bias = packed
     lanes, times, rows = order
-    size = len(hidden_weight)
+    size = y.shape[1]
     inputs, live = gather(x, rows), gather(state, lanes)
     h, c = live[:, :size], live[:, size:]
-    gates = repeat_row(bias, len(rows))
-    matmul(inputs, input_weight, gates, True)
+    gates = np.empty((len(rows), len(bias)), np.float32)
+    multiply(inputs, input_panels, gates, False)
     gate_i, gate_f, gate_g, gate_o = _quarters(gates)
+    bias_i, bias_f, bias_g, bias_o = _quarters(bias.reshape(1, -1))
     old_h, old_c, squashed = np.empty((3, len(rows), size), np.float32)
-    panels = pack(hidden_weight)
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
-        multiply(h[:alive], panels, gates[first : first + alive], True)
+        multiply(h[:alive], hidden_panels, gates[first : first + alive], True)
         for lane in range(alive):
             n = first + lane
             # Two short loops, since one long one would spill its registers.
             for j in range(0, size, WIDTH):
-                store(gate_i, n, j, sigmoid(load(gate_i, n, j)))
-                store(gate_f, n, j, sigmoid(load(gate_f, n, j)))
-                store(gate_g, n, j, tanh(load(gate_g, n, j)))
-                store(gate_o, n, j, sigmoid(load(gate_o, n, j)))
+                store(gate_i, n, j, sigmoid(load(gate_i, n, j) + load(bias_i, 0, j)))
+                store(gate_f, n, j, sigmoid(load(gate_f, n, j) + load(bias_f, 0, j)))
+                store(gate_g, n, j, tanh(load(gate_g, n, j) + load(bias_g, 0, j)))
+                store(gate_o, n, j, sigmoid(load(gate_o, n, j) + load(bias_o, 0, j)))
             for j in range(0, size, WIDTH):
                 before = load(c, lane, j)
                 cell = load(gate_f, n, j) * before + load(gate_i, n, j) * load(gate_g, n, j)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memtape.kernels import gru, lanes, lstm, threads
-from memtape.kernels.jit import Indices, exact_cudnn, host, serves, tensors
+from memtape.kernels.jit import Floats, Indices, exact_cudnn, host, serves, tensors
 
 Kind = Literal["lstm", "gru"]
 _KERNELS = {"lstm": lstm, "gru": gru}
@@ -34,19 +34,55 @@ def recur(
     if not (serves(x) and serves(state) and serves(weights[0])):
         return _packed(kind, x, offsets, state, weights)
     if torch.is_grad_enabled():
-        return _Recurrence.apply(_KERNELS[kind], offsets, x, state, *weights)
-    return _forward(_KERNELS[kind], offsets, x, state, weights)[:2]
+        return _Recurrence.apply(kind, offsets, x, state, *weights)
+    y, final, _ = Layer(kind, weights).forward(host(x), offsets, host(state))
+    return torch.from_numpy(y), torch.from_numpy(final)
+
+
+class Layer:
+    """The kernels of one layer on arrays, for its weights as they are now."""
+
+    def __init__(self, kind: Kind, weights: Sequence[Tensor]) -> None:
+        self._kernel: Any = _KERNELS[kind]
+        self._weights = tuple(map(host, weights))
+        self.repack()
+
+    def repack(self) -> None:
+        """Call this after the weights have changed in place."""
+        self._packed = *map(lanes.pack_weight, self._weights[:2]), *self._weights[2:]
+
+    def step(self, x: Floats, slots: Indices, state: Floats) -> Floats:
+        """The outputs of one step of the rows `slots` of `state`, which it overwrites."""
+        y = np.empty((len(x), len(self._weights[1])), np.float32)
+        self._kernel.forward(x, state, self._packed, (slots, *_one_step(len(x))[1:]), y, state)
+        return y
+
+    def forward(self, x: Floats, offsets: Indices, state: Floats) -> tuple[Floats, Floats, Any]:
+        """The outputs, the final states, and what `backward` needs."""
+        y, final = np.empty((len(x), len(self._weights[1])), np.float32), np.empty_like(state)
+        plans = _plans(offsets, len(x) * (self._weights[0].size + self._weights[1].size))
+        run = functools.partial(self._kernel.forward, x, state, self._packed)
+        saved = threads.run([functools.partial(run, plan, y, final) for plan in plans])
+        return y, final, list(zip(plans, saved, strict=True))
+
+    def backward(self, saved: Any, dy: Floats, dfinal: Floats) -> tuple[Floats, ...]:
+        """The gradients of the input, of the state, and of each weight."""
+        dx = np.empty((len(dy), len(self._weights[0])), np.float32)
+        dstate = np.empty_like(dfinal)
+        run = functools.partial(self._kernel.backward, dy, dfinal, self._weights)
+        parts = threads.run([functools.partial(run, *part, dx, dstate) for part in saved])
+        return dx, dstate, *(functools.reduce(np.add, grads) for grads in zip(*parts, strict=True))
 
 
 @functools.lru_cache(maxsize=64)
-def _single_step_plan(count: int) -> tuple[Indices, Indices, Indices]:
+def _one_step(count: int) -> tuple[Indices, Indices, Indices]:
     return lanes.plan(np.arange(count + 1))
 
 
 def _plans(offsets: Indices, work: int) -> list[tuple[Indices, Indices, Indices]]:
     """One visiting order for each thread."""
     if offsets[-1] == len(offsets) - 1:
-        return [_single_step_plan(len(offsets) - 1)]
+        return [_one_step(len(offsets) - 1)]
     plans = []
     for part in threads.split(offsets, work):
         segments, times, rows = lanes.plan(offsets[part.start : part.stop + 1])
@@ -54,42 +90,19 @@ def _plans(offsets: Indices, work: int) -> list[tuple[Indices, Indices, Indices]
     return plans
 
 
-def _forward(
-    kernel: Any, offsets: Indices, x: Tensor, state: Tensor, weights: Sequence[Tensor]
-) -> tuple[Tensor, Tensor, Any]:
-    arrays = tuple(map(host, weights))
-    inputs, first = host(x), host(state)
-    y, final = np.empty((len(inputs), len(arrays[1])), np.float32), np.empty_like(first)
-    plans = _plans(offsets, len(y) * (arrays[0].size + arrays[1].size))
-    saved = threads.run(
-        [functools.partial(kernel.forward, inputs, first, arrays, plan, y, final) for plan in plans]
-    )
-    return torch.from_numpy(y), torch.from_numpy(final), zip(plans, saved, strict=True)
-
-
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernel: Any, offsets: Indices, x: Tensor, state: Tensor, *weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        y, final, parts = _forward(kernel, offsets, x, state, weights)
-        ctx.kernel, ctx.shape, ctx.parts = kernel, x.shape, list(parts)
-        ctx.save_for_backward(*weights)
-        return y, final
+        ctx: Any, kind: Kind, offsets: Indices, x: Tensor, state: Tensor, *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.layer = Layer(kind, weights)
+        y, final, ctx.saved = ctx.layer.forward(host(x), offsets, host(state))
+        return tensors(y, final)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
-        given = host(dy), host(dfinal), tuple(map(host, ctx.saved_tensors))
-        dx, dstate = np.empty(ctx.shape, np.float32), np.empty(dfinal.shape, np.float32)
-        parts = threads.run(
-            [
-                functools.partial(ctx.kernel.backward, *given, *part, dx, dstate)
-                for part in ctx.parts
-            ]
-        )
-        dweights = (functools.reduce(np.add, grads) for grads in zip(*parts, strict=True))
-        return None, None, *tensors(dx, dstate, *dweights)
+        return None, None, *tensors(*ctx.layer.backward(ctx.saved, host(dy), host(dfinal)))
 
 
 def _packed(

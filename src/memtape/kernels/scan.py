@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.kernels.jit import Indices, host, kernel, serves, tensors
+from memtape.compiler import kernel
+from memtape.kernels.jit import Indices, host, serves, tensors
 
 
 def scan(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:

@@ -6,10 +6,13 @@
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.compiler import kernel
 from memtape.errors import Error
+from memtape.kernels.jit import Floats, host, serves
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
@@ -19,24 +22,50 @@ class Adam(nn.Module):
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()
-        self._trained = [parameter for parameter in parameters if parameter.requires_grad]
-        if {parameter.dtype for parameter in self._trained} != {torch.float32}:
+        self.trained = [parameter for parameter in parameters if parameter.requires_grad]
+        if {parameter.dtype for parameter in self.trained} != {torch.float32}:
             raise Error("every parameter that learns has to be float32; convert it with .float()")
-        self.weights = torch.cat([parameter.detach().flatten() for parameter in self._trained])
-        chunks = self.weights.split([parameter.numel() for parameter in self._trained])
-        for parameter, chunk in zip(self._trained, chunks, strict=True):
+        self.weights = torch.cat([parameter.detach().flatten() for parameter in self.trained])
+        chunks = self.weights.split([parameter.numel() for parameter in self.trained])
+        for parameter, chunk in zip(self.trained, chunks, strict=True):
             parameter.data = chunk.view_as(parameter)
         self.mean, self.square = (nn.Buffer(torch.zeros_like(self.weights)) for _ in range(2))
         self.steps = nn.Buffer(torch.zeros((), dtype=torch.int64))
 
-    def gradient(self, loss: Tensor) -> Tensor:
-        parts = torch.autograd.grad(loss, self._trained, materialize_grads=True)
-        return torch.cat([part.to_dense().reshape(-1) for part in parts])
+    def step(self, gradient: Tensor, lr: float, max_norm: float) -> float:
+        """Clip `gradient` and take a step, unless it is not finite. Returns its norm."""
+        norm = float(torch.linalg.vector_norm(gradient))
+        if not math.isfinite(norm):
+            return norm
+        steps, clip = int(self.steps.add_(1)), min(1.0, max_norm / max(norm, 1e-30))
+        first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
+        rate, epsilon = lr * second / first, _EPSILON * second
+        if serves(gradient):
+            arrays = map(host, (self.weights, self.mean, self.square, gradient))
+            _step(*arrays, clip, rate, epsilon)
+        else:
+            gradient = gradient * clip
+            self.mean.lerp_(gradient, 1 - _BETAS[0])
+            self.square.lerp_(gradient.square(), 1 - _BETAS[1])
+            self.weights.addcdiv_(self.mean, self.square.sqrt().add_(epsilon), value=-rate)
+        return norm
 
-    def step(self, gradient: Tensor, lr: float) -> None:
-        steps = int(self.steps.add_(1))
-        first, second = (1 - beta**steps for beta in _BETAS)
-        self.mean.lerp_(gradient, 1 - _BETAS[0])
-        self.square.lerp_(gradient.square(), 1 - _BETAS[1])
-        spread = self.square.sqrt().add_(_EPSILON * math.sqrt(second))
-        self.weights.addcdiv_(self.mean, spread, value=-lr * math.sqrt(second) / first)
+
+@kernel
+def _step(
+    weights: Floats,
+    mean: Floats,
+    square: Floats,
+    gradient: Floats,
+    clip: float,
+    rate: float,
+    epsilon: float,
+) -> None:
+    for i in range(len(weights)):
+        slope = gradient[i] * np.float32(clip)
+        m = mean[i] + np.float32(1 - _BETAS[0]) * (slope - mean[i])
+        v = square[i] + np.float32(1 - _BETAS[1]) * (slope * slope - square[i])
+        weights[i] -= np.float32(rate) * m / (np.sqrt(v) + np.float32(epsilon))
+        # The moments of an unused weight would fade into denormals, which are very slow.
+        mean[i] = np.float32(0) if abs(m) < np.float32(1e-30) else m
+        square[i] = np.float32(0) if v < np.float32(1e-30) else v

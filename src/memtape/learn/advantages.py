@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from memtape.kernels.jit import kernel
+from memtape.compiler import kernel
 from memtape.tape.parts import Columns
 
 Doubles = NDArray[np.float64]

@@ -1,6 +1,6 @@
 """The checks that stop an update before it can harm the weights."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 
 
-class Replay(NamedTuple):
+@dataclass(frozen=True)
+class Replay:
     """A minibatch as the current weights see it."""
 
     tape: Tape
@@ -54,8 +55,7 @@ def replay_error(replay: Replay | None, limit: float, team: Team) -> float:
     return error
 
 
-def not_finite(replay: Replay | None, loss: Tensor | None) -> Error:
-    what = "gradient" if loss is None or loss.isfinite() else "loss"
+def not_finite(what: str, replay: Replay | None) -> Error:
     where = "on another worker"
     if replay is not None:
         terms = replay.log_prob + replay.output.values + replay.batch["advantage"]

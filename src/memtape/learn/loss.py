@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.kernels.jit import Floats, host, kernel, serves
+from memtape.compiler import kernel
+from memtape.kernels.jit import Floats, host, serves
 
 #: What `ppo_loss` measures, each summed over the steps.
 MEASURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction")
@@ -43,11 +44,10 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         *inputs, recorded, weights = args
-        sums, ctx.slopes = _forward(*map(host, (*inputs, *recorded)), *weights)
-        loss = sums[0] + weights.value * sums[1] - weights.entropy * sums[2]
-        measures = torch.from_numpy(sums.astype(np.float32))
+        sums, ctx.slopes = fused_loss(*map(host, (*inputs, *recorded)), *weights)
+        measures = torch.from_numpy(sums[:-1].astype(np.float32))
         ctx.mark_non_differentiable(measures)
-        return torch.from_numpy(np.array(loss, np.float32)), measures
+        return torch.from_numpy(np.array(sums[-1], np.float32)), measures
 
     @staticmethod
     @once_differentiable
@@ -56,7 +56,7 @@ class _Loss(torch.autograd.Function):
 
 
 @kernel
-def _forward(
+def fused_loss(
     log_prob: Floats,
     entropy: Floats,
     values: Floats,
@@ -67,7 +67,8 @@ def _forward(
     value_weight: float,
     entropy_weight: float,
 ) -> Any:
-    sums, slopes = np.zeros(5), np.empty((3, len(old)), np.float32)
+    """The measures and then the loss, and its slopes `[3, N]` in the first three arguments."""
+    sums, slopes = np.zeros(6), np.empty((3, len(old)), np.float32)
     for n in range(len(old)):
         log_ratio, error = log_prob[n] - old[n], values[n] - target[n]
         ratio = np.exp(log_ratio)
@@ -81,4 +82,5 @@ def _forward(
         slopes[0, n] = 0 if held else -ratio * advantage[n]
         slopes[1, n] = -entropy_weight
         slopes[2, n] = 2 * value_weight * error
+    sums[5] = sums[0] + value_weight * sums[1] - entropy_weight * sums[2]
     return sums, slopes

@@ -1,69 +1,98 @@
 """The distribution that a policy head's parameters describe: logits, means, log deviations."""
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.kernels.categorical import score_categories
-from memtape.kernels.jit import Floats, Indices, kernel
+from memtape.compiler import kernel
+from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.score import score_actions
 from memtape.policy.actions import Actions
+from memtape.tape.parts import Misfit
 
 #: The logit of an illegal action. Recorded logits hold it, so they double as the mask.
 ILLEGAL = -1e9
+_NO_NOISE, _NO_MASK = np.zeros((0, 0)), np.zeros((0, 0), bool)
 
 
 def sample(
-    actions: Actions, parameters: Floats, generator: np.random.Generator | None
-) -> tuple[Floats, Floats]:
-    """Stored actions and their features. With no generator, the likeliest ones."""
-    rows, logits = len(parameters), actions.logits
-    scores: Any = parameters[:, :logits]
-    values: Any = parameters[:, logits : actions.feature_size]
+    actions: Actions,
+    parameters: Floats,
+    values: Floats,
+    legal: Any,
+    generator: np.random.Generator | None,
+) -> tuple[Floats, Floats, Floats]:
+    """Stored actions, their features, and the masked parameters. With no generator, the likeliest.
+
+    Parameters or critic's `values` that are not finite raise a `Misfit`.
+    """
+    uniform = normal = _NO_NOISE
     if generator is not None:
-        if logits:
-            scores = scores + generator.gumbel(size=(rows, logits))
+        if actions.choices:
+            uniform = generator.random((len(values), actions.choices))
         if actions.values:
-            deviations = np.exp(parameters[:, actions.feature_size :])
-            values = values + deviations * generator.standard_normal(values.shape)
-    scores, values = (np.ascontiguousarray(part, np.float64) for part in (scores, values))
-    return _assemble(scores, values, actions.offsets, actions.bounds)
+            normal = generator.standard_normal((len(values), actions.values))
+    legal = _NO_MASK if legal is None else legal
+    broken, drawn = _draw(
+        parameters, values, legal, uniform, normal, actions.offsets, actions.bounds
+    )
+    if broken >= 0:
+        raise Misfit(
+            broken,
+            "the model's output is NaN or infinite; look for a division, logarithm or unbounded "
+            "sum in a custom encoder or memory, or lower ppo.lr",
+        )
+    return drawn
 
 
 @kernel
-def _assemble(
-    scores: Floats, values: Floats, offsets: Indices, bounds: Floats
-) -> tuple[Floats, Floats]:
-    choices, logits = len(offsets) - 1, offsets[-1]
-    stored = np.empty((len(scores), choices + values.shape[1]), np.float32)
-    features = np.zeros((len(scores), logits + values.shape[1]), np.float32)
-    for n in range(len(scores)):
-        for k in range(choices):
-            best = offsets[k]
-            for j in range(best + 1, offsets[k + 1]):
-                if scores[n, j] > scores[n, best]:
-                    best = j
-            stored[n, k], features[n, best] = best - offsets[k], 1
-        for j in range(values.shape[1]):
-            stored[n, choices + j] = values[n, j]
-            features[n, logits + j] = min(max(values[n, j], bounds[0, j]), bounds[1, j])
-    return stored, features
+def _draw(
+    given: Floats,
+    values: Floats,
+    legal: Any,
+    uniform: Any,
+    normal: Any,
+    offsets: Indices,
+    bounds: Floats,
+) -> Any:
+    rows, choices, logits, count = len(given), len(offsets) - 1, offsets[-1], bounds.shape[1]
+    stored = np.zeros((rows, choices + count), np.float32)
+    features, parameters = np.zeros((rows, logits + count), np.float32), np.empty_like(given)
+    masses = np.empty(logits)
+    for n in range(rows):
+        finite = np.isfinite(values[n])
+        for j in range(given.shape[1]):
+            finite &= np.isfinite(given[n, j])
+            parameters[n, j] = ILLEGAL if j < legal.shape[1] and not legal[n, j] else given[n, j]
+        for k in range(choices if finite else 0):
+            low, high, chosen = offsets[k], offsets[k + 1], offsets[k]
+            for j in range(low + 1, high):
+                if parameters[n, j] > parameters[n, chosen]:
+                    chosen = j
+            if len(uniform):
+                mass = 0.0
+                for j in range(low, high):
+                    mass = masses[j] = mass + np.exp(parameters[n, j] - parameters[n, chosen])
+                # An illegal action adds no mass, so it is never the first to pass the draw.
+                for j in range(high - 1, low - 1, -1):
+                    if masses[j] > uniform[n, k] * mass:
+                        chosen = j
+            stored[n, k], features[n, chosen] = chosen - low, 1
+        for j in range(count):
+            noise = np.exp(given[n, logits + count + j]) * normal[n, j] if len(normal) else 0.0
+            value = stored[n, choices + j] = np.float32(given[n, logits + j] + noise)
+            features[n, logits + j] = min(max(value, bounds[0, j]), bounds[1, j])
+            finite &= np.isfinite(value)
+        if not finite:
+            return n, (stored, features, parameters)
+    return -1, (stored, features, parameters)
 
 
 def score(actions: Actions, parameters: Tensor, stored: Tensor) -> tuple[Tensor, Tensor]:
     """The log-probability of the `stored` actions, and the entropy. Both are `[N]`."""
-    if not actions.values:
-        return score_categories(parameters, stored, actions.offsets)
-    mean, log_deviation = parameters[:, actions.logits :].chunk(2, 1)
-    z = (stored[:, actions.choices :] - mean) * (-log_deviation).exp()
-    spread = log_deviation.sum(1) + actions.values * 0.5 * math.log(2 * math.pi)
-    log_prob, entropy = -0.5 * z.square().sum(1) - spread, spread + 0.5 * actions.values
-    if not actions.choices:
-        return log_prob, entropy
-    discrete = score_categories(parameters, stored, actions.offsets)
-    return log_prob + discrete[0], entropy + discrete[1]
+    return score_actions(parameters, stored, actions.offsets)
 
 
 def divergence(actions: Actions, old: Tensor, new: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def tanh_layers(input_size: int, widths: Sequence[int]) -> list[nn.Module]:
     return [Dense(a, b, "tanh") for a, b in pairwise([input_size, *widths])]
 
 
-class _AppendDeviations(nn.Module):
+class AppendDeviations(nn.Module):
     """Log standard deviations that are learned but do not depend on the input."""
 
     def __init__(self, count: int) -> None:
@@ -51,5 +51,5 @@ def build_head(
     layers = tanh_layers(size, setting)
     layers.append(Dense([size, *setting][-1], offered["output_size"] - deviations, gain=gain))
     if deviations:
-        layers.append(_AppendDeviations(deviations))
+        layers.append(AppendDeviations(deviations))
     return layers[0] if len(layers) == 1 else nn.Sequential(*layers)

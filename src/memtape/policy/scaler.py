@@ -1,5 +1,6 @@
 """Running statistics of the inputs. They change only between iterations, so replay is exact."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,6 +63,13 @@ class Scaler(nn.Module):
         if name in self._by_name:
             return self._by_name[name].forward(x)
         return x * self._fixed[name] if name in self._fixed else x.float()
+
+    def affine(self, name: str) -> tuple[Any, Any, float]:
+        """The mean, gain and limit with which `scale` treats a flat column now."""
+        if name not in self._by_name:
+            return 0.0, 1.0, math.inf
+        statistics = self._by_name[name]
+        return statistics.mean.numpy().ravel(), statistics.gain.numpy().ravel(), CLIP
 
     def update(self, inputs: Columns | None, combine: Callable[[Tensor], Tensor]) -> None:
         for name, statistics in self._by_name.items():

@@ -1,19 +1,18 @@
 """Acting for many running episodes, any of which may take the next step."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import optree
 import torch
 
-from memtape.kernels.jit import Floats
-from memtape.policy.distribution import ILLEGAL, sample
+from memtape.kernels.jit import Floats, host
+from memtape.policy.distribution import sample
 from memtape.policy.policy import Policy
 from memtape.state.indexing import Indices
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree, concat, put, select
-from memtape.tape.parts import Columns, Misfit
+from memtape.tape.parts import Columns
 from memtape.tape.segments import Reads, Segments
 
 
@@ -26,7 +25,8 @@ class Situation(NamedTuple):
 
 
 class Step(NamedTuple):
-    situation: Situation
+    inputs: Columns
+    steps: Indices
     choices: list[Any]
     parameters: Floats
     values: Floats
@@ -40,7 +40,7 @@ class Streams:
     """
 
     def __init__(self, policy: Policy, generator: np.random.Generator) -> None:
-        self.policy, self.generator, self._device = policy, generator, policy.device
+        self.policy, self.generator, self._on_cpu = policy, generator, policy.device.type == "cpu"
         self.state: Tree = None
         #: For each slot: the step that it takes next, and its previous action and reward.
         self.steps = np.zeros(0, np.int64)
@@ -70,19 +70,14 @@ class Streams:
         if "previous_reward" in self.policy.extras:
             self.previous["previous_reward"][slots, 0] += rewards
 
+    def refresh(self) -> None:
+        """Call this when the weights have changed."""
+
     def situation(self, slots: Indices, observations: Columns) -> Situation:
-        """What the policy would see next. Asking changes nothing."""
-        steps = self.steps[slots]
-        state = self.state if slots.tobytes() == self._everyone else select(self.state, slots)
-        if np.count_nonzero(steps) < len(steps):
-            new = (steps == 0).nonzero()[0]
-            state = put(state, new, self.policy.initial_state(len(new)))
-        inputs = observations.copy()
-        for name in self.policy.extras:
-            inputs[name] = torch.from_numpy(self.previous[name].take(slots, 0))
-        if self._device.type != "cpu":
-            inputs = to_device(inputs, self._device)
-        return Situation(inputs, steps, state)
+        """What the policy would see next in streams that are under way. Asking changes nothing."""
+        return Situation(
+            self._inputs(slots, observations), self.steps[slots], select(self.state, slots)
+        )
 
     def act(
         self,
@@ -94,34 +89,39 @@ class Streams:
         reads: list[Reads] | None = None,
     ) -> Step:
         """Take one step of the streams in `slots`. `legal` is `[n, logits]`, or None for all."""
-        situation = self.situation(slots, observations)
-        segments = Segments._single(situation.steps)
-        segments.reads = reads
-        output = self.policy(situation.inputs, segments, situation.state)
-        if self._device.type == "cpu":
-            parameters, values = output.parameters.numpy(), output.values.numpy()
-        else:  # One copy, since each waits for the device.
-            both = torch.cat([output.parameters, output.values[:, None]], 1).cpu().numpy()
-            parameters, values = both[:, :-1], both[:, -1]
-        if not math.isfinite(parameters.sum(dtype=np.float64) + values.sum(dtype=np.float64)):
-            broken = ~(np.isfinite(parameters).all(1) & np.isfinite(values))
-            raise Misfit(
-                int(broken.argmax()),
-                "the model's output is NaN or infinite; look for a division, logarithm or "
-                "unbounded sum in a custom encoder or memory, or lower ppo.lr",
-            )
-        if legal is not None:
-            parameters = parameters.copy()
-            parameters[:, : legal.shape[1]][~legal] = ILLEGAL
-        actions, features = sample(
-            self.policy.actions, parameters, None if greedy else self.generator
+        inputs, steps = self._inputs(slots, observations), self.steps[slots]
+        parameters, values, choices = self._advance(slots, inputs, steps, reads)
+        actions, features, parameters = sample(
+            self.policy.actions, parameters, values, legal, None if greedy else self.generator
         )
-        everyone = slots.tobytes() == self._everyone
-        self.state = output.state if everyone else put(self.state, slots, output.state)
-        self.steps[slots] = situation.steps + 1
+        self.steps[slots] = steps + 1
         for name in self.policy.extras:
             self.previous[name][slots] = features if name == "previous_action" else 0
-        return Step(situation, segments._choices, parameters, values, actions)
+        return Step(inputs, steps, choices, parameters, values, actions)
+
+    def _inputs(self, slots: Indices, observations: Columns) -> Columns:
+        inputs = observations.copy()
+        for name in self.policy.extras:
+            inputs[name] = torch.from_numpy(self.previous[name].take(slots, 0))
+        return inputs if self._on_cpu else to_device(inputs, self.policy.device)
+
+    def _advance(
+        self, slots: Indices, inputs: Columns, steps: Indices, reads: list[Reads] | None
+    ) -> tuple[Floats, Floats, list[Any]]:
+        """Step the state of `slots`, and give the action parameters, values and choices."""
+        everyone = slots.tobytes() == self._everyone
+        state = self.state if everyone else select(self.state, slots)
+        if np.count_nonzero(steps) < len(steps):
+            new = (steps == 0).nonzero()[0]
+            state = put(state, new, self.policy.initial_state(len(new)))
+        segments = Segments._single(steps)
+        segments.reads = reads
+        parameters, values, _, state = self.policy(inputs, segments, state)
+        self.state = state if everyone else put(self.state, slots, state)
+        if not self._on_cpu:  # One copy, since each waits for the device.
+            both = torch.cat([parameters, values[:, None]], 1).cpu()
+            parameters, values = both[:, :-1], both[:, -1]
+        return host(parameters), host(values), segments._choices
 
 
 def to_device(columns: Any, device: torch.device) -> Any:

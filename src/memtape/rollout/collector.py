@@ -27,6 +27,8 @@ class Collector:
     def collect(self) -> dict[str, Tape | None]:
         """One rollout, as a tape for each policy. Episodes that it cuts go on in the next."""
         envs = self.envs
+        for track in self.tracks.values():
+            track.streams.refresh()
         if not envs.running:
             self._take(envs.reset(self._seed))
             self._seed = None

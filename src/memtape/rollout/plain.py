@@ -53,7 +53,7 @@ class _Group:
             fields["observations"] = located(convert, observations, where)
             if any(mask is not None for mask in masks):
                 fields["legal"] = located(self.policy.actions.legal, masks, where)
-        return Report(**fields)
+        return Report(self.slots, **fields)
 
 
 def _locator(events: list[Any]) -> Callable[[int], str]:

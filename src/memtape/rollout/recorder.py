@@ -32,8 +32,8 @@ class Recorder:
             {
                 "slot": slots,
                 "env": envs,
-                "step": step.situation.steps,
-                "inputs": step.situation.inputs,
+                "step": step.steps,
+                "inputs": step.inputs,
                 "choices": step.choices,
                 "parameters": step.parameters,
                 "value": step.values,

@@ -3,6 +3,8 @@
 import numpy as np
 
 from memtape.kernels.jit import Floats
+from memtape.policy.fused import can_fuse
+from memtape.policy.fused_streams import FusedStreams
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import Report
@@ -28,17 +30,12 @@ class Track:
         records: bool = True,
         takes_turns: bool = False,
         bptt_steps: int | None = None,
-        greedy: bool = False,
     ) -> None:
-        self.streams = Streams(policy, generator)
+        self.streams = (FusedStreams if can_fuse(policy) else Streams)(policy, generator)
         #: The return and length of each episode that has ended. Whoever reads them clears them.
         self.finished: list[tuple[float, int]] = []
         self._recorder = Recorder(policy) if records else None
-        self._takes_turns, self._bptt_steps, self._greedy = (
-            takes_turns and records,
-            bptt_steps,
-            greedy,
-        )
+        self._takes_turns, self._bptt_steps = takes_turns and records, bptt_steps
         self._returns = np.zeros(0)
         #: Each slot's latest row, and the step at which its next segment has to begin.
         self._rows, self._next_cut = np.zeros((2, 0), np.int64)
@@ -66,8 +63,8 @@ class Track:
                 following = streams.situation(report.truncated, report.finals)
                 recorder.end(self._rows[report.truncated], "truncated", following)
             self._finish(report.truncated)
-        if len(report.waiting) and report.waiting.max() >= len(self._rows):
-            self._grow(int(report.waiting.max()) + 1)
+        if report.slots > len(self._rows):
+            self._grow(report.slots)
 
     def _finish(self, slots: Indices) -> None:
         self.finished += zip(
@@ -89,17 +86,23 @@ class Track:
 
     def act(self, report: Report) -> Floats:
         slots = report.waiting
-        step = self.streams.act(slots, report.observations, report.legal, greedy=self._greedy)
-        if self._recorder is not None:
-            _, steps, state = step.situation
-            rows = self._rows[slots] = self._recorder.add(slots, report.envs, step)
-            due = (steps == self._next_cut[slots]).nonzero()[0]
-            if len(due):
-                self._recorder.snapshot(rows[due], select(state, due))
-                self._next_cut[slots[due]] = steps[due] + (self._bptt_steps or 0)
-            if self._takes_turns:
-                self._before = put(self._before, slots, state)
+        recorder, streams = self._recorder, self.streams
+        if recorder is not None and (self._bptt_steps or self._takes_turns or not recorder.rows):
+            self._snapshot(slots, recorder)
+        step = streams.act(slots, report.observations, report.legal)
+        if recorder is not None:
+            self._rows[slots] = recorder.add(slots, report.envs, step)
         return step.actions
+
+    def _snapshot(self, slots: Indices, recorder: Recorder) -> None:
+        """Keep the state of those of `slots` whose next step begins a segment, or may come to."""
+        state, steps = self.streams.state, self.streams.steps[slots]
+        due = (steps == self._next_cut[slots]).nonzero()[0]
+        if len(due):
+            recorder.snapshot(recorder.rows + due, select(state, slots[due]))
+            self._next_cut[slots[due]] = steps[due] + (self._bptt_steps or 0)
+        if self._takes_turns:
+            self._before = put(self._before, slots, select(state, slots))
 
     def cut(self, report: Report) -> Tape | None:
         """End the rollout. `report` is the latest, whose streams have not acted yet."""

@@ -122,7 +122,12 @@ class VectorEnvs(Envs):
             legal = located(self._policy.actions.legal, chosen, self._where(waiting))
             self._keep_idle_legal(masks)
         report = Report(
-            **(fields or {}), waiting=waiting, envs=waiting, observations=columns, legal=legal
+            self.count,
+            **(fields or {}),
+            waiting=waiting,
+            envs=waiting,
+            observations=columns,
+            legal=legal,
         )
         return {self._name: report}
 

@@ -116,7 +116,7 @@ class Agent:
         streams.previous["previous_reward"][slots] = 0
         streams.pay(slots, np.where(streams.steps[slots] > 0, rewards, 0))
         step = streams.act(slots, columns, legal, greedy=greedy)
-        self._graphs.add(slots, step.situation.steps)
+        self._graphs.add(slots, step.steps)
         return step.actions
 
     def graph(self, env: int = 0) -> Tensor:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.compiler import kernel
 from memtape.kernels.dense import Dense
-from memtape.kernels.jit import Floats, kernel
+from memtape.kernels.jit import Floats
 from memtape.memory.graph.rule import Edges, Nodes, Rule, best, edges_of, scored_blocks
 from memtape.state.indexing import Indices, ranges, send, take
 from memtape.state.ragged import Ragged

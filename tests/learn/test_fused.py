@@ -1,0 +1,100 @@
+"""The fused paths against plain PyTorch, on whole iterations."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from support.compare import assert_all_close
+
+import memtape as mt
+from memtape.kernels import jit
+from memtape.learn.adam import Adam
+from memtape.learn.fused import FusedObjective
+from memtape.policy.fused import can_fuse
+from memtape.run.trainer import Trainer
+from memtape.settings.resolve import resolve
+
+
+class Mixed(gym.Env):
+    """Every flat kind of observation and action, with a mask."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(
+            grid=spaces.Box(-5, 90, (2, 3)),
+            card=spaces.Discrete(3, start=1),
+            dice=spaces.MultiDiscrete([[2, 3]]),
+            lamps=spaces.MultiBinary(2),
+        )
+        self.action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 2, (2,))])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.step((0, [0]))[::4]
+
+    def step(self, action):
+        mask = np.arange(3) != self.np_random.integers(3)
+        ends = self.np_random.random(2) < 0.05
+        info = {"action_mask": (mask.astype(np.int8), None)}
+        return self.observation_space.sample(), action[0] - float(action[1][0]), *ends, info
+
+
+MODELS = [
+    {},
+    {"memory": "none", "model": {"encoder": [], "normalize": False, "previous_action": False}},
+    {"memory": {"kind": "gru", "size": 21, "layers": 2}, "ppo": {"bptt_steps": 5, "entropy": 0.1}},
+    {"model": {"encoder": [9, 17], "policy_head": [5], "value_head": [4], "previous_reward": True}},
+    {"model": {"critic": "separate", "critic_memory": "gru", "critic_keys": ["card"]}},
+]
+
+
+def trainer(**settings):
+    return Trainer(resolve({"env": Mixed, "rollout": {"envs": 3, "steps": 20}} | settings))
+
+
+@pytest.mark.parametrize("settings", MODELS, ids=str)
+def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
+    gradients, fused_calls, step, fused = [], [], Adam.step, FusedObjective.gradient
+    monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
+    monkeypatch.setattr(FusedObjective, "gradient", lambda *a: fused_calls.append(1) or fused(*a))
+
+    def results():
+        run, found = trainer(**settings), []
+        for _ in range(2):
+            tape = run.collector.collect()["default"]
+            columns = ("parameters", "value", "action", "bootstrap")
+            found += [torch.from_numpy(tape.columns[name]).clamp(min=-9) for name in columns]
+            metrics = run.learners["default"].update(tape, 0, run.generator)
+            found += [torch.tensor([metrics[name] for name in ("policy_loss", "kl", "entropy")])]
+        found += gradients
+        gradients.clear()
+        return found
+
+    assert_all_close(results(), jit.plain()(results)(), 1e-4)
+    assert len(fused_calls) >= 2 * 11
+
+
+class Doubled(mt.Head):
+    def __init__(self, input_size, output_size):
+        super().__init__()
+        self.linear = torch.nn.Linear(input_size, output_size)
+
+    def forward(self, x):
+        return 2 * self.linear(x)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"memory": "stack+lstm"},
+        {"memory": "lstm+gru"},
+        {"memory": {"learned_start": True}},
+        {"model": {"value_head": Doubled}},
+    ],
+    ids=str,
+)
+def test_other_policies_train_through_their_modules(settings):
+    run = trainer(**settings)
+    assert not can_fuse(run.policies["default"])
+    assert max(run.iterate()["replay_error"] for _ in range(2)) < 1e-5
