@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from memtape.envs import register_tasks
 from memtape.errors import ContractError, Diagnostic, EnvError, Error
+from memtape.startup import loading
 
 if TYPE_CHECKING:
     from memtape.learn.extra import Loss, Minibatch
@@ -75,7 +76,10 @@ register_tasks()
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'memtape' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"memtape.{_HOMES[name]}"), name)
+    with loading():
+        value = getattr(importlib.import_module(f"memtape.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
 
 
 def __dir__() -> list[str]:

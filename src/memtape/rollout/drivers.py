@@ -77,7 +77,9 @@ class GymDriver:
             raise
         if terminated or truncated:
             return [_ending(SOLE_AGENT, reward, terminated, observation)], True
-        return self._request(reward, observation, info), False
+        if info or self._masks or isinstance(observation, dict):
+            return self._request(reward, observation, info), False
+        return [(SOLE_AGENT, ACT, reward, observation, None)], False
 
     def _request(self, reward: Any, observation: Any, info: Any) -> list[Event]:
         mask = find_mask(observation, info)

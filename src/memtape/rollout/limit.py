@@ -21,14 +21,17 @@ class StateLimit:
 
     def check(self) -> None:
         """Raise if the state is past the limit, or one more such tick would take it there."""
-        before, slots = self._live, sum(len(track.streams.steps) for track in self._tracks)
+        before, slots, snapshots = self._live, 0, 0
+        for track in self._tracks:
+            slots += len(track.streams.steps)
+            snapshots += track.snapshot_bytes
         if self._grows or slots != self._slots:
             states = [track.streams.state for track in self._tracks]
             self._live = count_bytes(states)
             self._grows = not all(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(states))
         growth = max(self._live - before, 0) if slots == self._slots else 0
         self._slots = slots
-        self.used = self._live + sum(track.snapshot_bytes for track in self._tracks)
+        self.used = self._live + snapshots
         if self.used + growth > self._limit:
             raise Error(self._explain(growth))
 

@@ -1,6 +1,7 @@
 """Plain environments, with one agent or many, in this process or in others."""
 
 from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -39,19 +40,19 @@ class _Group:
         convert = self.policy.observations.from_list
         fields: dict[str, Any] = {"terminated": np.array(self.terminated, np.int64)}
         if self.paid:
-            slots, *_, rewards = zip(*self.paid, strict=True)
-            fields["paid"] = np.array(slots)
+            slots, _, _, _, rewards = zip(*self.paid, strict=True)
+            fields["paid"] = np.array(slots, np.int64)
             fields["rewards"] = located(as_rewards, rewards, _locator(self.paid))
         if self.truncated:
             slots, *_, finals = zip(*self.truncated, strict=True)
-            fields["truncated"] = np.array(slots)
+            fields["truncated"] = np.array(slots, np.int64)
             fields["finals"] = located(convert, finals, _locator(self.truncated))
         if self.waiting:
             slots, envs, _, _, observations, masks = zip(*self.waiting, strict=True)
             where = _locator(self.waiting)
-            fields |= {"waiting": np.array(slots), "envs": np.array(envs)}
+            fields |= {"waiting": np.array(slots, np.int64), "envs": np.array(envs, np.int64)}
             fields["observations"] = located(convert, observations, where)
-            if any(mask is not None for mask in masks):
+            if set(map(type, masks)) != {NoneType}:
                 fields["legal"] = located(self.policy.actions.legal, masks, where)
         return Report(self.slots, **fields)
 
@@ -93,14 +94,16 @@ class PlainEnvs(Envs):
     def _reports(self, outcomes: list[Outcome], restart: bool) -> dict[str, Report]:
         for group in self._groups.values():
             group.clear()
+        ages, all_streams = self._ages, self._streams
         for env, events, over in outcomes:
-            streams, age = self._streams[env], self._ages[env] + 1
-            self._ages[env] = 0 if over else age
-            self.episodes += over
+            streams, age = all_streams[env], ages[env]
+            ages[env] = now = 0 if over else age + 1
+            if over:
+                self.episodes += 1
             for agent, kind, reward, observation, mask in events:
                 if agent in streams:
                     group, slot = streams[agent]
-                    group.paid.append((slot, env, agent, age - 1, reward))
+                    group.paid.append((slot, env, agent, age, reward))
                 elif kind == ACT:
                     # A newcomer's reward follows no action of its own, so it is not passed on.
                     group = self._groups[self._route(agent)]
@@ -109,12 +112,12 @@ class PlainEnvs(Envs):
                 else:
                     continue
                 if kind == ACT:
-                    group.waiting.append((slot, env, agent, self._ages[env], observation, mask))
+                    group.waiting.append((slot, env, agent, now, observation, mask))
                 elif kind in (TERMINATED, TRUNCATED):
                     if kind == TERMINATED:
                         group.terminated.append(slot)
                     else:
-                        group.truncated.append((slot, env, agent, age, observation))
+                        group.truncated.append((slot, env, agent, age + 1, observation))
                     group.free.append(slot)
                     del streams[agent]
         self._live = [env for env, _, over in outcomes if restart or not over]
