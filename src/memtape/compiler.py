@@ -13,7 +13,9 @@ from numba.core.runtime import rtsys
 
 # Numba notices edits only in a kernel's own file, so cache entries are named after those that
 # kernels share.
-_SHARED = [Path(__file__).parent / "kernels" / f"{n}.py" for n in ("simd", "matmul", "lanes")]
+_SHARED = [
+    Path(__file__).parent / "kernels" / f"{n}.py" for n in ("simd", "matmul", "lanes", "dense")
+]
 _DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, [Path(__file__), *_SHARED]))).hexdigest()
 
 # Freeing one large block raises glibc's thresholds, so that it keeps the buffers of one minibatch

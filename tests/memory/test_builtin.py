@@ -158,3 +158,24 @@ def test_what_is_kept_for_the_gradient_grows_linearly(settings):
 
     memory = build(settings, "cpu")
     assert 3 < kept(2000) / kept(500) < 4.1
+
+
+@torch.no_grad()
+def test_attention_refuses_a_state_from_another_step():
+    memory = mt.make_memory("attention", 6)
+    _, state = memory(torch.randn(3, 6), mt.Segments([3]), memory.initial_state(1))
+    with pytest.raises(
+        ValueError, match=r"has seen \[3\] steps, but the segments start at \[900\]"
+    ):
+        memory(torch.randn(1, 6), mt.Segments([1], [900]), state)
+
+
+@pytest.mark.parametrize("kind", ["attention", "graph"])
+@torch.no_grad()
+def test_kernels_follow_weights_that_are_changed_or_replaced(kind):
+    memory, x = mt.make_memory(kind, 6), torch.randn(3, 6)
+    for assign in (False, True):
+        run(memory, x, None, [3])
+        other = build({"kind": kind}, "cpu")
+        memory.load_state_dict(other.state_dict(), assign=assign)
+        assert torch.equal(run(memory, x, None, [3])[0], run(other, x, None, [3])[0])

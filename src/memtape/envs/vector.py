@@ -61,7 +61,8 @@ class VectorTask(VectorEnv[Array, Array, Array]):
         actions = np.asarray(actions)
         if actions.shape != self._steps.shape:
             raise Error(
-                f"got actions of shape {actions.shape}; give one for each of {self.num_envs} environments"
+                f"got actions of shape {actions.shape}; give one for each of "
+                f"{self.num_envs} environments"
             )
         self._steps += 1
         rewards, terminated = self._advance(actions)

@@ -45,9 +45,14 @@ def attend(
     """
     if not (serves(queries) and serves(rows)):
         return _fused(queries, rows, size, offsets, low, high)
-    if len(queries) == len(offsets) - 1 and not torch.is_grad_enabled():
-        return torch.from_numpy(_single(host(queries), host(rows), size, low, high))
     return _Attend.apply(queries, rows, size, _blocks(offsets, _BLOCK), low, high)
+
+
+def attend_once(
+    queries: Tensor, own: Tensor, size: int, rows: Tensor, low: Indices, high: Indices
+) -> Tensor:
+    """`attend` for acting: query `n` reads `rows[low[n] : high[n]]` in place, and then `own[n]`."""
+    return torch.from_numpy(_once(host(queries), host(own), size, host(rows), low, high))
 
 
 def _blocks(offsets: Indices, size: int) -> Indices:
@@ -114,6 +119,14 @@ class _Attend(torch.autograd.Function):
             [functools.partial(_backward, *given, dqueries, *part) for part in ctx.parts]
         )
         return *tensors(dqueries, functools.reduce(np.add, drows)), None, None, None, None
+
+
+@inline
+def _dot(a: Floats, i: int, b: Floats, k: int) -> float:
+    product = splat(0.0)
+    for j in range(0, a.shape[1], WIDTH):
+        product = product + load(a, i, j) * load(b, k, j)
+    return total(product)
 
 
 @inline
@@ -191,10 +204,7 @@ def _backward(
         dscores = np.empty(weights.shape, np.float32)
         multiply(dmean, keys[left // WIDTH : -(-right // WIDTH), :size], dscores, False)
         for i in range(count):
-            product = splat(0.0)
-            for j in range(0, size, WIDTH):
-                product = product + load(mean, i, j) * load(dmean, i, j)
-            centre = total(product)
+            centre = _dot(mean, i, dmean, i)
             for j in range(0, weights.shape[1], WIDTH):
                 store(dscores, i, j, flush(load(weights, i, j) * (load(dscores, i, j) - centre)))
         band, dband = (
@@ -208,21 +218,23 @@ def _backward(
 
 
 @kernel
-def _single(queries: Floats, rows: Floats, size: int, low: Indices, high: Indices) -> Floats:
-    """One query a segment, where packing the rows would cost more than reading them."""
+def _once(
+    queries: Floats, own: Floats, size: int, rows: Floats, low: Indices, high: Indices
+) -> Floats:
+    """For one query, packing the rows would cost more than reading them."""
     heads = queries.shape[1]
-    out = np.zeros((len(queries), heads, size), np.float32)
+    out = np.empty((len(queries), heads, size), np.float32)
     for n in range(len(queries)):
         query, read, mean = queries[n], rows[low[n] : high[n]], out[n]
-        weights = np.empty((heads, len(read)), np.float32)
+        weights = np.empty((heads, len(read) + 1), np.float32)
         for head in range(heads):
             for i in range(len(read)):
-                product = splat(0.0)
-                for j in range(0, read.shape[1], WIDTH):
-                    product = product + load(query, head, j) * load(read, i, j)
-                weights[head, i] = total(product)
-            _softmax(weights, head, 0, len(read))
-            for i in range(len(read)):
-                for j in range(0, size, WIDTH):
-                    store(mean, head, j, load(mean, head, j) + load(read, i, j) * weights[head, i])
+                weights[head, i] = _dot(query, head, read, i)
+            weights[head, -1] = _dot(query, head, own, n)
+            _softmax(weights, head, 0, len(read) + 1)
+            for j in range(0, size, WIDTH):
+                even, odd = load(own, n, j) * weights[head, -1], splat(0.0)
+                for i in range(len(read)):  # Two sums in turn, so that neither waits for itself.
+                    even, odd = odd + load(read, i, j) * weights[head, i], even
+                store(mean, head, j, even + odd)
     return out

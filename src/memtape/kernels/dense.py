@@ -1,6 +1,6 @@
 """A linear layer and its activation in one pass."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from memtape.compiler import kernel
-from memtape.kernels.jit import Floats, host, serves
-from memtape.kernels.matmul import column_sums, matmul
+from memtape.kernels.jit import Floats, host, parameter_arrays, serves
+from memtape.kernels.matmul import column_sums, matmul, multiply, pack
 from memtape.kernels.simd import WIDTH, at_least, load, sigmoid, store, tanh, where_positive
 
 Activation = Literal["none", "tanh", "relu", "sigmoid"]
-_CODES = {"none": 0, "tanh": 1, "relu": 2, "sigmoid": 3}
+# Numba would compile a kernel again for each plain number that another kernel passes it.
+NONE, TANH, RELU, SIGMOID = np.arange(4)
 _PLAIN: list[Any] = [lambda x: x, torch.tanh, torch.relu, torch.sigmoid]
 
 
@@ -27,19 +28,19 @@ class Dense(nn.Linear):
     ) -> None:
         self._gain = gain
         super().__init__(inputs, outputs)
-        self.code = _CODES[activation]
+        self.code = get_args(Activation).index(activation)
 
     def reset_parameters(self) -> None:
         nn.init.orthogonal_(self.weight, self._gain)
         nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if not (serves(x) and serves(weight) and x.shape[1:] == weight.shape[1:]):
-            return _PLAIN[self.code](nn.functional.linear(x, weight, bias))
+        arrays = parameter_arrays(self) if serves(x) else None
+        if arrays is None or x.shape[1:] != arrays[0].shape[1:]:
+            return _PLAIN[self.code](nn.functional.linear(x, self.weight, self.bias))
         if torch.is_grad_enabled():
-            return _Dense.apply(x, weight, bias, self.code)
-        return torch.from_numpy(dense_forward(host(x), host(weight), host(bias), self.code))
+            return _Dense.apply(x, self.weight, self.bias, self.code)
+        return torch.from_numpy(dense_forward(host(x), *arrays, self.code))
 
 
 class _Dense(torch.autograd.Function):
@@ -64,16 +65,23 @@ class _Dense(torch.autograd.Function):
 @kernel
 def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
     y = np.empty((len(x), len(weight)), np.float32)
-    matmul(x, weight.T, y, False)
+    if len(x) <= WIDTH < len(weight):  # Transposing a few rows is cheaper than the weights.
+        columns = np.empty((len(weight), WIDTH), np.float32)
+        multiply(weight, pack(x.T), columns, False)
+        for i in range(len(y)):
+            for j in range(len(weight)):
+                y[i, j] = columns[j, i]
+    else:
+        matmul(x, weight.T, y, False)
     shift = bias.reshape(1, -1)
     for i in range(len(y)):
         for j in range(0, y.shape[1], WIDTH):
             value = load(y, i, j) + load(shift, 0, j)
-            if code == 1:
+            if code == TANH:
                 value = tanh(value)
-            elif code == 2:
+            elif code == RELU:
                 value = at_least(value, 0.0)
-            elif code == 3:
+            elif code == SIGMOID:
                 value = sigmoid(value)
             store(y, i, j, value)
     return y
@@ -89,9 +97,9 @@ def dense_backward(
         for i in range(len(y)):
             for j in range(0, y.shape[1], WIDTH):
                 out, grad = load(y, i, j), load(dy, i, j)
-                if code == 1:
+                if code == TANH:
                     grad = grad * (1.0 - out * out)
-                elif code == 2:
+                elif code == RELU:
                     grad = where_positive(grad, out)
                 else:
                     grad = grad * out * (1.0 - out)

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
@@ -46,6 +47,31 @@ def exact_cudnn() -> Iterator[None]:
 def host(x: Tensor) -> Any:
     """`x` as a contiguous array, the one layout that kernels are compiled for."""
     return (x if x.is_contiguous() else x.contiguous()).numpy(force=True)
+
+
+_ARRAYS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list[int], Any]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def parameter_arrays(module: nn.Module) -> Any:
+    """`module`'s parameters as arrays that share their memory, or None if kernels refuse them.
+
+    Converting costs more than a small layer does, so the arrays are kept until a parameter moves.
+    """
+    places, addresses, arrays = _ARRAYS.get(module) or (_places(module), None, None)
+    parameters = [owner[name] for owner, name in places]
+    if addresses != (now := [parameter.data_ptr() for parameter in parameters]):
+        usable = all(
+            p.is_cpu and p.dtype is torch.float32 and p.is_contiguous() for p in parameters
+        )
+        arrays = tuple(map(host, parameters)) if usable else None
+        _ARRAYS[module] = places, now, arrays
+    return arrays
+
+
+def _places(module: nn.Module) -> list[Any]:
+    return [(part._parameters, name) for part in module.modules() for name in part._parameters]
 
 
 def tensors(*arrays: NDArray[Any]) -> tuple[Tensor, ...]:

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.kernels.banded import attend
+from memtape.kernels import gtrxl
+from memtape.kernels.banded import attend, attend_once
 from memtape.kernels.dense import Dense
+from memtape.kernels.jit import host, parameter_arrays, serves
 from memtape.memory.contract import Memory
 from memtape.state.indexing import Indices, owners, ranges, send
 from memtape.state.log import Log
@@ -29,8 +31,11 @@ _GATE_BIAS = 2.0
 
 def position_code(steps: Indices, like: Tensor) -> Tensor:
     """φ as `[N, 32]`, cosines then sines. Angles are float64, to stay exact in long episodes."""
-    angles = send(steps[:, None] * _FREQUENCIES, like.device)
-    return torch.cat([angles.cos(), angles.sin()], 1).to(like.dtype)
+    angles = steps[:, None] * _FREQUENCIES
+    code = np.concatenate([np.cos(angles), np.sin(angles)], 1)
+    if like.dtype is torch.float32:
+        return send(code.astype(np.float32), like.device)
+    return send(code, like.device).to(like.dtype)
 
 
 class Attention(Memory):
@@ -63,17 +68,31 @@ class Attention(Memory):
         finals = []
         for layer, log in zip(self.layers, state, strict=True):
             row, queries = layer.prepare(x, code)
-            log = log.append(row, segments.lengths)
-            rows = log.rows()
-            high = segments.steps + 1 + (rows.offsets[:-1] - log.first)[segments.index]
-            seen = segments.steps if self.past is None else np.minimum(segments.steps, self.past)
-            low = high - 1 - seen
-            means = attend(queries, rows.values, self.output_size, segments.offsets, low, high)
-            if segments.reads is not None:
-                segments.reads.append(_reads(queries, rows.values, segments, low, high))
-            x = layer.finish(x, means)
-            finals.append(log)
+            finals.append(log.append(row, segments.lengths))
+            x = layer.finish(x, self._attend(queries, row, segments, log, finals[-1]))
         return x, finals
+
+    def _attend(
+        self, queries: Tensor, row: Tensor, segments: Segments, before: Log, after: Log
+    ) -> Tensor:
+        steps, size = segments.steps, self.output_size
+        earlier = steps if self.past is None else np.minimum(steps, self.past)
+        if np.count_nonzero(before.lengths != segments.starts):
+            raise ValueError(
+                f"the attention's state has seen {before.lengths} steps, but the segments start at "
+                f"{segments.starts}; pass the state that belongs to them"
+            )
+        acting = (
+            len(steps) == len(segments) and segments.reads is None and not torch.is_grad_enabled()
+        )
+        if acting and serves(row) and (stored := before.storage()):
+            high = stored[1] + steps
+            return attend_once(queries, row, size, stored[0], high - earlier, high)
+        rows = after.rows()
+        high = steps + 1 + (rows.offsets[:-1] - after.first)[segments.index]
+        if segments.reads is not None:
+            segments.reads.append(_reads(queries, rows.values, segments, high - 1 - earlier, high))
+        return attend(queries, rows.values, size, segments.offsets, high - 1 - earlier, high)
 
 
 def _reads(queries: Tensor, rows: Tensor, segments: Segments, low: Indices, high: Indices) -> Reads:
@@ -92,10 +111,11 @@ class _Layer(nn.Module):
         def per_head(rows: int, columns: int, inputs: int) -> nn.Parameter:
             return nn.Parameter(torch.randn(heads, rows, columns) / math.sqrt(inputs))
 
-        self.query = Dense(size, size)
+        self.size = size
         self.u, self.v = (nn.Parameter(torch.zeros(heads, 1, width)) for _ in range(2))
         self.key, self.position = per_head(width, size, size), per_head(width, positions, positions)
         self.value = per_head(size, width, size)
+        self.query = Dense(size, size)
         self.merge = Dense(size, size, "relu")
         self.norm = nn.LayerNorm(size)
         self.hidden, self.out = Dense(size, size, "relu"), Dense(size, size, "relu")
@@ -103,6 +123,9 @@ class _Layer(nn.Module):
 
     def prepare(self, x: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to store `[N, E]`, and the queries `[N, heads, E]` that score such rows."""
+        if (arrays := self._arrays(x)) is not None:
+            rows, queries = gtrxl.prepare(host(x), host(code), (*arrays[:4], *arrays[5:7]))
+            return torch.from_numpy(rows), torch.from_numpy(queries)
         heads, width, size = self.key.shape
         m = nn.functional.layer_norm(x, (size,))
         q = self.query(m).view(-1, heads, width).transpose(0, 1)
@@ -114,9 +137,17 @@ class _Layer(nn.Module):
 
     def finish(self, x: Tensor, means: Tensor) -> Tensor:
         """The layer's output, from its input and each head's weighted mean `[N, heads, size]`."""
+        if (arrays := self._arrays(x)) is not None:
+            weights = arrays[4], arrays[7:15], arrays[15:21], arrays[21:]
+            return torch.from_numpy(gtrxl.finish(host(x), host(means), *weights))
         values = torch.bmm(means.transpose(0, 1), self.value).transpose(0, 1).flatten(1)
         x = self.attention_gate(x, self.merge(values))
         return self.feed_gate(x, self.out(self.hidden(self.norm(x))))
+
+    def _arrays(self, x: Tensor) -> Any:
+        """The parameters in their order above, if the acting kernels serve this call."""
+        fits = not torch.is_grad_enabled() and serves(x) and x.shape[1:] == (self.size,)
+        return parameter_arrays(self) if fits else None
 
 
 class _Gate(nn.Module):

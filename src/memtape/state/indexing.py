@@ -11,6 +11,8 @@ Indices = NDArray[np.int64]
 
 
 def as_indices(values: Any) -> Indices:
+    if type(values) is np.ndarray and values.dtype == np.int64:
+        return values
     if isinstance(values, Tensor):
         values = values.cpu().numpy()
     array = np.asarray(values)
@@ -42,8 +44,13 @@ def send(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
 
 
+def has_array(rows: Tensor) -> bool:
+    """Whether NumPy, which is quicker on small arrays, can stand in for PyTorch."""
+    return rows.is_cpu and not rows.requires_grad and rows.dtype is not torch.bfloat16
+
+
 def take(rows: Tensor, index: Indices) -> Tensor:
     """`rows[index]`."""
-    if rows.is_cpu and not rows.requires_grad and rows.dtype is not torch.bfloat16:
+    if has_array(rows):
         return torch.from_numpy(rows.numpy().take(index, 0))
     return rows.index_select(0, send(index, rows.device))

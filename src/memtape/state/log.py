@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.state.indexing import Indices, as_indices, offsets_of, owners, ranges, send, take
+from memtape.state.indexing import (
+    Indices,
+    as_indices,
+    offsets_of,
+    owners,
+    ranges,
+    send,
+    take,
+)
 from memtape.state.leaf import Leaf
 from memtape.state.pool import Pool
 from memtape.state.ragged import Ragged
@@ -78,7 +86,7 @@ class Log(Leaf):
         """Row `positions[i]` of episode `episodes[i]`, for each `i`."""
         episodes, positions = as_indices(episodes), as_indices(positions)
         missing = (positions < self.first[episodes]) | (positions >= self.lengths[episodes])
-        if missing.any():
+        if np.count_nonzero(missing):
             episode, position = episodes[missing][0], positions[missing][0]
             raise IndexError(
                 f"episode {episode} of the Log has no row {position}: it holds the positions from "
@@ -88,10 +96,11 @@ class Log(Leaf):
             return self._read_stored(episodes, positions)
         ahead = positions - self._stored[episodes]
         new = ahead >= 0
-        if self._pool is not None and not new.any():
+        count = np.count_nonzero(new)
+        if self._pool is not None and not count:
             return self._read_stored(episodes, positions)
         starts = offsets_of(self.lengths - self._stored)
-        if new.all():
+        if count == len(new):
             return take(self._pending, starts[episodes] + ahead)
         # The new rows' places are first filled with any stored row.
         old, at = np.argmin(new), np.flatnonzero(new)
@@ -105,6 +114,16 @@ class Log(Leaf):
         """Every row that can still be read, a run for each episode."""
         counts = self.lengths - self.first
         return Ragged(self.read(owners(counts), ranges(self.first, counts)), counts)
+
+    def storage(self) -> tuple[Tensor, Indices] | None:
+        """A tensor and `origins`, with row `p` of episode `i` at `origins[i] + p`; None if empty.
+
+        It lets a kernel read without a copy. Use it at once, on the log that a memory was given,
+        and never write to it.
+        """
+        self._commit()
+        pool = self._pool
+        return None if pool is None else (pool.rows, pool.origin[self._numbers])
 
     def _like(self) -> Tensor | None:
         return self._pending if self._pool is None else self._pool.rows
@@ -142,9 +161,11 @@ class Log(Leaf):
             order = np.arange(len(self))
             pool.claim[self._numbers] = order
             fits &= pool.claim[self._numbers] == order
-        if not fits.all():
+        if np.count_nonzero(fits) < len(fits):
             self._move(np.flatnonzero(~fits), pool)
-        pool.write(ranges(pool.origin[self._numbers] + self._stored, counts), rows)
+        places = pool.origin[self._numbers] + self._stored
+        one_each = rows.shape[0] == np.count_nonzero(counts) == len(counts)
+        pool.write(places if one_each else ranges(places, counts), rows)
         pool.tip[self._numbers] = self.lengths
         self._pending, self._stored = None, self.lengths
 
@@ -188,7 +209,7 @@ class Log(Leaf):
         like = self._like()
         if like is None:
             return 0
-        return int((self.lengths - self.first).sum()) * like.shape[1:].numel() * like.itemsize
+        return sum((self.lengths - self.first).tolist()) * like.shape[1:].numel() * like.itemsize
 
     def _contents(self) -> Any:
         first = self.first

@@ -3,10 +3,9 @@
 import weakref
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from memtape.state.indexing import Indices, offsets_of, ranges, send, take
+from memtape.state.indexing import Indices, has_array, offsets_of, ranges, send, take
 
 _CHUNK = 1 << 16  # Rows copied at a time, which bounds the temporary memory.
 
@@ -48,7 +47,7 @@ class Pool:
         return numbers, blocks
 
     def write(self, index: Indices, rows: Tensor) -> None:
-        if rows.is_cpu and rows.dtype is not torch.bfloat16:
+        if has_array(rows):
             self.rows.numpy()[index] = rows.numpy()
         else:
             self.rows.index_copy_(0, send(index, rows.device), rows)

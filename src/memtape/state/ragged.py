@@ -22,7 +22,7 @@ class Ragged(Leaf):
         self.values = values
         self.lengths = as_indices(lengths)
         self.offsets = offsets_of(self.lengths)
-        if self.offsets[-1] != len(values) or (self.lengths < 0).any():
+        if self.offsets[-1] != values.shape[0] or np.count_nonzero(self.lengths < 0):
             raise ValueError(
                 f"Ragged got {len(values)} rows but the lengths {self.lengths}; "
                 "give lengths of 0 or more that add up to the rows"
