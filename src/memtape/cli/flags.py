@@ -1,6 +1,7 @@
 """Settings as flags."""
 
 import argparse
+import difflib
 import json
 import re
 import typing
@@ -53,9 +54,14 @@ def admit_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None
     """Add the flags in `argv` that help cannot list. Validation refuses the unknown ones."""
     if parser.get_default("settings") is None:
         return
+    known = parser._option_string_actions
+    own = [flag for flag, action in known.items() if not isinstance(action, _Set)]
     for word in argv:
         flag = word.partition("=")[0]
-        if re.fullmatch(r"--\w\S*", flag) and flag not in parser._option_string_actions:
+        if re.fullmatch(r"--\w\S*", flag) and flag not in known:
+            top = locate(flag.removeprefix("--").split(".")[:1])[1]
+            if Any in top and (near := difflib.get_close_matches(flag, own, 1, 0.85)):
+                raise Error(f"unknown flag {flag}; did you mean {near[0]!r}?")
             _add(parser, flag, argparse.SUPPRESS)
 
 
@@ -71,8 +77,8 @@ def _add(parser: Any, flag: str, text: str) -> None:
 
 
 def _item_kinds(kinds: list[Any]) -> list[Any]:
-    """The types of an item, if a list is allowed."""
-    lists = [kind for kind in kinds if typing.get_origin(kind) is list]
+    """The types of an item, if a flat list is allowed. A schedule is none."""
+    lists = [kind for kind in kinds if typing.get_origin(kind) is list and float not in kinds]
     return list(options(typing.get_args(lists[0])[0])) if lists else []
 
 
@@ -92,7 +98,7 @@ def _value(words: Any, kinds: list[Any], flag: str) -> Any:
         except Error as error:
             raise Error(f"{flag} {text}: {error}") from None
     items = _item_kinds(kinds)
-    if items and float not in kinds and not (str in kinds and ":" in text):
+    if items and not (str in kinds and ":" in text):
         return [_value(item, items, flag) for item in text.split(",") if item.strip()]
     return _scalar(text, bool in kinds)
 

@@ -18,7 +18,17 @@ from memtape.cli.output import plain_warnings, say
 from memtape.errors import Error, suggest
 from memtape.run.layout import is_run
 
-COMMANDS = ["train", "resume", "eval", "check"]
+COMMANDS = [
+    "train",
+    "resume",
+    "eval",
+    "explain",
+    "check",
+    "compare",
+    "plot",
+    "export",
+    "import-rllib",
+]
 
 
 class _Parser(argparse.ArgumentParser):

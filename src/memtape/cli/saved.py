@@ -2,6 +2,8 @@
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from memtape.cli.flags import add_settings
@@ -22,6 +24,20 @@ def add_checkpoint(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--checkpoint", choices=CHECKPOINTS, default="latest", help="which one (default: latest)"
     )
+
+
+def add_policy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--policy", metavar="NAME", help="which one, if the run has several")
+
+
+def output_path(given: str | None, runs: Sequence[str], name: str, suffixes: list[str]) -> Path:
+    """`given`, or else `name` in the only run folder, or in the working folder."""
+    if given is None:
+        return Path(runs[0], name) if len(runs) == 1 and Path(runs[0]).is_dir() else Path(name)
+    # This also keeps a slip from replacing a checkpoint or a settings file.
+    if Path(given).suffix.lower() not in suffixes:
+        raise Error(f"--out is {given}; give a file whose name ends in {' or '.join(suffixes)}")
+    return Path(given)
 
 
 def add_playing(parser: argparse.ArgumentParser) -> None:

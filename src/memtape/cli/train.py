@@ -14,6 +14,7 @@ from memtape.cli.flags import add_config, add_settings, given_settings
 from memtape.cli.output import add_output_flags, reporting, say, summary
 from memtape.errors import Error
 from memtape.run.atomic import writing
+from memtape.run.layout import slug
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
 
@@ -38,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         from memtape.run.ppo import PPO
 
         with PPO(**values) as ppo:
-            out = args.out or new_folder(settings, settings.memory.kind)
+            out = args.out or _new_folder(settings)
             say(f"Training on {settings.env} in {out}")
             report(*train(ppo, out, args, out=out, overwrite=args.overwrite))
 
@@ -56,9 +57,9 @@ def train(ppo: Any, folder: Any, args: argparse.Namespace, **options: Any) -> tu
     return summary(result, run=str(folder))
 
 
-def new_folder(settings: Settings, label: str) -> Path:
+def _new_folder(settings: Settings) -> Path:
     """A folder in runs/ that is made by this call, so no other process has the same one."""
-    name = re.sub(r"[^\w.-]+", "_", f"{re.split('[/:]', settings.env)[-1]}-{label}")[:100]
+    name = slug(f"{re.split('[/:]', settings.env)[-1]}-{settings.memory.kind}")
     for count in itertools.count(1):
         path = Path("runs", f"{name}-{count}")
         with writing(path):

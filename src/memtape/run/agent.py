@@ -94,7 +94,11 @@ class Agent:
             columns = reader.from_list(observations) if listed else reader.from_batch(observations)
             count = len(next(iter(columns.values())))
             slots = self._slots(np.arange(count)) if slots is None else slots
-            rewards = np.zeros(count) if rewards is None else as_rewards(rewards)
+            rewards = (
+                np.zeros(count)
+                if rewards is None
+                else as_rewards(np.atleast_1d(np.array(rewards, object)))
+            )
             masks = _masks(observations, masks, count)
             for name, given in {"envs": slots, "rewards": rewards, "masks": masks}.items():
                 if len(given) != count:

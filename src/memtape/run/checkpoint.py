@@ -122,7 +122,7 @@ def _require_outside(settings: Settings, folder: Path | None) -> None:
         parts = name.partition(":")[0].split(".")
         for entry in sys.path:
             places = (Path(entry, *parts[:n]).resolve() for n in range(1, len(parts) + 1))
-            if folder in places:
+            if folder is not None and folder in places:
                 raise Error(
                     f"{name} lies inside the run folder, from which no code is imported; if you "
                     "trust it, move it elsewhere"

@@ -138,7 +138,8 @@ class _Player:
         self._streams.restart(ended)
         extra = report.waiting.max(initial=-1) + 1 - len(self._totals)
         if extra > 0:
-            self._totals, self._envs = (np.pad(a, (0, extra)) for a in (self._totals, self._envs))
+            self._totals = np.pad(self._totals, (0, extra))
+            self._envs = np.pad(self._envs, (0, extra))
             self._streams.grow(len(self._totals))
         self._envs[report.waiting] = report.envs
 

@@ -1,5 +1,6 @@
 """Where things stand in a run folder. Nothing here imports PyTorch."""
 
+import re
 from pathlib import Path
 
 MARKER = "run.json"
@@ -23,3 +24,17 @@ def run_files(folder: Path) -> list[Path]:
     paths = [checkpoint_path(folder, which) for which in CHECKPOINTS]
     paths += [folder / name for name in (MARKER, SETTINGS, METRICS)]
     return [*filter(Path.exists, paths), *(folder / EVENTS).glob("events.out.tfevents.*")]
+
+
+def slug(text: str) -> str:
+    """`text` as a file name that every system takes."""
+    return re.sub(r"[^\w.+-]+", "_", text)[:100]
+
+
+def seed_run(comparison: Path, kind: str, seed: int) -> Path:
+    return comparison / slug(kind) / f"seed-{seed}"
+
+
+def seed_runs(folder: Path) -> list[Path]:
+    """The runs of a comparison, or of one of its memories."""
+    return sorted(filter(is_run, [*folder.glob("seed-*"), *folder.glob("*/seed-*")]))

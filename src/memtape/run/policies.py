@@ -115,7 +115,7 @@ def fitting(own: Mapping[str, Tensor], saved: dict[str, Tensor]) -> dict[str, Te
         if needed != found:
             raise Error(
                 f"the saved weights do not fit the model: {key} is {found} in the checkpoint and "
-                f"{needed} in the model. Use the memory, model and spaces that they were trained with"
+                f"{needed} in the model. Use the memory, model and spaces that trained them"
             )
     return saved
 

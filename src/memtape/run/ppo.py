@@ -97,14 +97,14 @@ class PPO:
         if unfinished():
             keeper.settings = goal
         with (
-            deferred() as signals,
+            deferred(progress) as signals,
             keeper.keeping(out, overwrite),
             Progress(progress and unfinished(), trainer.tally.steps, goal.steps, "steps") as bar,
         ):
             while unfinished() and not signals:
                 self._iterate()
                 bar.update(trainer.tally.steps, self.metrics["mean_return"])
-                for finding in self._diagnostics.review(self.metrics):
+                for finding in self._diagnostics.review(self.metrics, goal.until_return):
                     warnings.warn(finding, Diagnostic, stacklevel=2)
                 if callback is not None and callback(self.metrics):
                     break

@@ -10,7 +10,10 @@ _LINE_SECONDS = 10
 class Progress:
     """A bar on a terminal. A pipe gets a plain line now and then, with no control codes."""
 
-    def __init__(self, shown: bool, start: int, total: int, unit: str) -> None:
+    def __init__(
+        self, shown: bool, start: int, total: int, unit: str, with_return: bool = True
+    ) -> None:
+        self._with_return = with_return
         self._shown, self._start, self._total, self._unit = shown, start, total, unit
         self._began = self._printed = time.monotonic()
         self._bar: Any = None
@@ -30,8 +33,9 @@ class Progress:
             return
         rate = (count - base) / max(now - since, 1e-9)
         minutes, seconds = divmod(round(max(self._total - count, 0) / max(rate, 1e-9)), 60)
+        mean = f"return {number(mean_return)}, " if self._with_return else ""
         text = (
-            f"{count:,} {self._unit}, return {number(mean_return)}, "
+            f"{count:,} {self._unit}, {mean}"
             f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s, {minutes}:{seconds:02} left"
         )
         if self._bar is None:

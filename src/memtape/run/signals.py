@@ -1,6 +1,7 @@
 """Holding back Ctrl-C and SIGTERM until a run is saved."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[list[int]]:
+def deferred(announce: bool) -> Iterator[list[int]]:
     """Gives the signals that have come. The first is delivered when the block ends.
 
     A second one interrupts the block, for an environment that hangs.
@@ -19,6 +20,9 @@ def deferred() -> Iterator[list[int]]:
         received.append(number)
         if len(received) > 1:
             raise KeyboardInterrupt
+        if announce:  # Not through sys.stderr, whose own write this may have interrupted.
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nStopping after this iteration. Ctrl-C again abandons it.\n")
 
     on_main = threading.current_thread() is threading.main_thread()
     handlers = {

@@ -76,7 +76,7 @@ class Trainer:
         if self.team.rank:
             self._derive_random(0)
         self.tally = Tally(list(self.policies), list(self.learners))
-        self._threads = plan_threads(settings.threads, self.policies.values())
+        self.threads = plan_threads(settings.threads, self.policies.values())
 
     @property
     def collector(self) -> Collector:
@@ -101,7 +101,7 @@ class Trainer:
     def iterate(self) -> dict[str, Any]:
         """One rollout and its update. With several policies, a metric is `policy/metric`."""
         try:
-            with self.torch_random.active(), using_threads(*self._threads):
+            with self.torch_random.active(), using_threads(*self.threads):
                 return self._iterate()
         except BaseException:
             # Environments and streams may be half way through a tick.
@@ -159,10 +159,12 @@ class Trainer:
         ]
 
     def _modules(self) -> dict[str, nn.Module]:
-        frozen = {
-            f"{name}/policy.": self.policies[name] for name in self.policies.keys() - self.learners
+        frozen: dict[str, nn.Module] = {
+            f"{name}/policy.": self.policies[name]
+            for name in self.policies
+            if name not in self.learners
         }
-        return {f"{name}/": learner for name, learner in self.learners.items()} | frozen
+        return frozen | {f"{name}/": learner for name, learner in self.learners.items()}
 
     def _derive_random(self, iteration: int) -> None:
         """Only rank 0's random state is saved, so the others' follow from where the run stands."""

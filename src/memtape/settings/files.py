@@ -3,13 +3,14 @@
 import codecs
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from memtape.errors import Error
-from memtape.settings.limits import MOST_BYTES, TOO_DEEP, require_shallow
+from memtape.settings.limits import MOST_BYTES, MOST_LEVELS, TOO_DEEP, require_shallow
 from memtape.settings.saved import from_json
 
 # UTF-32's little-endian mark begins with UTF-16's.
@@ -19,6 +20,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_KEY = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = rf"(?m)(?:^|[\[{{,])(?:{_KEY}\.){{{MOST_LEVELS}}}"
 
 
 def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -62,6 +65,13 @@ def _decode(raw: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _toml(text: str) -> Any:
+    # The parser takes quadratic time over a dotted key, so a deep one is refused before it.
+    if re.search(_DEEP_KEY, text):
+        raise Error(TOO_DEEP)
+    return tomllib.loads(text)
+
+
 def _json(text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -81,7 +91,7 @@ def _yaml(text: str) -> Any:
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
+    ".toml": _toml,
     ".yaml": _yaml,
     ".yml": _yaml,
     ".json": _json,

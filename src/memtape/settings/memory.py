@@ -86,6 +86,13 @@ def _parse(kind: str) -> list[list[str]]:
     return [[name if ":" in name else name.lower() for name in stage] for stage in stages]
 
 
+def keys_taken(kind: str) -> set[str]:
+    """The keys that some part of the memory `kind` takes."""
+    kinds = [part for stage in _parse(kind) for part in stage]
+    keys = {key for part in kinds for key in KINDS.get(part, _CUSTOM)}
+    return keys | {"parts"} if len(kinds) > 1 else keys
+
+
 def resolve_memory(memory: MemorySettings, path: str) -> MemorySettings:
     """`memory` with its defaults written out. A key that its kinds would ignore is an error."""
     stages = _parse(memory.kind)

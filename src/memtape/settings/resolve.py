@@ -110,9 +110,19 @@ def _plain(value: Any, kind: Any, path: str) -> Any:
         value = os.fspath(value)
     if callable(value):
         value = name_of(value)
-    if isinstance(value, float) and math.isnan(value):
-        raise Error(f"{path} is NaN; give a number")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise Error(f"{path} is {'NaN' if math.isnan(value) else 'infinite'}; give a finite number")
     section = next(filter(dataclasses.is_dataclass, kinds), None)
+    if type(None) in kinds:
+        # TOML has no other way to write it. For a memory, it is a kind.
+        if section is None and isinstance(value, str) and value.strip().lower() == "none":
+            return None
+    elif (
+        value is None
+        and section is not MemorySettings
+        and (section or typing.get_origin(kind) is dict)
+    ):
+        value = {}  # A YAML heading with nothing under it.
     if section is not None and value is not None:
         return _plain_section(value, section, path)
     for option in kinds:

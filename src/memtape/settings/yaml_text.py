@@ -33,8 +33,8 @@ class _Loader(_Base):
     def construct_whole(self, node: Any) -> int:
         if re.fullmatch(r"[-+]?0+[1-9]\d+|[-+]?0+[1-7]0\d*", node.value):
             raise Error(
-                f"line {node.start_mark.line + 1}: {node.value} is octal in one version of YAML and "
-                "decimal in the next; remove the leading zero, or put it in quotes"
+                f"line {node.start_mark.line + 1}: {node.value} is octal in one version of YAML "
+                "and decimal in the next; remove the leading zero, or put it in quotes"
             )
         return int(node.value, 16 if "x" in node.value else 10)
 
@@ -56,6 +56,8 @@ def parse_yaml(text: str) -> Any:
         _require_small(text)
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # The scanner reads ahead of our own count.
+            raise Error(TOO_DEEP) from None
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise Error(line + " ".join(filter(None, [error.context, error.problem]))) from None
     except yaml.YAMLError as error:

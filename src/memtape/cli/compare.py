@@ -1,0 +1,114 @@
+"""Train several memories on several seeds, and print a table and a plot.
+
+It takes the settings of `memtape train`. The same command again goes on where it stopped.
+"""
+
+import argparse
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from memtape.cli.flags import add_config, add_settings, given_settings
+from memtape.cli.output import add_output_flags, reporting, say, table
+from memtape.errors import Error
+from memtape.run.intervals import mean_and_margin
+from memtape.run.layout import slug
+from memtape.run.progress import number
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [CONFIG] --memories KIND ... [--seeds N] [--SETTING VALUE ...]"
+    add_config(parser)
+    parser.add_argument("--memories", nargs="+", required=True, metavar="KIND", help="their kinds")
+    parser.add_argument(
+        "--seeds", type=int, default=3, metavar="N", help="how many, from --seed up (default: 3)"
+    )
+    parser.add_argument("--jobs", type=int, metavar="N", help="runs at a time (default: the cores)")
+    parser.add_argument("--out", metavar="DIR", help="the folder (default: runs/compare-ENV)")
+    add_output_flags(parser)
+    add_settings(parser, listed=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    from memtape.run.compare import plan, run_jobs
+
+    values = given_settings(args)
+    memory = args.settings.get("memory", {})
+    if not isinstance(memory, dict) or "kind" in memory:
+        raise Error("--memory would be ignored; list every kind after --memories")
+    if args.seeds < 1 or (args.jobs is not None and args.jobs < 1):
+        raise Error("--seeds and --jobs count from 1")
+    kinds = [kind for word in args.memories for kind in word.split(",") if kind]
+    name = re.split("[/:]", str(values.get("env", "")))[-1]
+    out = Path(args.out or Path("runs", f"compare-{slug(name)}"))
+    jobs = plan(values, kinds, args.seeds, out)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    processes = min(args.jobs or max((cores or 1) // (jobs[0].settings.threads or 1), 1), len(jobs))
+    say(f"Training {len(jobs)} runs on {jobs[0].settings.env}, {processes} at a time, in {out}")
+    try:
+        outcomes = run_jobs(jobs, processes, not args.quiet)
+    except BaseException as stop:
+        if not isinstance(stop, Exception):
+            stop.add_note("The runs are saved. The same command goes on from there.")
+        raise
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        for message in outcome.messages:
+            say(f"{job.settings.memory.kind}, seed {job.settings.seed}: {message}")
+    _report(args, out, [pair for pair in zip(jobs, outcomes, strict=True) if pair[1].result])
+    if failed := sum(outcome.result is None for outcome in outcomes):
+        raise Error(
+            f"{failed} of {len(jobs)} runs failed; mend the cause above, and run this again"
+        )
+
+
+def _report(args: argparse.Namespace, out: Path, finished: Sequence[Any]) -> None:
+    from memtape.run.plots.curves import plot_curves
+
+    if not finished:
+        return
+    groups: dict[str, list[Any]] = {}
+    for job, outcome in finished:
+        groups.setdefault(job.settings.memory.kind, []).append((job, outcome))
+    settings = finished[0][0].settings
+    data = {kind: _summarise(pairs) for kind, pairs in groups.items()}
+    rows = [["memory", "seeds", "mean return", "steps", "seconds"]]
+    for kind, own in data.items():
+        cells = [_interval(own, key) for key in ("mean_return", "steps", "seconds")]
+        rows.append([kind, str(len(own["seeds"])), *cells])
+    if settings.until_return is not None:
+        rows[0].append(f"reached {settings.until_return:g}")
+        for row, own in zip(rows[1:], data.values(), strict=True):
+            row.append(f"{own['reached']} of {len(own['seeds'])}")
+    text = f"{table(rows)}\nMeans over seeds, ± a 95% interval."
+    drawn = {
+        kind: [job.folder for job, _ in pairs]
+        for kind, pairs in groups.items()
+        if data[kind]["mean_return"] is not None
+    }
+    if drawn:
+        plot_curves(drawn, out / "curves.png", settings.env)
+        text += f" Wrote {out / 'curves.png'}"
+    with reporting(args) as report:
+        report({"memories": data, "plot": str(out / "curves.png") if drawn else None}, text)
+
+
+def _summarise(pairs: Sequence[Any]) -> dict[str, Any]:
+    data: dict[str, Any] = {
+        "seeds": [job.settings.seed for job, _ in pairs],
+        "returns": [outcome.result.mean_return for _, outcome in pairs],
+        "reached": sum(outcome.reached for _, outcome in pairs),
+    }
+    for key in ("mean_return", "steps", "seconds"):
+        values = [getattr(outcome.result, key) for _, outcome in pairs]
+        data[key], data[f"{key}_margin"] = (
+            (None, None) if None in values else mean_and_margin(values)
+        )
+    return data
+
+
+def _interval(data: dict[str, Any], key: str) -> str:
+    show = "{:,.0f}".format if key == "steps" else number
+    margin = data[f"{key}_margin"]
+    return show(data[key]) + ("" if margin is None else f" ± {show(margin)}")

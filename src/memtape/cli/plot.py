@@ -1,0 +1,69 @@
+"""Draw learning curves, or what a memory read in one episode.
+
+--reads builds the run's environment, so use it only on runs that you trust.
+"""
+
+import argparse
+from pathlib import Path
+
+from memtape.cli.output import add_output_flags, reporting
+from memtape.cli.saved import add_playing, add_policy, output_path, to_play
+from memtape.errors import Error
+from memtape.run.layout import SETTINGS, is_run, seed_runs
+from memtape.settings.files import read_settings
+
+_FOR_CURVES = {"metric": "mean_return", "x": "steps"}
+_FOR_READS = {"first": 1000, "policy": None, "greedy": False, "checkpoint": "latest"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or a comparison's")
+    parser.add_argument("--out", metavar="FILE", help="a .png, .svg or .pdf (default: in RUN)")
+    parser.add_argument("--metric", help="a key of metrics.jsonl (default: mean_return)")
+    parser.add_argument("--x", choices=["steps", "seconds"], help="the x axis (default: steps)")
+    parser.add_argument(
+        "--reads", action="store_true", help="draw what a graph or attention read at each step"
+    )
+    parser.add_argument("--first", type=int, metavar="N", help="most steps drawn (default: 1000)")
+    add_policy(parser)
+    add_playing(parser)
+    add_output_flags(parser, progress=False)
+    parser.set_defaults(**_FOR_CURVES, **_FOR_READS)
+
+
+def run(args: argparse.Namespace) -> None:
+    others = _FOR_CURVES if args.reads else _FOR_READS
+    given = [key for key, default in others.items() if getattr(args, key) != default]
+    for key in given + ([] if args.reads else list(args.settings)):
+        raise Error(f"--{key} would be ignored {'with' if args.reads else 'without'} --reads")
+    name = "reads.png" if args.reads else "curves.png"
+    path = output_path(args.out, args.runs, name, [".png", ".svg", ".pdf"])
+    with reporting(args) as report:
+        (_draw_reads if args.reads else _draw_curves)(args, path)
+        report({"file": str(path)}, f"Wrote {path}")
+
+
+def _draw_reads(args: argparse.Namespace, path: Path) -> None:
+    if len(args.runs) > 1 or args.first < 1:
+        raise Error("--reads draws 1 or more steps of one run; give one RUN, and --first above 0")
+    from memtape.run.plots.reads import plot_reads
+
+    plot_reads(to_play(args.runs[0], args), path, args.policy, args.first, args.greedy)
+
+
+def _draw_curves(args: argparse.Namespace, path: Path) -> None:
+    from memtape.run.plots.curves import plot_curves
+
+    groups: dict[str, list[Path]] = {}
+    for folder in map(Path, args.runs):
+        found = [folder] if is_run(folder) else seed_runs(folder)
+        if not found:
+            raise Error(f"{folder} holds no run; give a folder of `memtape train` or `compare`")
+        for one in found:
+            label = str(folder)
+            if one != folder:
+                kind = read_settings(one / SETTINGS)["memory"]["kind"]
+                label = kind if len(args.runs) == 1 else f"{folder.name}: {kind}"
+            groups.setdefault(label, []).append(one)
+    envs = {read_settings(one / SETTINGS)["env"]: 0 for runs in groups.values() for one in runs}
+    plot_curves(groups, path, ", ".join(envs), args.metric, args.x)

@@ -1,0 +1,1 @@
+"""What a model is handed and why, taken from a real first rollout."""

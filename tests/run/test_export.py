@@ -1,0 +1,163 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from support.runs import Chain, History, Items, Mixed, Viewer, pushed, small, wander
+
+import memtape as mt
+from memtape.run.export.onnx import export
+
+GRAPH = {"kind": "graph", "size": 8}
+#: Each memory, and whether its state grows without bound.
+MEMORIES = {
+    "lstm": ({"kind": "lstm", "size": 8, "layers": 2, "learned_start": True}, False),
+    "gru": ("gru", False),
+    "attention": ({"kind": "attention", "size": 8, "window": 5, "layers": 2}, False),
+    "whole attention": ({"kind": "attention", "size": 8, "window": "episode"}, True),
+    "graph": (GRAPH | {"edges": ["back:1", "back:3"], "aggregate": "mean"}, False),
+    "every rule": (
+        GRAPH | {"edges": ["first", "back:1", "nearest:2", "radius:0.05", "topk:2", "salient:3"]},
+        True,
+    ),
+    "cosine and all": (
+        {
+            "kind": "graph",
+            "size": 8,
+            "layers": 1,
+            "edges": ["nearest:1", "all"],
+            "metric": "cosine",
+        },
+        True,
+    ),
+    "composed": ({"kind": "stack+ffm|mingru|none+lru", "size": 8, "pad": "zeros"}, False),
+    "growing cell": ({"kind": History}, True),
+    "batched cell": ({"kind": Viewer}, False),
+}
+
+
+class Client:
+    """What a user writes: zeros at an episode's start, then each step's own state."""
+
+    def __init__(self, path):
+        self.session = onnxruntime.InferenceSession(path)
+        self.ports = {port.name: port for port in self.session.get_inputs()}
+        self.reset()
+
+    def reset(self):
+        self.state = {
+            name: np.zeros(
+                [size if isinstance(size, int) else 0 for size in port.shape],
+                np.int64
+                if "int64" in port.type
+                else np.uint8
+                if "uint8" in port.type
+                else np.float32,
+            )
+            for name, port in self.ports.items()
+            if name.startswith("state.")
+        }
+
+    def act(self, **inputs):
+        names = [port.name for port in self.session.get_outputs()]
+        inputs = {name: np.asarray(value) for name, value in inputs.items() if name in self.ports}
+        outputs = dict(zip(names, self.session.run(None, inputs | self.state), strict=True))
+        self.state = {name: outputs[f"next_{name}"] for name in self.state}
+        return outputs
+
+
+@pytest.mark.parametrize("name", MEMORIES)
+def test_an_export_fed_its_own_state_matches_the_agent(tmp_path, name):
+    memory, grows = MEMORIES[name]
+    agent = pushed(memory).agent()
+    export(agent._policy, tmp_path / "policy.onnx")
+    client = Client(tmp_path / "policy.onnx")
+    for step, observation in enumerate(wander(100, seed=1)):
+        if step == 60:
+            agent.reset(), client.reset()
+        action = client.act(observation=observation, reward=np.float32(step % 3))["action"]
+        np.testing.assert_allclose(action, agent.act(observation, step % 3), atol=2e-4, rtol=1e-4)
+    assert any(name.startswith("state.memory") for name in client.ports)
+    assert grows == any(isinstance(n, str) for port in client.ports.values() for n in port.shape)
+
+
+def test_nested_spaces_masks_and_noise(tmp_path):
+    model = {"drop_keys": ["name"], "previous_reward": True}
+    agent, env = pushed("stack+gru", Mixed, model=model).agent(seed=5), Mixed()
+    export(agent._policy, tmp_path / "policy.onnx", noise=True)
+    client, generator = Client(tmp_path / "policy.onnx"), np.random.default_rng(5)
+    seen, reward = env.reset(seed=0)[0], 0.0
+    for _ in range(30):
+        inputs = {
+            "observation.image": seen["image"],
+            "observation.parts.0": seen["parts"][0],
+            "observation.parts.1": seen["parts"][1].astype(np.float32),
+            "observation.place": seen["place"].astype(np.float32),
+            "action_mask": seen["action_mask"].astype(bool),
+            "noise": np.float32([*generator.gumbel(size=8), *generator.standard_normal(2)]),
+        }
+        outputs = client.act(**inputs, reward=np.float32(reward))
+        action = agent.act(seen, reward, greedy=False)
+        assert {key: outputs[f"action.{key}"][()] for key in action} in env.action_space
+        for key in action:
+            np.testing.assert_allclose(outputs[f"action.{key}"], action[key], atol=1e-3)
+        seen, reward, *_ = env.step(action)
+
+
+def previous(step):
+    return [step - 1] if step else []
+
+
+class Passing(mt.Memory):
+    output_size = 8
+
+    def forward(self, x, segments, state):
+        return x, state
+
+
+class Branching(History):
+    def step(self, x, state):
+        return (x if x.sum() > 0 else -x), state
+
+
+class Late(History):
+    def step(self, x, state):
+        return super().step(x if state.shape[0] < 500 else -x, state)
+
+
+class Rare(History):
+    """The branch that tracing takes is wrong for one step only."""
+
+    def step(self, x, state):
+        return super().step(x + 1 if state.shape[0] == 0 else x, state)
+
+
+class Widening(History):
+    def initial_state(self):
+        return torch.zeros(1, self.output_size)
+
+
+class Whole(History):
+    views = {"all": mt.View("observation", "episode")}
+
+    def step(self, x, state, views):
+        return x, state
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"memory": {"kind": Chain}}, "the memory Chain cannot be exported"),
+        ({"memory": {"kind": Passing}}, "the memory Passing cannot be exported"),
+        ({"memory": {"kind": Branching}}, "Branching cannot be exported"),
+        ({"memory": {"kind": Late}}, "Late cannot be exported.*size of its state"),
+        ({"memory": {"kind": Rare}}, "Rare cannot be exported: its export differs"),
+        ({"memory": {"kind": Widening}}, r"Widening.*from float32 \[1, 8\] to float32 \[2, 8\]"),
+        ({"memory": {"kind": Whole}}, "the view 'all' cannot be exported"),
+        ({"memory": GRAPH | {"edges": [previous]}}, "the edge rule .*previous cannot be exported"),
+        ({"env": Items}, "observation cannot be exported"),
+    ],
+)
+def test_what_cannot_be_exported_is_refused_by_name(tmp_path, settings, message):
+    with pytest.raises(mt.Error, match=message):
+        export(small(**settings).agent()._policy, tmp_path / "policy.onnx")
+    assert not list(tmp_path.iterdir())
