@@ -19,8 +19,6 @@ NO_SLOTS = np.zeros(0, np.int64)
 class Report(NamedTuple):
     """What one tick brought the streams of one policy, to be taken in this order."""
 
-    #: How many slots there are by now.
-    slots: int
     paid: Indices = NO_SLOTS
     #: For the last action of each slot in `paid`.
     rewards: NDArray[np.float64] = np.zeros(0)

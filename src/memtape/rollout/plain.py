@@ -54,7 +54,7 @@ class _Group:
             fields["observations"] = located(convert, observations, where)
             if set(map(type, masks)) != {NoneType}:
                 fields["legal"] = located(self.policy.actions.legal, masks, where)
-        return Report(self.slots, **fields)
+        return Report(**fields)
 
 
 def _locator(events: list[Any]) -> Callable[[int], str]:

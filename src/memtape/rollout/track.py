@@ -63,8 +63,9 @@ class Track:
                 following = streams.situation(report.truncated, report.finals)
                 recorder.end(self._rows[report.truncated], "truncated", following)
             self._finish(report.truncated)
-        if report.slots > len(self._rows):
-            self._grow(report.slots)
+        needed = max(report.waiting.tolist(), default=-1) + 1
+        if needed > len(self._rows):
+            self._grow(needed)
 
     def _finish(self, slots: Indices) -> None:
         self.finished += zip(

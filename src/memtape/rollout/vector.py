@@ -122,12 +122,7 @@ class VectorEnvs(Envs):
             legal = located(self._policy.actions.legal, chosen, self._where(waiting))
             self._keep_idle_legal(masks)
         report = Report(
-            self.count,
-            **(fields or {}),
-            waiting=waiting,
-            envs=waiting,
-            observations=columns,
-            legal=legal,
+            **(fields or {}), waiting=waiting, envs=waiting, observations=columns, legal=legal
         )
         return {self._name: report}
 
