@@ -7,6 +7,7 @@ stored on the scale −1 to 1, before clipping.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -112,9 +113,8 @@ class Actions:
 
     def first_legal(self, mask: Any) -> list[int]:
         """The lowest index that `mask` allows for each choice."""
-        return [
-            int(flags.argmax()) for flags in np.split(self.legal([mask])[0], self.offsets[1:-1])
-        ]
+        legal = self.legal([mask])[0]
+        return [int(legal[low:high].argmax()) for low, high in pairwise(self.offsets)]
 
     def _read_flat(self, masks: Sequence[Any], legal: Array) -> bool:
         """The usual case at once: every mask is an array with a flag for each logit."""

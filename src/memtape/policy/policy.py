@@ -43,6 +43,8 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.observation_space = observation_space
+        for key in set(model.critic_keys) & set(model.drop_keys):
+            raise Error(f"{key!r} is both dropped and among model.critic_keys; remove it from one")
         keys = model.keys and [*model.keys, *model.critic_keys]
         self.observations = Observations(observation_space, keys, model.drop_keys)
         self.actions = actions = Actions(action_space)

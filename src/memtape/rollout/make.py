@@ -3,6 +3,8 @@
 import functools
 import importlib
 import inspect
+import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -82,9 +84,24 @@ def _find_source(env: str) -> EnvSpec | Callable[..., Any]:
             raise Error(
                 f"cannot import {module} for the environment {env}: {error}. Install its package"
             ) from error
-    if name not in gym.registry:
+    if name in gym.registry:
+        return gym.registry[name]
+    zoo = _zoo_registry()
+    # PettingZoo registers `name-v3`, and its pages write `name_v3`.
+    found = zoo.get(re.sub(r"_(v\d+)$", r"-\1", name))
+    if found is None:
         raise Error(
             f"no environment is registered as {name!r} (write an id from another package as "
-            f"package:Id-v0); {suggest(name, gym.registry)}"
+            f"package:Id-v0); {suggest(name, [*gym.registry, *zoo])}"
         )
-    return gym.registry[name]
+    return found
+
+
+def _zoo_registry() -> dict[str, Callable[..., Any]]:
+    """What makes each id of PettingZoo, once imported; in its Parallel form if it has one."""
+    zoo: Any = sys.modules.get("pettingzoo")
+    return {
+        name: functools.partial(zoo.make, kind, spec)
+        for kind in ("aec", "parallel")
+        for name, spec in getattr(zoo, f"{kind}_registry", {}).items()
+    }

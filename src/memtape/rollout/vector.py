@@ -4,7 +4,6 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Mapping
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 import numpy as np
@@ -170,13 +169,15 @@ class VectorEnvs(Envs):
         return self._where(self._waiting)(index)
 
     def close(self) -> None:
+        # Once one of its processes has died, AsyncVectorEnv waits for ever or leaves the others.
+        inner = self._env.unwrapped
+        processes = inner.processes if isinstance(inner, AsyncVectorEnv) else []
         with contextlib.suppress(Exception):  # It would hide the error that led here.
-            self._env.close()
-        # After one of its processes has died, AsyncVectorEnv fails to stop the others.
-        for process in getattr(self._env.unwrapped, "processes", ()):
-            if isinstance(process, BaseProcess):
-                process.kill()
-                process.join()
+            self._env.close(**({"timeout": 1} if processes else {}))
+        for process in processes:
+            process.kill()
+            process.join()
+        inner.closed = True
 
 
 def _keeps_pending_resets(env: Any, mode: AutoresetMode) -> bool:
