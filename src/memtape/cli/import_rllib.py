@@ -1,0 +1,72 @@
+"""Turn an RLlib PPO configuration into memtape settings.
+
+What became of each key goes to standard error.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+from memtape.cli.output import say
+from memtape.errors import Error
+from memtape.run.atomic import write_whole
+from memtape.settings.names import find
+from memtape.settings.saved import from_json, require_saved, to_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config",
+        metavar="FILE",
+        help="an experiment or a config in YAML or JSON, or module:name of a PPOConfig or a dict",
+    )
+    parser.add_argument(
+        "--out", type=Path, help="a .yaml or .json file to write; standard output if not set"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace that file")
+    parser.add_argument("--experiment", metavar="NAME", help="which one, if the file has several")
+    parser.add_argument(
+        "--ignore",
+        metavar="KEY",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="unsupported keys to do without",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    import yaml
+
+    out = args.out
+    if out is None and args.overwrite:
+        raise Error("--overwrite would be ignored; name the file to replace with --out")
+    if out is not None and out.suffix not in (".yaml", ".yml", ".json"):
+        raise Error(f"cannot write settings as {out.name}; end the name in .yaml or .json")
+    if out is not None and out.exists() and not args.overwrite:
+        raise Error(f"{out} exists; choose another name, or replace it with --overwrite")
+    from memtape.rllib import translate
+    from memtape.settings.given import given_in
+    from memtape.settings.resolve import resolve
+
+    is_name = ":" in args.config and not Path(args.config).exists()
+    config = find(args.config) if is_name else args.config
+    translation = translate(config, experiment=args.experiment, ignore=args.ignore)
+    values = to_json(translation.settings)
+    require_saved(from_json(values), "settings")
+    for name in given_in(resolve(translation.settings)):
+        if "<" in name:
+            raise Error(
+                f"a file cannot name {name}, which is a lambda or is defined inside a function; "
+                "define it at the top level of a module, or call memtape.rllib.from_config"
+            )
+    say(str(translation))
+    as_json = out is not None and out.suffix == ".json"
+    text = (
+        json.dumps(values, indent=2) + "\n" if as_json else yaml.safe_dump(values, sort_keys=False)
+    )
+    if out is None:
+        print(text, end="")
+    else:
+        write_whole(out, text.encode())
+        say(f"Wrote {out}; train with: memtape train {out}")

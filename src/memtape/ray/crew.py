@@ -1,0 +1,134 @@
+"""One launch of the workers on Ray Train, as the driver sees it."""
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+
+import cloudpickle
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from memtape.errors import Error
+from memtape.ray.cluster import require_room, resources
+from memtape.ray.mailbox import Mailbox
+from memtape.ray.worker import DRIVER, FAILED, ITERATED, pack, unpack, work
+from memtape.run.checkpoint import State
+from memtape.settings.given import given_in
+from memtape.settings.sections import Settings
+
+_POLL_SECONDS = 0.2
+#: How long idle workers get to close their environments, and Ray Train to wind up.
+_GRACE_SECONDS = 20.0
+#: How long a worker may wait for the slowest one's rollout.
+_SUM_SECONDS = 24 * 3600
+
+
+class WorkerLost(Exception):
+    """A worker died, and Ray Train has stopped the others."""
+
+
+class Crew:
+    """Workers that start from `state`. Ray Train's `fit` blocks, so it runs in a thread."""
+
+    def __init__(self, settings: Settings, state: State) -> None:
+        try:
+            pickled = cloudpickle.dumps((settings, given_in(settings)))
+        except Exception as error:
+            raise Error(
+                f"cannot send the settings to the workers ({error}); make what cannot be pickled "
+                "inside the environment or model, or define the class in a module"
+            ) from error
+        require_room(settings)
+        self._settings, self._busy = settings, False
+        self._workers: list[Any] = []
+        self._failure: BaseException | None = None
+        self._mailbox: Any = Mailbox.remote()  # type: ignore[attr-defined]
+        self._letter = self._mailbox.fetch.remote(DRIVER)
+        config = {
+            "mailbox": self._mailbox,
+            "settings": pickled,
+            "state": pack(state),
+            "path": [os.path.abspath(entry) for entry in sys.path],
+            "folder": os.getcwd(),
+        }
+        self._deadline = time.monotonic() + settings.ray_timeout_seconds
+        self._thread = threading.Thread(target=self._fit, args=(config,), daemon=True)
+        self._thread.start()
+
+    def _fit(self, config: dict[str, Any]) -> None:
+        each = resources(self._settings)
+        backend = "cpu:gloo,cuda:nccl" if "GPU" in each else "gloo"
+        # The run folder is the driver's, so Train has nothing to keep.
+        with tempfile.TemporaryDirectory(prefix="memtape-train-") as scratch:
+            try:
+                TorchTrainer(
+                    work,
+                    train_loop_config=config,
+                    torch_config=TorchConfig(backend=backend, timeout_s=_SUM_SECONDS),
+                    scaling_config=ScalingConfig(
+                        num_workers=self._settings.workers,
+                        use_gpu="GPU" in each,
+                        resources_per_worker=each,
+                    ),
+                    run_config=RunConfig(
+                        storage_path=scratch,
+                        failure_config=FailureConfig(max_failures=0, controller_failure_limit=1),
+                    ),
+                ).fit()
+            except BaseException as failure:
+                self._failure = failure
+
+    def iterate(self) -> tuple[dict[str, Any], State]:
+        """The metrics of one iteration of the whole team, and the state after it."""
+        self._busy = True
+        self._order(True)
+        while True:
+            kind, content = self._receive()
+            if kind == ITERATED:
+                self._busy = False
+                return content[0], unpack(content[1])
+            if kind == FAILED:
+                raise content
+            self._workers.append(content)
+
+    def _order(self, go_on: bool) -> None:
+        self._mailbox.post.remote(list(range(self._settings.workers)), go_on)
+
+    def _receive(self) -> tuple[str, Any]:
+        while True:
+            running = self._thread.is_alive()
+            try:
+                message = ray.get(self._letter, timeout=_POLL_SECONDS)
+                self._letter = self._mailbox.fetch.remote(DRIVER)
+                return message
+            except ray.exceptions.GetTimeoutError:
+                pass
+            except ray.exceptions.RayError as error:  # The mailbox went down with a node.
+                raise WorkerLost(str(error)) from error
+            if not running:
+                raise WorkerLost(str(self._failure or "the workers lost touch with each other"))
+            missing = self._settings.workers - len(self._workers)
+            if missing and time.monotonic() > self._deadline:
+                raise Error(
+                    f"{missing} of {self._settings.workers} workers did not start within "
+                    f"ray_timeout_seconds = {self._settings.ray_timeout_seconds:g}; see that every "
+                    "node has memtape installed and is not overloaded, or raise it"
+                )
+
+    def close(self) -> None:
+        """Workers in the middle of an iteration may be waiting for one that has left it."""
+        if not ray.is_initialized():
+            return
+        with contextlib.suppress(ray.exceptions.RayError):
+            if not self._busy:
+                self._order(False)
+                self._thread.join(_GRACE_SECONDS)
+            # A worker that is still starting finds no mailbox, and ends.
+            for actor in (self._mailbox, *self._workers):
+                ray.kill(actor)
+        self._thread.join(_GRACE_SECONDS)

@@ -1,0 +1,78 @@
+"""A Ray on this machine that contacts nothing outside it.
+
+Left alone, Ray finds its own address by way of a public DNS server, and asks the cloud providers'
+metadata addresses who hosts it, even with usage statistics and the dashboard off. It skips the
+first outside multi-node mode, and the second if the home folder holds a cluster file.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+
+from memtape.errors import Error
+from memtape.kernels.threads import available_cores
+
+_SWITCHES = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Gloo would look the machine's name up.
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+@contextlib.contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    """Run a Ray on the loopback address for the block. `options` go to `ray.init`."""
+    if ray.is_initialized():
+        raise Error("Ray is already running in this process; use it, or call ray.shutdown() first")
+    # Ray's own services get the scratch home. Workers run users' code, and get the real one.
+    runtime = dict(options.pop("runtime_env", None) or {})
+    runtime["env_vars"] = {"HOME": str(Path.home())} | runtime.get("env_vars", {})
+    options = {"num_cpus": available_cores(), "include_dashboard": False} | options
+    with tempfile.TemporaryDirectory(prefix="memtape-ray-") as home:
+        try:
+            with confined(Path(home)):
+                start_ray(address="local", runtime_env=runtime, **options)
+            yield
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def confined(home: Path) -> Iterator[None]:
+    """Processes that Ray starts in the block stay on this machine. `home` is an empty folder."""
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    if "RAY_AUTH_MODE" in os.environ:  # The services and the workers have to find the same token.
+        tokens = Path.home() / ".ray"
+        tokens.mkdir(exist_ok=True)
+        (home / ".ray").symlink_to(tokens)
+    variables, multi_node = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(_SWITCHES, PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
+    ray_constants.ENABLE_RAY_CLUSTER = False  # It was read when Ray was imported.
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = multi_node
+        for name in os.environ.keys() - variables:
+            del os.environ[name]
+        os.environ.update(variables)
+
+
+def start_ray(**options: Any) -> None:
+    """`ray.init`, quietly, and without the SIGTERM handler that it would leave behind."""
+    with contextlib.ExitStack() as stack:
+        handler = signal.getsignal(signal.SIGTERM)
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, handler)
+        ray.init(**{"logging_level": logging.ERROR} | options)

@@ -1,0 +1,62 @@
+"""A Ray Tune trainable."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from memtape.errors import Error
+from memtape.ray.cluster import resources
+from memtape.run.checkpoint import read_checkpoint
+from memtape.run.ppo import PPO
+from memtape.settings.resolve import resolve
+from memtape.settings.saved import merge
+
+
+class Trainable(tune.Trainable):
+    """A trial's config is memtape's settings, nested or with dotted keys such as `ppo.lr`.
+
+    Each iteration reports memtape's metrics, and each checkpoint is a run folder.
+    """
+
+    @classmethod
+    def default_resource_request(cls, config: Mapping[str, Any]) -> Any:
+        return tune.PlacementGroupFactory([resources(resolve(_settings(config)))])
+
+    def setup(self, config: Mapping[str, Any]) -> None:
+        self._ppo = PPO(**_settings(config))
+
+    def step(self) -> dict[str, Any]:
+        ppo, settings = self._ppo, self._ppo.settings
+        ppo._iterate()
+        tally = ppo._trainer.tally
+        finished = tally.steps >= settings.steps or tally.reached(settings.until_return)
+        # Schedulers cannot compare None, which is the mean return until an episode has ended.
+        metrics = {key: float("nan") if v is None else v for key, v in ppo.metrics.items()}
+        return metrics | {"done": finished}
+
+    def save_checkpoint(self, checkpoint_dir: str) -> None:
+        self._ppo.save(checkpoint_dir)
+
+    def load_checkpoint(self, checkpoint_dir: Any) -> None:
+        """The trial keeps its own settings, which population-based training may have changed."""
+        saved = read_checkpoint(Path(checkpoint_dir))
+        self._ppo._trainer.restore(saved.state)
+        self._ppo._keeper.seconds = saved.seconds
+
+    def cleanup(self) -> None:
+        self._ppo.close()
+
+
+def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in config.items():
+        nested = functools.reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], value)
+        values = merge(values, nested)
+    if values.get("workers"):
+        raise Error(
+            "a trial trains in its own process; remove workers, and run more trials at once"
+        )
+    return values

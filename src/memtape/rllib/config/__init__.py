@@ -1,0 +1,1 @@
+"""From RLlib configurations to memtape settings."""

@@ -1,0 +1,57 @@
+"""What a configuration does to observations before its model sees them."""
+
+from dataclasses import dataclass
+
+from memtape.rllib.config.keys import Keys
+from memtape.rllib.module.install import pieces_of
+
+
+@dataclass
+class Preparation:
+    filtered: bool = False
+    flat: bool = False
+    frames: int = 1
+    previous_action: bool = False
+    previous_reward: bool = False
+
+
+def read_preparation(keys: Keys) -> Preparation:
+    preparation = Preparation()
+    if keys["observation_filter"] in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
+        preparation.filtered = keys.mapped("observation_filter", "model.normalize") != "NoFilter"
+    key = "env_to_module_connector"
+    try:
+        pieces = pieces_of(keys.mapped(key, "model"), None, None, None)
+    except Exception as error:
+        keys.unsupported(key, f"it failed without an environment ({type(error).__name__}: {error})")
+        return preparation
+    for piece in pieces:
+        name = type(piece).__name__ if type(piece).__module__.startswith("ray.rllib.") else None
+        if name == "MeanStdFilter" and piece.de_mean_to_zero and piece.de_std_to_one:
+            preparation.filtered = True
+        elif name == "FlattenObservations" and not piece._keys_to_remove:
+            preparation.flat = True
+        elif name == "FrameStacking":
+            preparation.frames = piece.num_frames
+            keys.not_needed("learner_connector", "one stack serves acting and learning")
+            _require_stack_only(keys)
+        elif (
+            name == "PrevActionsPrevRewards" and max(piece.n_prev_actions, piece.n_prev_rewards) < 2
+        ):
+            preparation.previous_action = bool(piece.n_prev_actions)
+            preparation.previous_reward = bool(piece.n_prev_rewards)
+        else:
+            keys.unsupported(
+                key,
+                f"memtape has nothing like this {type(piece).__name__}; wrap the environment, or "
+                "write an mt.Encoder with views",
+            )
+    return preparation
+
+
+def _require_stack_only(keys: Keys) -> None:
+    make = keys["learner_connector"]
+    pieces = make(None, None) if make else []
+    for piece in pieces if isinstance(pieces, list | tuple) else [pieces]:
+        if type(piece).__name__ != "FrameStacking":
+            keys.unsupported("learner_connector", f"memtape has no {type(piece).__name__}")

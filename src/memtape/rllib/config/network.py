@@ -1,0 +1,192 @@
+"""One policy's model: memtape's own layers where they can express it, or else RLlib's."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.models.modelv2 import ModelV2
+from ray.rllib.models.torch.attention_net import GTrXLNet
+from ray.tune.registry import RLLIB_MODEL, _global_registry
+
+from memtape.errors import Error
+from memtape.rllib.config.connectors import Preparation
+from memtape.rllib.config.keys import Keys, same
+from memtape.rllib.config.source import as_dict
+from memtape.rllib.config.world import find_dotted
+from memtape.rllib.models.observations import every_key
+from memtape.settings.names import name_of
+
+_OLD = PPOConfig().model
+_NEW = dataclasses.asdict(DefaultModelConfig()) | {"vf_share_layers": False}
+_PREVIOUS = {
+    "previous_action": ("lstm_use_prev_action", "attention_use_n_prev_actions"),
+    "previous_reward": ("lstm_use_prev_reward", "attention_use_n_prev_rewards"),
+}
+_NOT_NEEDED = {
+    "memtape has no time axis, and pads nothing": "_time_major attention_memory_training",
+    "memtape's log deviations do not depend on the input": "free_log_std log_std_clip_param",
+    "memtape encodes observations and actions itself": "_disable_* framestack dim grayscale "
+    "zero_mean always_check_shapes _use_default_native_models",
+}
+_NEVER = ("custom_action_dist", "custom_preprocessor")
+
+
+class Network(NamedTuple):
+    memory: dict[str, Any]
+    model: dict[str, Any]
+    max_seq_len: int
+    custom_loss: bool = False
+    #: Whether learning is known to compute other probabilities than acting did.
+    inexact: bool = False
+
+
+def read_network(
+    keys: Keys, overrides: dict[str, Any], spec: Any, preparation: Preparation, space: Any
+) -> Network:
+    """`overrides` are the policy's own keys, and `spec` its `RLModuleSpec`, if it has one."""
+    old = as_dict(keys["model"], "model") if keys.changed("model") else {}
+    old |= as_dict(overrides.get("model"), "model")
+    for key in ("vf_share_layers", "_disable_preprocessor_api", "_disable_action_flattening"):
+        if keys.changed(key):
+            old[key] = keys.mapped(key, f"read as model.{key}")
+    if old.get("lstm_use_prev_action_reward", -1) != -1:
+        both = old.pop("lstm_use_prev_action_reward")
+        old |= {"lstm_use_prev_action": both, "lstm_use_prev_reward": both}
+    new = as_dict(keys["model_config"], "model_config")
+    new |= as_dict(overrides.get("model_config"), "model_config")
+    new |= as_dict(getattr(spec, "model_config", None), "model_config")
+    for key in ("model", "model_config", "rl_module_spec"):
+        if keys.changed(key):
+            keys.mapped(key, "memory and model")
+    module = getattr(spec, "module_class", None)
+    catalog = getattr(spec, "catalog_class", None)
+    is_new = bool(new or module or catalog)
+    if is_new and any(not same(value, _OLD.get(key)) for key, value in old.items()):
+        keys.unsupported("model", "the config also describes an RLModule; keep one of the two")
+    given = new if is_new else old
+    prefix = "model_config." if is_new else "model."
+    model = Keys(given, _OLD | _NEW, {}, keys.verdicts, prefix)
+    for key in _NEVER:
+        model.unsupported(key, "memtape has its own distributions and encoders")
+    length = model.mapped("max_seq_len", "ppo.bptt_steps")
+
+    reason = "it is your own model" if module or catalog or model["custom_model"] else None
+    if reason is None:
+        memory, layers = _native(model, preparation)
+        foreign = _foreign(model)
+        if not foreign:
+            model.finish(_NOT_NEEDED, {})
+            return Network(memory, layers, length)
+        reason = f"memtape's layers have no {foreign[0]}"
+        for key in [key for key in keys.verdicts if key.startswith(prefix)]:
+            if not keys.verdicts[key].fatal and key != prefix + "max_seq_len":
+                del keys.verdicts[key]
+
+    if preparation.frames > 1 or preparation.previous_action or preparation.previous_reward:
+        keys.unsupported(
+            "env_to_module_connector", "an RLlib model gets no stacked or added inputs"
+        )
+    for key in model.changes().keys() - {"max_seq_len"}:
+        if module is None and not model["custom_model"] and key not in (_NEW if is_new else _OLD):
+            model.unsupported(key, f"RLlib's own network ignores it, and {reason}")
+        else:
+            model.mapped(key, f"memory.args.config: RLlib builds the network, since {reason}")
+    model.finish({}, {})
+    layers = {
+        "encoder": "memtape.rllib:NoEncoder",
+        "policy_head": "memtape.rllib:PolicyPart",
+        "value_head": "memtape.rllib:ValuePart",
+        "previous_action": False,
+        "normalize": preparation.filtered,
+        "keys": every_key(space),
+    }
+    args: dict[str, Any] = {"filtered": preparation.filtered}
+    if is_new:
+        args |= {"config": {"max_seq_len": length} | new, "flat": preparation.flat}
+        args |= {k: name_of(v) for k, v in (("module", module), ("catalog", catalog)) if v}
+        return Network({"kind": "memtape.rllib:RLModule", "args": args}, layers, length)
+    config, own = model.changes(), _model_class(model["custom_model"])
+    args["config"] = config | ({"custom_model": name_of(own)} if own else {})
+    return Network(
+        {"kind": "memtape.rllib:ModelV2", "args": args},
+        layers,
+        length,
+        custom_loss=own is not None and own.custom_loss is not ModelV2.custom_loss,
+        inexact=length > 1 and (model["use_attention"] or issubclass(own or object, GTrXLNet)),
+    )
+
+
+def _native(model: Keys, preparation: Preparation) -> tuple[dict[str, Any], dict[str, Any]]:
+    encoder = [*model.mapped("fcnet_hiddens", "model.encoder")]
+    encoder += model.mapped("post_fcnet_hiddens", "model.encoder")
+    head = list(model.mapped("head_fcnet_hiddens", "model.policy_head and model.value_head"))
+    layers: dict[str, Any] = {"encoder": encoder, "normalize": preparation.filtered}
+    layers |= {"policy_head": head, "value_head": head} if head else {}
+    memory: dict[str, Any] = {"kind": "none"}
+    lstm, attention = (model.mapped(key, "memory.kind") for key in ("use_lstm", "use_attention"))
+    if lstm and attention:
+        raise Error("use_lstm and use_attention are both set; keep one")
+    if lstm:
+        memory = {"kind": "lstm", "size": model.mapped("lstm_cell_size", "memory.size")}
+    elif attention:
+        memory = {
+            "kind": "attention",
+            "size": model.mapped("attention_dim", "memory.size"),
+            "layers": model.mapped("attention_num_transformer_units", "memory.layers"),
+            "heads": model.mapped("attention_num_heads", "memory.heads"),
+            "window": model.mapped("attention_memory_inference", "memory.window, less 1") + 1,
+        }
+    for name, (of_lstm, of_attention) in _PREVIOUS.items():
+        key = of_lstm if lstm else of_attention if attention else None
+        asked = key is not None and model.mapped(key, f"model.{name}")
+        layers[name] = bool(asked) or getattr(preparation, name)
+    if preparation.frames > 1:
+        kind = "stack" if memory["kind"] == "none" else f"stack+{memory['kind']}"
+        memory |= {"kind": kind, "frames": preparation.frames, "pad": "zeros"}
+    # The recurrent wrappers of the older stack put both heads on the one memory.
+    wrapped = (lstm or attention) and model.prefix == "model."
+    shared = model.mapped("vf_share_layers", "model.critic") or wrapped
+    return memory, layers | {"critic": "shared" if shared else "separate"}
+
+
+def _foreign(model: Keys) -> list[str]:
+    """The settings that memtape's own layers cannot follow. It judges the others of their kind."""
+    size, foreign = model["attention_dim"], []
+    if model["use_attention"] and size % model["attention_num_heads"]:
+        foreign.append("attention_num_heads that does not divide attention_dim")
+    needs: dict[str, list[Any]] = {
+        "attention_head_dim": [size // model["attention_num_heads"]],
+        "attention_position_wise_mlp_dim": [size],
+        "attention_use_n_prev_actions": [0, 1],
+        "attention_use_n_prev_rewards": [0, 1],
+    }
+    for layers in ("fcnet", "post_fcnet", "head_fcnet"):
+        key = f"{layers}_activation"
+        if model[f"{layers}_hiddens"] and model[key] != "tanh":
+            foreign.append(f"{key} = {model[key]}")
+        model.not_needed(key, "memtape's layers are tanh")
+    for key, value in model.changes().items():
+        family = key.partition("_")[0]
+        if family in ("lstm", "attention") and key in _OLD | _NEW and not model[f"use_{family}"]:
+            model.not_needed(key, f"use_{family} is off")
+        elif key in needs and value in needs[key]:
+            model.mapped(key, "memtape's attention has this size or input too")
+        elif key in needs or key.startswith(("conv_", "attention_init", "encoder_", "no_final")):
+            foreign.append(f"{key} = {value}")
+        elif "_initializer" in key or key.endswith("_layernorm"):
+            foreign.append(key)
+    return foreign
+
+
+def _model_class(given: Any) -> Any:
+    if given is None or isinstance(given, type):
+        return given
+    if "." in given:
+        return find_dotted(given)
+    if not _global_registry.contains(RLLIB_MODEL, given):
+        raise Error(
+            f"no model is registered as {given!r}; call ModelCatalog.register_custom_model first, "
+            "or give the class or its dotted path"
+        )
+    return _global_registry.get(RLLIB_MODEL, given)

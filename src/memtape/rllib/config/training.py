@@ -1,0 +1,124 @@
+"""Batch sizes, the loss, evaluation and stopping."""
+
+import math
+from typing import Any
+
+from memtape.rllib.config.keys import Keys
+from memtape.rllib.config.source import as_dict
+from memtape.rllib.config.world import World
+from memtape.rollout.make import DEFAULT_ENVS
+
+#: A `vf_loss_coeff` under this was chosen to tame unscaled returns.
+_TAMING = 0.1
+
+
+def read_batches(keys: Keys, world: World, envs: int | None) -> tuple[dict[str, Any], int]:
+    """The settings, and the steps in one train batch. `envs` replaces RLlib's count."""
+    learners = max(keys.mapped("num_learners", "workers, from 2 up"), 1)
+    if keys["train_batch_size_per_learner"] is None:
+        batch = keys.mapped("train_batch_size", "rollout.steps, times the environments") // learners
+    else:
+        batch = keys.mapped("train_batch_size_per_learner", "rollout.steps, times rollout.envs")
+        keys.not_needed("train_batch_size", "train_batch_size_per_learner replaces it")
+    rows = batch
+    if keys.mapped("count_steps_by", "rollout.steps") == "agent_steps":
+        batch = math.ceil(batch / len(world.spaces))
+    runners = max(keys.mapped("num_env_runners", "rollout.envs, all in one process"), 1)
+    each = keys.mapped("num_envs_per_env_runner", "rollout.envs")
+    count = envs or math.ceil(runners * each / learners)
+    steps: Any = math.ceil(batch / count)
+    if keys["batch_mode"] == "complete_episodes":
+        keys.mapped("batch_mode", 'rollout.steps = "episode": rollout.envs episodes are one batch')
+        keys.not_needed("rollout_fragment_length", "episodes are whole")
+        enough = math.ceil(batch / world.longest_episode) if world.longest_episode else DEFAULT_ENVS
+        count, steps = envs or max(count, enough), "episode"
+    elif keys["batch_mode"] == "truncate_episodes":
+        keys.mapped("batch_mode", "rollout.steps is a number")
+        fragment = keys.mapped("rollout_fragment_length", "rollout.steps is a multiple of it")
+        if fragment != "auto" and envs is None:
+            steps = math.ceil(steps / fragment) * fragment
+        batch = count * steps
+    size = keys.mapped("minibatch_size", "ppo.minibatches, the batch divided by it") or rows
+    settings: dict[str, Any] = {
+        "rollout": {"envs": count, "steps": steps},
+        "ppo": {
+            "epochs": keys.mapped("num_epochs", "ppo.epochs"),
+            "minibatches": max(round(rows / size), 1),
+        },
+    }
+    gpus = [keys.mapped(key, "device") for key in ("num_gpus", "num_gpus_per_learner")]
+    settings |= {"device": "cuda"} if any(gpus) else {}
+    return settings | ({"workers": learners} if learners > 1 else {}), batch * learners
+
+
+def read_loss(keys: Keys) -> dict[str, Any]:
+    """The `ppo` section."""
+    weight = keys.mapped("vf_loss_coeff", "ppo.value_weight; under 0.1, returns stay unscaled too")
+    keys.not_needed("vf_clip_param", "memtape does not cap the value error; see ppo.scale_returns")
+    ppo = {
+        "lr": _schedule(keys, "lr", "ppo.lr"),
+        "gamma": keys.mapped("gamma", "ppo.gamma"),
+        "gae_lambda": keys.mapped("lambda_", "ppo.gae_lambda"),
+        "clip": keys.mapped("clip_param", "ppo.clip"),
+        "entropy": _schedule(keys, "entropy_coeff", "ppo.entropy"),
+        "value_weight": weight,
+        "scale_returns": weight >= _TAMING,
+        "max_grad_norm": keys.mapped("grad_clip", "ppo.max_grad_norm"),
+    }
+    if not keys.mapped("use_gae", "ppo.gae_lambda, which is 1 without it"):
+        ppo["gae_lambda"] = 1.0
+        keys.not_needed("lambda_", "use_gae is off")
+    if keys["grad_clip"] is None:
+        keys.not_needed("grad_clip_by", "grad_clip is off")
+    if keys.mapped("use_kl_loss", "ppo.kl_penalty") and keys.mapped("kl_coeff", "ppo.kl_penalty"):
+        ppo["kl_penalty"] = keys["kl_coeff"]
+        ppo["kl_target"] = keys.mapped("kl_target", "ppo.kl_target")
+    else:
+        for key in ("kl_coeff", "kl_target"):
+            keys.not_needed(key, "the KL penalty is off")
+    return ppo
+
+
+def _schedule(keys: Keys, key: str, setting: str) -> Any:
+    if keys[f"{key}_schedule"] is not None:
+        keys.not_needed(key, f"{key}_schedule replaces it")
+        key = f"{key}_schedule"
+    value = keys.mapped(key, setting)
+    return [[int(step), y] for step, y in value] if isinstance(value, list | tuple) else value
+
+
+def read_evaluation(keys: Keys, batch: int) -> dict[str, Any]:
+    details = ("evaluation_duration", "evaluation_duration_unit", "evaluation_config")
+    interval = keys.mapped("evaluation_interval", "eval.every_steps")
+    if not interval:
+        for key in details:
+            keys.not_needed(key, "evaluation_interval is off")
+        return {}
+    own = as_dict(keys.mapped("evaluation_config", "eval.greedy"), "evaluation_config")
+    section = {"every_steps": interval * batch, "greedy": not own.get("explore", True)}
+    if own.keys() - {"explore"}:
+        keys.unsupported("evaluation_config", "only its `explore` is followed", fatal=False)
+    if keys["evaluation_duration_unit"] == "episodes" and keys["evaluation_duration"] != "auto":
+        section["episodes"] = keys.mapped("evaluation_duration", "eval.episodes")
+    else:
+        for key in details[:2]:
+            keys.unsupported(key, "memtape evaluates eval.episodes whole episodes", fatal=False)
+    return {"eval": section}
+
+
+def read_stop(stop: Keys, batch: int, agents: int | None) -> dict[str, Any]:
+    """`agents` is how many returns add up to RLlib's, or None if some do not learn."""
+    limits, settings = [], {}
+    for key in stop.changes():
+        name = key.rpartition("/")[2]
+        if name in ("timesteps_total", "num_env_steps_sampled", "num_env_steps_sampled_lifetime"):
+            limits.append(int(stop.mapped(key, "steps")))
+        elif name == "training_iteration":
+            limits.append(int(stop.mapped(key, "steps") * batch))
+        elif (
+            name in ("episode_reward_mean", "episode_return_mean") and agents and "eval" not in key
+        ):
+            settings["until_return"] = stop.mapped(key, "until_return, for one agent") / agents
+        else:
+            stop.unsupported(key, "memtape stops at `steps` or `until_return`", fatal=False)
+    return settings | ({"steps": min(limits)} if limits else {})

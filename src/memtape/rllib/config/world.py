@@ -1,0 +1,141 @@
+"""The environment of a configuration, and which policy each of its agents follows."""
+
+import contextlib
+import inspect
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+from ray.tune.registry import ENV_CREATOR, _global_registry
+
+from memtape.errors import Error
+from memtape.policy.actions import Actions
+from memtape.rllib.config.keys import Keys
+from memtape.rllib.config.source import as_dict
+from memtape.rollout.drivers import SOLE_AGENT
+from memtape.rollout.make import open_envs
+from memtape.settings.names import find, name_of
+from memtape.settings.resolve import resolve
+from memtape.tape.observations import leaves_of
+
+#: A mapping that draws between two policies passes for a fixed one once in half a million.
+_DRAWS = 20
+
+
+class World(NamedTuple):
+    settings: dict[str, Any]
+    #: Each agent's observation and action space.
+    spaces: dict[Any, tuple[Any, Any]]
+    longest_episode: int | None
+
+
+def read_world(keys: Keys) -> World:
+    """It makes one environment, to see its agents and spaces."""
+    env = keys.mapped("env", "env")
+    if env is None:
+        raise Error("the config names no environment; set its env")
+    config, longest = as_dict(keys.mapped("env_config", "env_args"), "env_config"), None
+    creator = _creator(env)
+    if creator is None:
+        if keys["horizon"] is not None:
+            config["max_episode_steps"] = keys.mapped("horizon", "env_args.max_episode_steps")
+        settings = {"env": env, "env_args": config}
+    else:
+        layout = {"runners": keys["num_env_runners"], "envs": keys["num_envs_per_env_runner"]}
+        arguments = {"creator": name_of(creator), "env_config": config, **layout}
+        settings = {"env": "memtape.rllib:make_env", "env_args": arguments}
+    envs = open_envs(resolve(settings | {"rollout": {"envs": 1, "native": False}}))
+    envs.close()
+    if creator is None:
+        spec = gym.registry.get(env.rpartition(":")[2])
+        longest = config.get("max_episode_steps", spec and spec.max_episode_steps)
+    _check_action_scale(keys, envs.spaces)
+    return World(settings, envs.spaces, longest)
+
+
+def _creator(env: Any) -> Any:
+    """What takes an `env_config`, or None for a Gymnasium id. The order is RLlib's."""
+    if callable(env):
+        return env
+    if not isinstance(env, str):
+        raise Error(f"env is a {type(env).__name__}; give an id, a class or a dotted path")
+    if _global_registry.contains(ENV_CREATOR, env):
+        return _global_registry.get(ENV_CREATOR, env)
+    return find_dotted(env) if all(map(str.isidentifier, env.split("."))) and "." in env else None
+
+
+def find_dotted(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return find(f"{module}:{name}")
+
+
+def _check_action_scale(keys: Keys, spaces: dict[Any, tuple[Any, Any]]) -> None:
+    leaves = [leaf for _, space in spaces.values() for _, leaf in leaves_of(space, ())]
+    boxes = [leaf for leaf in leaves if Actions(leaf).values and leaf.is_bounded()]
+    if any((box.low != -1).any() or (box.high != 1).any() for box in boxes):
+        keys.unsupported("normalize_actions", "memtape always samples on the scale -1 to 1")
+    else:
+        keys.not_needed("normalize_actions", "no action is rescaled")
+
+
+class Seat(NamedTuple):
+    """A policy: its agents, whether it learns, and the keys that it sets for itself."""
+
+    agents: list[Any]
+    learns: bool
+    overrides: dict[str, Any]
+
+
+def read_seats(keys: Keys, agents: list[Any]) -> dict[str, Seat]:
+    """The policies that an agent follows."""
+    policies = keys["policies"] or ["default_policy"]
+    specs = dict(policies) if isinstance(policies, dict) else dict.fromkeys(sorted(policies))
+    if keys.changed("policies"):
+        keys.mapped("policies", "policies")
+    followers: dict[str, list[Any]] = {}
+    for agent in agents:
+        followers.setdefault(_follow(keys, agent, list(specs)), []).append(agent)
+    trained = keys.mapped("policies_to_train", "policies.NAME.frozen")
+    per_module = keys.mapped("algorithm_config_overrides_per_module", "policies.NAME")
+    seats = {}
+    for name in filter(followers.__contains__, specs):
+        spec: Any = specs[name]
+        kind, *_, own = spec.get_state() if hasattr(spec, "get_state") else spec or (None, None)
+        if kind is not None and "PPO" not in getattr(kind, "__name__", ""):
+            keys.unsupported("policies", f"{name} is not PPO; let the environment play its part")
+        learns = trained is None or (trained(name, None) if callable(trained) else name in trained)
+        overrides = as_dict(own, f"policies.{name}") | per_module.get(name, {})
+        seats[name] = Seat(followers[name], bool(learns), overrides)
+    return seats
+
+
+def _follow(keys: Keys, agent: Any, policies: list[str]) -> str:
+    key = "policy_mapping_fn"
+    if not keys.changed(key) or keys[key] is None or agent == SOLE_AGENT:
+        keys.not_needed(key, "every agent follows the one policy")
+        if len(policies) > 1:
+            raise Error(f"there are {len(policies)} policies and no {key}; give one")
+        return policies[0]
+    mapping = keys.mapped(key, "policies.NAME.agents")
+    mapping = find_dotted(mapping) if isinstance(mapping, str) else mapping
+    try:
+        answers = {_ask(mapping, agent) for _ in range(_DRAWS)}
+    except Exception as error:
+        problem = f"it failed for {agent!r} without an episode ({type(error).__name__}: {error})"
+    else:
+        if len(answers) == 1 and answers <= set(policies):
+            return answers.pop()
+        problem = f"it sends {agent!r} to {sorted(map(str, answers))}, of the policies {policies}"
+    keys.unsupported(key, f"{problem}; in memtape an agent always follows the same policy")
+    return policies[0]
+
+
+def _ask(mapping: Any, agent: Any) -> Any:
+    """Call it as any of RLlib's versions would."""
+    signature = inspect.signature(mapping)
+    for args, options in (((None,), {}), ((None,), {"worker": None})):
+        with contextlib.suppress(TypeError):
+            signature.bind(agent, *args, **options)
+            break
+    else:
+        return mapping(agent)
+    return mapping(agent, *args, **options)

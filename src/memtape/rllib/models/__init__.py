@@ -1,0 +1,1 @@
+"""RLlib models as memtape memories."""

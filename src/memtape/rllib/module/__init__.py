@@ -1,0 +1,1 @@
+"""memtape memories inside stock RLlib."""

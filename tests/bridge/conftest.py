@@ -1,0 +1,1 @@
+from support.loopback import loopback_only  # noqa: F401
