@@ -63,9 +63,9 @@ def test_the_dynamics_are_those_of_cartpole_v1(seed, balances):
     while not any(outcome[1:]):
         action = int(full @ [0.1, 0.5, 10, 2] > 0 if balances else generator.integers(2))
         # An inverted pendulum magnifies rounding, so each step starts from the same place.
-        ours.unwrapped._physics = list(map(float, theirs.unwrapped.state))
+        ours.unwrapped._physics[0] = theirs.unwrapped.state
         (seen, *found, _), (full, *outcome, _) = ours.step(action), theirs.step(action)
-        np.testing.assert_allclose(ours.unwrapped._physics, theirs.unwrapped.state, atol=1e-12)
+        np.testing.assert_allclose(ours.unwrapped._physics[0], theirs.unwrapped.state, atol=1e-12)
         np.testing.assert_allclose(seen, full[::2], atol=1e-7)
         assert found == outcome
     assert outcome[1:] == [not balances, balances]

@@ -9,7 +9,7 @@ from support.worlds import Doors
 
 import memtape as mt
 from memtape.policy.actions import Actions
-from memtape.policy.distribution import ILLEGAL, divergence, sample, score
+from memtape.policy.distribution import divergence, sample, score
 
 NESTED = spaces.Dict(
     a=spaces.Discrete(3, start=-1),
@@ -17,6 +17,11 @@ NESTED = spaces.Dict(
     c=spaces.Box(0, 1, (2,)),
 )
 HUGE = np.finfo(np.float64).max
+
+
+def draw(actions, parameters, legal=None, greedy=False):
+    values, generator = np.zeros(len(parameters), np.float32), np.random.default_rng(0)
+    return sample(actions, parameters, values, legal, None if greedy else generator)[0]
 
 
 def flags(*values):
@@ -44,7 +49,7 @@ def flags(*values):
 def test_every_action_lies_in_the_space(space, greedy):
     actions, generator = Actions(space), np.random.default_rng(0)
     parameters = generator.normal(0, 3, (50, actions.parameter_size)).astype(np.float32)
-    stored, _ = sample(actions, parameters, None if greedy else generator)
+    stored = draw(actions, parameters, greedy=greedy)
     assert all(action in space for action in actions.to_list(stored))
     assert actions.to_batch(stored) in batch_space(space, 50)
 
@@ -70,8 +75,7 @@ def test_a_mask_allows_what_gymnasium_samples_under_it(space, mask):
 
     actions = Actions(space)
     parameters = np.zeros((200, actions.parameter_size), np.float32)
-    parameters[:, : actions.logits][~actions.legal([mask] * 200)] = ILLEGAL
-    ours = actions.to_list(sample(actions, parameters, np.random.default_rng(0))[0])
+    ours = actions.to_list(draw(actions, parameters, actions.legal([mask] * 200)))
     space.seed(0)
     assert set(map(discrete, ours)) == {discrete(space.sample(mask)) for _ in range(200)}
 
@@ -102,7 +106,7 @@ def test_a_bad_mask_is_refused(space, mask, message):
 def test_the_distribution_equals_pytorchs():
     actions = Actions(spaces.Tuple([spaces.MultiDiscrete([2, 3]), spaces.Box(-1, 1, (2,))]))
     old, new = torch.randn(2, 6, actions.parameter_size)
-    stored = torch.tensor(sample(actions, old.numpy(), np.random.default_rng(0))[0])
+    stored = torch.tensor(draw(actions, old.numpy()))
 
     def parts(parameters):
         first, second, mean, log = parameters.split([2, 3, 2, 2], 1)
@@ -121,7 +125,7 @@ def test_the_distribution_equals_pytorchs():
 def test_samples_follow_the_distribution():
     actions = Actions(spaces.Tuple([spaces.Discrete(3), spaces.Box(-9, 9, (1,))]))
     row = np.float32([*np.log([0.1, 0.3, 0.6]), 0.5, np.log(0.2)])
-    stored, _ = sample(actions, np.tile(row, (20_000, 1)), np.random.default_rng(0))
+    stored = draw(actions, np.tile(row, (20_000, 1)))
     np.testing.assert_allclose(
         np.bincount(stored[:, 0].astype(int)) / 2e4, [0.1, 0.3, 0.6], 0, 0.015
     )

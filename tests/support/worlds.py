@@ -44,7 +44,7 @@ class Clock(gym.Env):
 
 
 class Faulty(Clock):
-    """The environment that is reset third returns `observation` or `reward` from its fourth step."""
+    """The third to be reset returns `observation` or `reward` from its fourth step."""
 
     def __init__(self, order, **wrong):
         super().__init__((9,))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from memtape.state.indexing import Indices, owners, ranges, send
+from memtape.state.indexing import Indices, offsets_of, owners, ranges, send
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree, select
@@ -20,6 +20,9 @@ class RaggedFrames(Ragged):
     """Frames of a variable-size column: `values` is a `Ragged` with a run for each frame."""
 
     values: Any
+
+    def __init__(self, values: Ragged, lengths: Indices) -> None:
+        self.values, self.lengths, self.offsets = values, lengths, offsets_of(lengths)
 
     def __getitem__(self, run: int) -> Any:
         return self._select(np.array([range(len(self))[run]])).values
@@ -44,10 +47,9 @@ class Frames(NamedTuple):
     def finish(self, rows: Any) -> Any:
         """Blank and group `rows`, which hold something for each frame."""
         if isinstance(rows, Ragged):
-            frames: Any = rows
             if not isinstance(self.group, tuple):
-                return RaggedFrames(frames, self.group)
-            return RaggedFrames(frames, np.full(*self.group)) if self.group[1:] else rows
+                return RaggedFrames(rows, self.group)
+            return RaggedFrames(rows, np.full(*self.group)) if self.group[1:] else rows
         if self.blank is not None:
             rows = rows.index_fill(0, send(self.blank, rows.device), 0)
         if isinstance(self.group, tuple):
