@@ -62,7 +62,7 @@ def test_a_comparison_is_stopped_resumed_and_reported(capsys, figures):
     assert Path("c/curves.png").exists() and Path("c/entropy.svg").exists()
     for figure in figures:
         assert {text.get_text() for text in figure.legends[0].get_texts()} == {"none", "gru"}
-        assert len(figure.axes[0].collections) == 2
+        assert len(figure.axes[0].containers) == 2  # An interval for each.
 
 
 def test_a_failed_run_leaves_the_others_in_the_table(capsys, figures, monkeypatch):
@@ -70,7 +70,7 @@ def test_a_failed_run_leaves_the_others_in_the_table(capsys, figures, monkeypatc
     flags = "--env support.runs:Counter --rollout.envs 4 --rollout.steps 8 --steps 32 --seeds 1"
     status, out, err = command(capsys, f"compare {flags} --jobs 1 --memories gone:Cell none")
     assert status == 2 and "1 of 2 runs failed" in err and "cannot import gone:Cell" in err
-    assert out.splitlines()[1].split()[:4] == ["none", "1", "5.00", "32"]
+    assert out.splitlines()[1].split()[:4] == ["none", "1", "5.000", "32"]
 
 
 def test_curves_show_the_metrics_and_keep_names_as_text(capsys, figures):

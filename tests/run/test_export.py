@@ -81,8 +81,9 @@ def test_an_export_fed_its_own_state_matches_the_agent(tmp_path, name):
 
 
 def test_nested_spaces_masks_and_noise(tmp_path):
+    memory = {"kind": "stack+gru", "pad": "zeros", "size": 8}
     model = {"drop_keys": ["name"], "previous_reward": True}
-    agent, env = pushed("stack+gru", Mixed, model=model).agent(seed=5), Mixed()
+    agent, env = pushed(memory, Mixed, model=model).agent(), Mixed()
     export(agent._policy, tmp_path / "policy.onnx", noise=True)
     client, generator = Client(tmp_path / "policy.onnx"), np.random.default_rng(5)
     seen, reward = env.reset(seed=0)[0], 0.0
@@ -93,10 +94,17 @@ def test_nested_spaces_masks_and_noise(tmp_path):
             "observation.parts.1": seen["parts"][1].astype(np.float32),
             "observation.place": seen["place"].astype(np.float32),
             "action_mask": seen["action_mask"].astype(bool),
-            "noise": np.float32([*generator.gumbel(size=8), *generator.standard_normal(2)]),
+            "reward": np.float32(reward),
         }
-        outputs = client.act(**inputs, reward=np.float32(reward))
-        action = agent.act(seen, reward, greedy=False)
+        before, noise = client.state, np.float32(generator.gumbel(size=10))
+        noisy = client.act(**inputs, noise=noise)
+        logits, means, spreads = np.split(noisy["parameters"], [8, 10])
+        assert noisy["action.move"] == (logits + noise[:8])[:3].argmax() - 1
+        push = 1.5 + 3.5 * (means + noise[8:] * np.exp(spreads))
+        np.testing.assert_allclose(noisy["action.push"], push.clip(-2, 5), atol=1e-4)
+
+        client.state = before
+        outputs, action = client.act(**inputs, noise=0 * noise), agent.act(seen, reward)
         assert {key: outputs[f"action.{key}"][()] for key in action} in env.action_space
         for key in action:
             np.testing.assert_allclose(outputs[f"action.{key}"], action[key], atol=1e-3)

@@ -4,7 +4,7 @@ import struct
 import gymnasium as gym
 import pytest
 import torch
-from support.runs import CARTPOLE, Counter, Duel, rows, same_tensors, small, tensors
+from support.runs import Counter, Duel, rows, same_tensors, small, tensors
 from tensorboardX.proto.event_pb2 import Event
 
 import memtape as mt
@@ -200,7 +200,7 @@ def test_a_policy_takes_its_first_weights_from_another_run(tmp_path):
 
 def test_progress_in_a_pipe_is_plain_lines(monkeypatch, capsys):
     monkeypatch.setattr("memtape.run.progress._LINE_SECONDS", 0)
-    small(env=CARTPOLE).train(64, progress=True)
+    small().train(96, progress=True)
     lines = capsys.readouterr().err.split("\n")
     assert len(lines) == 3 and all(map(str.isprintable, lines))
-    assert all(word in lines[1] for word in ("64 steps", "return", "steps/s", "0:00 left"))
+    assert all(word in lines[1] for word in ("96 steps", "return", "steps/s", "0:00 left"))

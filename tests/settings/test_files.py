@@ -31,6 +31,9 @@ SAVINGS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "capitals": lambda text: text.replace("graph", "Graph").encode(),
+    "pasted with its fence": lambda text: f"```text\n{text}\n```\n".encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0", 2).encode(),
+    "tabs": lambda text: text.replace("\n  ", "\n\t").encode(),
     "blank lines": lambda text: f"\n\n{text}\n\n".encode(),
 }
 
@@ -73,6 +76,11 @@ def test_yaml_values_mean_what_they_look_like(tmp_path, text, value):
     assert (found, type(found)) == (value, type(value))
 
 
+def test_json_may_have_comments_and_trailing_commas(tmp_path):
+    text = '// Mine, isn\'t it\n{"a": ["//,] \xa0", 2,], /* two\nlines */ "b": 1, # last\n}'
+    assert read(tmp_path, "a.json", text) == {"a": ["//,] \xa0", 2], "b": 1}
+
+
 def test_yaml_aliases_and_merges_work(tmp_path):
     values = read(tmp_path, "a.yaml", "a: &base {x: 1, y: 2}\nb: {<<: *base, y: 3}")
     assert values["b"] == {"x": 1, "y": 3}
@@ -86,6 +94,7 @@ REFUSALS = {
     "twice in yaml": ("a.yaml", "seed: 1\nseed: 2", "line 2 gives the key 'seed' again"),
     "twice in json": ("a.json", '{"seed": 1, "seed": 2}', "'seed' is given twice"),
     "twice in toml": ("a.toml", "seed = 1\nseed = 2\n", "line 2"),
+    "tabs and spaces": ("a.yaml", "a:\n  b:\n\tc: 1", "line 3 has a tab among spaces"),
     "syntax": ("a.yaml", "a: 1\nb: [", "line"),
     "list": ("a.json", "[1]", "holds a list"),
     "suffix": ("a.ini", "", "cannot tell the format"),

@@ -15,7 +15,6 @@ from memtape.cli.output import add_output_flags, reporting, say, table
 from memtape.errors import Error
 from memtape.run.intervals import mean_and_margin
 from memtape.run.layout import slug
-from memtape.run.progress import number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -109,6 +108,8 @@ def _summarise(pairs: Sequence[Any]) -> dict[str, Any]:
 
 
 def _interval(data: dict[str, Any], key: str) -> str:
-    show = "{:,.0f}".format if key == "steps" else number
-    margin = data[f"{key}_margin"]
-    return show(data[key]) + ("" if margin is None else f" ± {show(margin)}")
+    mean, margin = data[key], data[f"{key}_margin"]
+    if mean is None:
+        return "-"
+    digits = 0 if key == "steps" else 1 if key == "seconds" or abs(mean) >= 10 else 3
+    return f"{mean:,.{digits}f}" + (f" ± {margin:,.{digits}f}" if margin else "")

@@ -8,6 +8,7 @@ import argparse
 
 from memtape.cli.output import add_output_flags, reporting, summary
 from memtape.cli.saved import add_playing, to_play
+from memtape.startup import loading
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with reporting(args) as report:
-        from memtape.run.evaluate import evaluate
+        with loading():
+            from memtape.run.evaluate import evaluate
 
         saved = to_play(args.run, args)
         result = evaluate(

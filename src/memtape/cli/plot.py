@@ -11,6 +11,8 @@ from memtape.cli.saved import add_playing, add_policy, output_path, to_play
 from memtape.errors import Error
 from memtape.run.layout import SETTINGS, is_run, seed_runs
 from memtape.settings.files import read_settings
+from memtape.settings.resolve import resolve
+from memtape.settings.sections import Settings
 
 _FOR_CURVES = {"metric": "mean_return", "x": "steps"}
 _FOR_READS = {"first": 1000, "policy": None, "greedy": False, "checkpoint": "latest"}
@@ -62,8 +64,12 @@ def _draw_curves(args: argparse.Namespace, path: Path) -> None:
         for one in found:
             label = str(folder)
             if one != folder:
-                kind = read_settings(one / SETTINGS)["memory"]["kind"]
+                kind = _settings(one).memory.kind
                 label = kind if len(args.runs) == 1 else f"{folder.name}: {kind}"
             groups.setdefault(label, []).append(one)
-    envs = {read_settings(one / SETTINGS)["env"]: 0 for runs in groups.values() for one in runs}
+    envs = {_settings(one).env: 0 for runs in groups.values() for one in runs}
     plot_curves(groups, path, ", ".join(envs), args.metric, args.x)
+
+
+def _settings(run: Path) -> Settings:
+    return resolve(read_settings(run / SETTINGS))

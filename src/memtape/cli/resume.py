@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with reporting(args) as report:
+        from memtape import PPO
         from memtape.run.checkpoint import read_checkpoint
-        from memtape.run.ppo import PPO
         from memtape.run.start import changed_settings
 
         saved = read_checkpoint(args.run)

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     if args.overwrite and args.out is None:
         raise Error("--overwrite would be ignored; name the folder to replace with --out")
     with reporting(args) as report:
-        from memtape.run.ppo import PPO
+        from memtape import PPO
 
         with PPO(**values) as ppo:
             out = args.out or _new_folder(settings)

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from concurrent import futures
@@ -95,6 +96,7 @@ def run_jobs(jobs: Sequence[Job], processes: int, progress: bool) -> list[Outcom
 
 
 _shared: Any = None
+_busy = threading.Lock()
 
 
 def _join(*shared: Any) -> None:
@@ -102,27 +104,33 @@ def _join(*shared: Any) -> None:
     _shared = shared
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent says when to stop.
     os.dup2(2, 1)  # Standard output is for the parent's result.
+    threading.Thread(target=_follow_parent, daemon=True).start()
+
+
+def _follow_parent() -> None:
+    """If it is killed, save and leave. The pool would wait for it forever."""
+    parent: Any = multiprocessing.parent_process()
+    parent.join()
+    _shared[1].value = 1
+    with _busy:
+        os._exit(1)
 
 
 def _run(index: int, job: Job) -> Outcome:
     counts, stop = _shared
-    parent: Any = multiprocessing.parent_process()
 
     def stopping(metrics: Mapping[str, Any]) -> bool:
         counts[index] = min(metrics["steps"], job.settings.steps)
-        return bool(stop.value) or not parent.is_alive()
+        return bool(stop.value)
 
-    if stop.value:
-        return Outcome(None, False, [])
-    outcome = train_job(job, stopping)
-    if not parent.is_alive():
-        os._exit(1)  # The pool would wait for it forever.
+    with _busy:
+        outcome = Outcome(None, False, []) if stop.value else _train(job, stopping)
     counts[index] = job.settings.steps
     return outcome
 
 
-def train_job(job: Job, callback: Any) -> Outcome:
-    from memtape.run.ppo import PPO
+def _train(job: Job, callback: Any) -> Outcome:
+    from memtape import PPO
 
     values, result, reached = vars(job.settings), None, False
     with warnings.catch_warnings(record=True) as caught:

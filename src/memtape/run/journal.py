@@ -26,7 +26,7 @@ class Journal:
             k: None if isinstance(v, float) and not math.isfinite(v) else v
             for k, v in metrics.items()
         }
-        self.add_line(json.dumps(row).encode() + b"\n")
+        self.add_line(json.dumps(row, default=float).encode() + b"\n")
 
     def add_line(self, line: bytes) -> None:
         self._file.seek(self.size)

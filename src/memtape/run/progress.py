@@ -21,7 +21,13 @@ class Progress:
             from tqdm import tqdm
 
             layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = tqdm(total=total, initial=start, bar_format=layout, dynamic_ncols=True)
+            self._bar = tqdm(
+                desc="starting; a first run compiles its kernels",
+                total=total,
+                initial=start,
+                bar_format=layout,
+                dynamic_ncols=True,
+            )
         self._mark: tuple[float, int] | None = None
 
     def update(self, count: int, mean_return: float | None) -> None:
@@ -29,14 +35,16 @@ class Progress:
         # The first round may have compiled kernels, so later ones are timed from its end.
         since, base = self._mark or (self._began, self._start)
         self._mark = self._mark or (now, count)
-        if self._bar is None and not (self._shown and now - self._printed >= _LINE_SECONDS):
+        due = self._shown and since != self._began and now - self._printed >= _LINE_SECONDS
+        if self._bar is None and not due:
             return
         rate = (count - base) / max(now - since, 1e-9)
         minutes, seconds = divmod(round(max(self._total - count, 0) / max(rate, 1e-9)), 60)
+        left = f"{minutes}:{seconds:02}" if minutes < 60 else f"{minutes / 60:.1f} h"
         mean = f"return {number(mean_return)}, " if self._with_return else ""
         text = (
             f"{count:,} {self._unit}, {mean}"
-            f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s, {minutes}:{seconds:02} left"
+            f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s, {left} left"
         )
         if self._bar is None:
             print(text, file=sys.stderr, flush=True)

@@ -12,6 +12,7 @@ from typing import Any
 from memtape.errors import Error
 from memtape.settings.limits import MOST_BYTES, MOST_LEVELS, TOO_DEEP, require_shallow
 from memtape.settings.saved import from_json
+from memtape.settings.tidy import tidy
 
 # UTF-32's little-endian mark begins with UTF-16's.
 _MARKS = {
@@ -28,8 +29,8 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The values in a settings file, not yet validated."""
     path = Path(path)
     # Notepad adds .txt to a name.
-    parse = _PARSERS.get(Path(path.name.lower().removesuffix(".txt")).suffix)
-    if parse is None:
+    suffix = Path(path.name.lower().removesuffix(".txt")).suffix
+    if suffix not in _PARSERS:
         raise Error(
             f"cannot tell the format of {path}; end its name in {', '.join(_PARSERS)}. "
             "An environment is given with --env"
@@ -39,7 +40,7 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
             raw = file.read(MOST_BYTES + 1)
         if len(raw) > MOST_BYTES:
             raise Error("it is larger than 1 MB, the limit for settings; keep data in other files")
-        values = parse(_decode(raw))
+        values = _parse(_decode(raw), suffix)
         require_shallow(values)
         if not isinstance(values, dict | None):
             raise Error(f"it holds a {type(values).__name__}; write keys with their values")
@@ -63,6 +64,15 @@ def _decode(raw: bytes) -> str:
             f"0x{error.object[error.start]:x} differs between older encodings; save it as UTF-8"
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(text: str, suffix: str) -> Any:
+    try:
+        return _PARSERS[suffix](text) if text.strip() else None
+    except ValueError:
+        if (tidied := tidy(text, suffix)) == text:
+            raise
+    return _PARSERS[suffix](tidied)
 
 
 def _toml(text: str) -> Any:

@@ -58,7 +58,12 @@ def parse_yaml(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # The scanner reads ahead of our own count.
             raise Error(TOO_DEEP) from None
-        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        mark = error.problem_mark
+        if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1])[: mark.column + 1]:
+            raise Error(
+                f"line {mark.line + 1} has a tab among spaces; indent with spaces"
+            ) from None
+        line = f"line {mark.line + 1}: " if mark else ""
         raise Error(line + " ".join(filter(None, [error.context, error.problem]))) from None
     except yaml.YAMLError as error:
         raise Error(str(error)) from None

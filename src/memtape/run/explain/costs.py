@@ -13,6 +13,7 @@ from memtape.memory.graph.memory import Graph
 from memtape.memory.lru import LRU
 from memtape.memory.mingru import MinGRU
 from memtape.memory.recurrent import Recurrent
+from memtape.policy.fused import can_fuse
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.explain.shapes import growth
 from memtape.run.explain.text import Section, size
@@ -80,6 +81,12 @@ def fast_paths(trainer: Trainer) -> Section:
     layers = [layer for own in trainer._modules().values() for layer in own.modules()]
     rows = [list(row) for row in dict.fromkeys(_layer_paths(layers, kernels, first.device.type))]
     rows.append(["loss", "Numba: the PPO loss and its gradient" if kernels else "plain PyTorch"])
+    for name, policy in trainer.policies.items():
+        if can_fuse(policy):
+            plain_loss = settings.ppo.losses or settings.ppo.kl_penalty
+            work = "acting" if plain_loss or name not in trainer.learners else "acting and learning"
+            title = f"policy {name}" if len(trainer.policies) > 1 else "whole policy"
+            rows.append([title, f"Numba: {work} with no PyTorch between the kernels"])
     envs = "stepped one by one in this process"
     if isinstance(trainer.collector.envs, VectorEnvs):
         envs = "stepped together as one vector environment"

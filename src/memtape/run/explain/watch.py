@@ -1,5 +1,6 @@
 """Running one iteration, and keeping what each policy was called with."""
 
+import contextlib
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -7,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from memtape.kernels.jit import plain
+from memtape.policy.fused import can_fuse
 from memtape.policy.policy import Output, Policy
 from memtape.run.context import using_threads
 from memtape.run.trainer import Trainer
@@ -42,7 +45,9 @@ def watch(trainer: Trainer) -> dict[str, Seen]:
     seen = {name: Seen(policy) for name, policy in trainer.policies.items()}
     for own in seen.values():
         own.policy.register_forward_hook(functools.partial(_note, own))
-    with trainer.torch_random.active(), using_threads(*trainer.threads):
+    # A fused policy is never called as a module, so its shapes show only on the plain path.
+    path = plain() if any(map(can_fuse, trainer.policies.values())) else contextlib.nullcontext()
+    with path, trainer.torch_random.active(), using_threads(*trainer.threads):
         tapes = trainer.collector.collect()
         for name, own in seen.items():
             own.tape = tapes.get(name)

@@ -24,37 +24,47 @@ def plot_curves(
     metric: str = "mean_return",
     axis: str = "steps",
 ) -> None:
-    """A line for each group of runs. One of several runs gets its mean and a 95% interval."""
+    """A line for each group of runs. Several runs get their mean, range and interval."""
     curves = {name: [_curve(run, axis, metric) for run in runs] for name, runs in groups.items()}
     with canvas(path, (7.5, 4.2)) as axes:
-        lines, bands = [], []
+        lines, finals = [], []
         for index, own in enumerate(curves.values()):
-            style = {"color": f"C{index % 10}", "linestyle": ["-", "--", ":"][index // 10 % 3]}
+            colour, dashes = f"C{index % 10}", ["-", "--", ":"][index // 10 % 3]
             x, y = own[0]
             if len(own) > 1:
-                for curve in own:
-                    axes.plot(*curve, **style, linewidth=0.6, alpha=0.45)
                 # A run that stopped early keeps its last value.
                 x = np.linspace(max(x[0] for x, _ in own), max(x[-1] for x, _ in own), _POINTS)
-                y, margin = mean_and_margin([np.interp(x, *curve) for curve in own])
-                bands.append((x, y - margin, y + margin, style["color"]))
+                ys = np.array([np.interp(x, *curve) for curve in own])
+                y = ys.mean(0)
+                axes.fill_between(x, ys.min(0), ys.max(0), color=colour, alpha=0.15, linewidth=0)
+                finals.append((*mean_and_margin(ys[:, -1]), colour))
             marker = "o" if x[0] == x[-1] else ""
-            lines += axes.plot(x, y, **style, linewidth=2, marker=marker)
-        # The values set the range, since an interval over few seeds can be far wider.
-        axes.set(ylim=axes.get_ylim(), xlim=(0, None))
-        for x, low, high, colour in bands:
-            axes.fill_between(x, low, high, color=colour, alpha=0.12, linewidth=0)
+            lines += axes.plot(x, y, color=colour, linestyle=dashes, linewidth=2, marker=marker)
+        _draw_intervals(axes, finals)
         axes.set_title(printable(title))
         axes.set(xlabel=_LABELS.get(axis, axis), ylabel=printable(_LABELS.get(metric, metric)))
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "steps" else "{x:g}")
         axes.grid(alpha=0.25)
-        note = "mean of seeds,\n95% interval" if bands else None
+        note = (
+            "line: mean of seeds\nband: their range\nbar: 95% interval\nof the last value"
+            if finals
+            else None
+        )
         legend = axes.figure.legend(
             lines, ["-"] * len(lines), loc="outside right upper", title=note, title_fontsize="small"
         )
         # Set afterwards, since Matplotlib may drop a label that starts with an underscore.
         for text, name in zip(legend.get_texts(), curves, strict=True):
             text.set_text(printable(name if len(name) <= 32 else "…" + name[-31:]))
+
+
+def _draw_intervals(axes: Any, finals: list[tuple[float, float, str]]) -> None:
+    """Side by side after the curves. Over few seeds they can be far wider, so they may be cut."""
+    (low, high), end = axes.get_ylim(), axes.dataLim.x1
+    for place, (mean, margin, colour) in enumerate(finals):
+        axes.errorbar(end * (1.025 + 0.018 * place), mean, margin, fmt=".", color=colour, capsize=2)
+    room, (bottom, top) = (high - low) / 4, axes.get_ylim()
+    axes.set(xlim=(0, None), ylim=(max(bottom, low - room), min(top, high + room)))
 
 
 def _curve(run: Path, axis: str, metric: str) -> Any:
