@@ -49,7 +49,8 @@ class Frames(NamedTuple):
         if isinstance(rows, Ragged):
             if not isinstance(self.group, tuple):
                 return RaggedFrames(rows, self.group)
-            return RaggedFrames(rows, np.full(*self.group)) if self.group[1:] else rows
+            steps, *frames = self.group
+            return RaggedFrames(rows, np.full(steps, frames[0])) if frames else rows
         if self.blank is not None:
             rows = rows.index_fill(0, send(self.blank, rows.device), 0)
         if isinstance(self.group, tuple):

@@ -164,7 +164,7 @@ class Part:
 
     def _flat(self, items: Any, stacked: bool) -> NDArray[np.float32]:
         """This leaf of each of `items`, as `[count, flatdim]`."""
-        values = () if items is None else items
+        values: Any = () if items is None else items
         if len(values):
             for key in self.path:
                 values = values[key] if stacked else [value[key] for value in values]
