@@ -1,5 +1,7 @@
 import contextlib
+import importlib
 import os
+from pathlib import Path
 
 # Tests run side by side, so each keeps to one thread.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -23,3 +25,10 @@ def device(request):
         pytest.skip("no CUDA device")
     with jit.plain() if request.param == "plain" else contextlib.nullcontext():
         yield "cuda" if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    """Imports a script from `examples/` by its name."""
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples")
+    return importlib.import_module

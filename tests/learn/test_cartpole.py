@@ -1,0 +1,50 @@
+"""Stateless CartPole at the default settings. Each run prints its steps."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import memtape as mt
+
+pytestmark = pytest.mark.filterwarnings("error::memtape.errors.Diagnostic")
+BUILT_IN = "memtape/StatelessCartPole-v0"
+MEMORIES = ["stack", "gru", "attention", "graph", "ffm", "mingru", "lru"]
+
+
+def wrapped():
+    space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda x: x[::2], space)
+
+
+def assert_solves(env, memory, seed, steps):
+    result = mt.PPO(env, memory=memory, seed=seed).train(steps, until_return=475)
+    print(f"{memory}, seed {seed}: {result.mean_return:.0f} after {result.steps} steps")
+    assert result.mean_return >= 475
+    assert result.steps <= steps
+
+
+@pytest.mark.parametrize("env", [BUILT_IN, wrapped])
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
+)
+def test_the_lstm_solves_it(env, seed):
+    assert_solves(env, "lstm", seed, 300_000)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
+)
+@pytest.mark.filterwarnings("default::memtape.errors.Diagnostic")
+def test_no_memory_does_not(seed):
+    returns = []
+    ppo = mt.PPO(BUILT_IN, memory="none", seed=seed)
+    ppo.train(300_000, callback=lambda metrics: returns.append(metrics["mean_return"]))
+    print(f"none, seed {seed}: at best {max(returns):.0f}")
+    assert max(returns) < 200
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("memory", [*MEMORIES, "stack+lstm", "stack+attention"])
+def test_every_memory_solves_it(memory, seed):
+    assert_solves(BUILT_IN, memory, seed, 500_000)
