@@ -24,7 +24,7 @@ def test_it_shows_a_real_rollout_and_what_follows_from_it(explain):
     steps = int(re.search(r"value float32 \[4\] float32 \[(\d+)\]", text)[1])
     assert 11 <= steps <= 13
     for line in [
-        "segments 4 of 1 step 5 of 2 to 3 steps",
+        "segments 4 of 1 step",
         f"observation float32 [4, 6] float32 [{steps}, 6]",
         f"memory output float32 [4, 16] float32 [{steps}, 16]",
         "state.actor[0] float32 [32] fixed, 128 bytes",

@@ -3,15 +3,16 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.memory.graph.memory import Graph
-from memtape.state.indexing import Indices
+from memtape.state.indexing import Indices, take
 from memtape.state.sparse import Sparse
-from memtape.state.tree import concat, put, select
+from memtape.state.tree import concat, put
 from memtape.tape.segments import Reads
+
+_MOST_WAITING = 256
 
 
 class Graphs:
@@ -19,8 +20,9 @@ class Graphs:
 
     def __init__(self, policy: nn.Module) -> None:
         graphs = [module for module in policy.modules() if isinstance(module, Graph)]
-        #: A matrix for each environment, or None without a graph memory.
-        self.edges: Any = Sparse(0) if graphs else None
+        self._edges: Any = Sparse(0) if graphs else None
+        #: Steps wait here, since adding to the matrices costs more than a step does.
+        self._waiting: list[tuple[Indices, Indices, Reads]] = []
         self._reads: list[Reads] = []
         for graph in graphs:
             graph.register_forward_pre_hook(self._watch)
@@ -36,27 +38,40 @@ class Graphs:
     def _look_away(self, graph: nn.Module, arguments: Any, result: Any) -> None:
         arguments[1].reads = None
 
+    @property
+    def edges(self) -> Any:
+        """A `Sparse` with a matrix for each environment, or None without a graph memory."""
+        self._settle()
+        return self._edges
+
+    @edges.setter
+    def edges(self, edges: Any) -> None:
+        self._edges, self._waiting = edges, []
+
     def grow(self, count: int) -> None:
         if self.edges is not None:
             self.edges = concat([self.edges, Sparse(count - len(self.edges))])
 
     def restart(self, slots: Indices) -> None:
-        if self.edges is not None:
+        if len(slots) and self.edges is not None:
             self.edges = put(self.edges, slots, Sparse(len(slots)))
 
     def add(self, slots: Indices, steps: Indices) -> None:
         """Take in what was read in the latest call, at which `slots` took `steps`."""
-        if self.edges is None:
+        self._waiting += [(slots, steps, reads) for reads in self._reads]
+        if len(self._waiting) >= _MOST_WAITING:
+            self._settle()
+
+    def _settle(self) -> None:
+        if not self._waiting:
             return
-        rows, sources, weights = concat(self._reads)
-        order = np.argsort(rows, kind="stable")
-        grown = select(self.edges, slots).add(
-            np.stack([steps[rows], sources], 1)[order],
-            weights[torch.from_numpy(order)],
-            np.bincount(rows, minlength=len(slots)),
-            shapes=steps[:, None] + 1,
-        )
-        self.edges = put(self.edges, slots, grown)
+        sizes, parts = np.zeros((len(self._edges), 1), np.int64), []
+        for slots, steps, (rows, sources, weights) in self._waiting:
+            sizes[slots, 0] = steps + 1
+            parts.append((slots[rows], np.stack([steps[rows], sources], 1), weights))
+        owners, places, weights = concat(parts)
+        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(sizes))
+        self.edges = self._edges.add(places[order], take(weights, order), counts, shapes=sizes)
 
     def matrix(self, slot: int) -> Tensor:
         if self.edges is None:

@@ -77,7 +77,10 @@ def choose_policy(settings: Settings, wanted: str | None) -> str:
     """The policy called `wanted`, or that of the agent so called, or else the only one."""
     names = list(policies_of(settings))
     if wanted is None and len(names) > 1:
-        raise Error(f"the run has the policies {', '.join(names)}; say which one with `policy`")
+        raise Error(
+            f"the run has the policies {', '.join(names)}; say which one with --policy "
+            "(policy= in Python)"
+        )
     if wanted is None or wanted in names:
         return wanted or names[0]
     if settings.policies and (name := Router(settings).find(wanted)):
