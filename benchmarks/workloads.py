@@ -1,5 +1,7 @@
 """The workloads' sizes, shared by every library's runner."""
 
+from typing import Any
+
 EPOCHS = 4
 MINIBATCHES = 4
 
@@ -30,3 +32,10 @@ def w1_flops_per_step(size: int, *, gates: int) -> int:
     forward = 2 * gates * size * (W1_ENCODER + size)
     # One pass to act, then each epoch a forward pass and a backward pass of twice its cost.
     return forward * (1 + 3 * EPOCHS)
+
+# memtape's fastest way to a solved CartPole, chosen on seeds 10 to 17.
+SOLVE_SETTINGS: dict[str, Any] = {
+    "memory": {"kind": "lstm", "size": 16},
+    "model": {"encoder": []},
+    "ppo": {"lr": [[0, 3e-2], [60_000, 1e-2]], "gae_lambda": 0.98},
+}

@@ -11,14 +11,15 @@ from benchmarks.report.markdown import mib, number, paragraph, table
 from benchmarks.report.targets import Target
 
 SEEDS = range(5)
-OURS = "memtape"
+OURS, DEFAULTS = "memtape, tuned", "memtape, defaults"
 RUNNERS = {
     OURS: "memtape_ppo:solve",
+    DEFAULTS: "memtape_ppo:solve_by_default",
     "JAX": "jax_ppo:solve",
     "sb3-contrib": "sb3:solve",
     "RLlib": "rllib:solve",
 }
-COMPILED = (OURS, "JAX")
+COMPILED = (OURS, DEFAULTS, "JAX")
 CAP_SECONDS = 15.0
 
 
@@ -43,9 +44,10 @@ def measure() -> Measurements:
 def targets(measured: Measurements) -> list[Target]:
     medians = {name: _median_seconds(_seeds(measured, name)) for name in RUNNERS}
     ours = medians.pop(OURS)
+    del medians[DEFAULTS]
     peer = min(medians, key=medians.__getitem__)
     known = math.isfinite(ours) and math.isfinite(medians[peer])
-    what = "Start to a solved CartPole, speed over the fastest peer" + f" ({peer})" * known
+    what = "Start to a solved CartPole, both tuned, speed over the fastest peer" + f" ({peer})" * known
     return [Target(what, medians[peer] / ours if known else None, must=1, aim=2)]
 
 
@@ -55,9 +57,11 @@ def section(measured: Measurements, images: Path) -> list[str]:
         paragraph(f"""
             Seconds from launching Python until the last {w.SOLVED_EPISODES} training episodes of
             stateless CartPole average {w.SOLVED_RETURN}, on seeds {SEEDS[0]} to {SEEDS[-1]}, with
-            compilation caches warm. memtape uses `lstm`, its default settings and its built-in
-            environment. The peers use W1's iteration with scaled observations and rewards and a
-            high learning rate; JAX has its fastest settings, with H = 32. A run is stopped at a
+            compilation caches warm. memtape uses `lstm` and its built-in environment, once with every
+            default and once tuned for this task on other seeds: H = 16, no encoder layer, λ = 0.98
+            and a learning rate that falls from 3e-2 to 1e-2. The peers use W1's iteration with
+            scaled observations and rewards and a high learning rate; JAX is tuned too, and
+            `benchmarks/README.md` lists what was tried. A run is stopped at a
             time cap, and a library's remaining seeds are skipped once its median is certain to be
             past the cap.
         """),

@@ -50,12 +50,19 @@ def w1(
 
 
 def solve(seed: int) -> Measurement:
-    """Seconds from launch to a solved stateless CartPole, with default settings."""
-    ppo = mt.PPO(CARTPOLE, seed=seed, memory={"kind": "lstm"})
+    """Seconds from launch to a solved stateless CartPole, with settings tuned for that."""
+    return _solve(mt.PPO(CARTPOLE, seed=seed, **w.SOLVE_SETTINGS))
+
+
+def solve_by_default(seed: int) -> Measurement:
+    return _solve(mt.PPO(CARTPOLE, seed=seed))
+
+
+def _solve(ppo: mt.PPO) -> Measurement:
     # The launcher's time limit, not this total, ends a run that fails to learn.
     result = ppo.train(steps=10_000_000, until_return=w.SOLVED_RETURN)
     if result.mean_return is None or result.mean_return < w.SOLVED_RETURN:
-        raise RuntimeError(f"seed {seed} ended at a mean return of {result.mean_return}")
+        raise RuntimeError(f"the run ended at a mean return of {result.mean_return}")
     return meter.solved(result.steps)
 
 

@@ -18,7 +18,9 @@ MEMORIES = ["none", "stack+lstm", "gru", "attention", "graph", "ffm", "mingru", 
 
 def trainer(memory):
     rollout = {"envs": 8, "steps": 40}
-    run = Trainer(resolve({"env": CARTPOLE, "memory": memory, "device": "cuda", "rollout": rollout}))
+    run = Trainer(
+        resolve({"env": CARTPOLE, "memory": memory, "device": "cuda", "rollout": rollout})
+    )
     run.iterate()
     return run
 
@@ -33,7 +35,9 @@ def test_a_tick_waits_for_the_device_once(memory):
             run.collector.collect()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    waits = [f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)]
+    waits = [
+        f"{w.filename}:{w.lineno}" for w in caught if "called a synchronizing" in str(w.message)
+    ]
     assert len(waits) == 40 + 1, set(waits)  # The last is for the bootstrap values.
 
 
@@ -66,13 +70,15 @@ class Everything(gym.Env):
 
     def step(self, action):
         info = {"action_mask": ([1, 0, 1], None)}
-        return self.observation_space.sample(), action[0], *self.np_random.random(2) < 0.05, info
+        return self.observation_space.sample(), action[0], *(self.np_random.random(2) < 0.05), info
 
 
 @pytest.mark.parametrize("memory", ["stack+lstm", "graph|attention"])
 def test_every_kind_of_space_trains_resumes_and_loads_on_the_cpu(memory, tmp_path):
     model = {"critic": "separate", "previous_reward": True}
-    ppo = mt.PPO(Everything, memory=memory, model=model, device="cuda", rollout={"envs": 3, "steps": 9})
+    ppo = mt.PPO(
+        Everything, memory=memory, model=model, device="cuda", rollout={"envs": 3, "steps": 9}
+    )
     ppo.train(81, out=tmp_path / "run")
     assert ppo.metrics["replay_error"] < 1e-4
     for steps, device in ((108, "cuda"), (135, "cpu")):

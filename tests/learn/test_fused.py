@@ -10,8 +10,7 @@ from support.compare import assert_all_close
 import memtape as mt
 from memtape.kernels import jit
 from memtape.learn.adam import Adam
-from memtape.learn.fused import FusedObjective
-from memtape.policy.fused import can_fuse
+from memtape.policy.fused import FusedPolicy, can_fuse
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 
@@ -55,9 +54,9 @@ def trainer(**settings):
 
 @pytest.mark.parametrize("settings", MODELS, ids=str)
 def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
-    gradients, fused_calls, step, fused = [], [], Adam.step, FusedObjective.gradient
+    gradients, fused_calls, step, fused = [], [], Adam.step, FusedPolicy.backward
     monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
-    monkeypatch.setattr(FusedObjective, "gradient", lambda *a: fused_calls.append(1) or fused(*a))
+    monkeypatch.setattr(FusedPolicy, "backward", lambda *a: fused_calls.append(1) or fused(*a))
 
     def results():
         run, found = trainer(**settings), []

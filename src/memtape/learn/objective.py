@@ -10,27 +10,39 @@ from torch import Tensor, nn
 from memtape.errors import Error
 from memtape.learn.extra import Minibatch
 from memtape.learn.guards import Replay
-from memtape.learn.loss import Weights, ppo_loss
+from memtape.learn.loss import MEASURES, Weights, ppo_loss
 from memtape.policy.distribution import ILLEGAL, divergence, score
 from memtape.policy.policy import Policy
 from memtape.state.indexing import Indices, send, take
 from memtape.tape.tape import Tape
 
 
-@dataclass(frozen=True)
+@dataclass
 class Objective:
     """What one update minimises. `batch` is from `prepare`, and `terms` are the user's losses."""
 
     policy: Policy
     trained: Sequence[nn.Parameter]
-    tape: Tape
+    tape: Tape | None
     batch: dict[str, Tensor]
     weights: Weights
     kl_weight: float
     terms: Sequence[nn.Module]
 
-    def replay(self, chosen: Indices) -> Replay:
-        """Run the policy on the segments `chosen`."""
+    def __post_init__(self) -> None:
+        #: What the first minibatch showed.
+        self.metrics: dict[str, float] = {}
+        self._first: Replay | None = None
+
+    def begin(self, chosen: Indices) -> Replay | None:
+        """`replay` for the first minibatch, which the next `gradient` then uses."""
+        self._first = self.replay(chosen)
+        return self._first
+
+    def replay(self, chosen: Indices) -> Replay | None:
+        """Run the policy on the segments `chosen`. A member of a team may have none."""
+        if self.tape is None or not len(chosen):
+            return None
         rows, inputs, segments, state = self.tape.replay(chosen, self.policy.initial_state)
         batch = {name: take(column, rows) for name, column in self.batch.items()}
         output = self.policy(inputs, segments, state)
@@ -41,7 +53,7 @@ class Objective:
         log_prob, entropy = score(self.policy.actions, output.parameters, batch["action"])
         return Replay(self.tape, rows, segments, inputs, batch, output, log_prob, entropy)
 
-    def loss(self, replay: Replay) -> tuple[Tensor, Tensor]:
+    def _loss(self, replay: Replay) -> tuple[Tensor, Tensor]:
         """Summed over the steps, as are the measures."""
         batch, output = replay.batch, replay.output
         loss, measures = ppo_loss(
@@ -59,33 +71,29 @@ class Objective:
             loss = loss + value.sum() * len(replay.rows)
         return loss, measures
 
-    def gradient(self, replay: Replay, steps: int) -> Tensor:
+    def gradient(self, chosen: Indices, steps: int) -> Tensor:
         """The flat gradient of the loss over `steps`, followed by the measures and the loss."""
-        loss, measures = self.loss(replay)
-        parts = torch.autograd.grad(loss / steps, self.trained, materialize_grads=True)
-        return torch.cat(
-            [*(part.to_dense().reshape(-1) for part in parts), measures, loss.detach()[None]]
-        )
-
-    def value_gradient_ratio(self, replay: Replay) -> float:
-        """How much harder the value head pulls on the shared layers than the policy head does."""
-        recalled, heads = replay.output.recalled, [replay.output.values, replay.output.parameters]
-        if not all(tensor.requires_grad for tensor in (*heads, recalled)):
-            return 0.0
-        loss, _ = ppo_loss(replay.log_prob, replay.entropy, heads[0], replay.batch, self.weights)
-        slopes = torch.autograd.grad(loss, heads, retain_graph=True)
-        # Passing a slope as `grad_outputs` would import SymPy, which takes half a second.
-        sums = [(head * slope).sum() for head, slope in zip(heads, slopes, strict=True)]
-        value, policy = (
-            torch.autograd.grad(total, recalled, retain_graph=True, materialize_grads=True)[
-                0
-            ].norm()
-            for total in sums
-        )
-        return float(value / (policy + 1e-12))
+        first, self._first = self._first, None
+        replay = first or self.replay(chosen)
+        if replay is None:
+            size = sum(parameter.numel() for parameter in self.trained)
+            return self.trained[0].new_zeros(size + len(MEASURES) + 1)
+        loss, measures = self._loss(replay)
+        output = replay.output
+        shared = first and self.policy.critic is None and output.recalled.requires_grad
+        watched = [output.recalled, output.judged] if shared else []
+        parts = torch.autograd.grad(loss / steps, [*self.trained, *watched], materialize_grads=True)
+        if watched:
+            # How much harder the value head pulls on the shared layers than everything else does.
+            parts, (both, value) = parts[:-2], parts[-2:]
+            self.metrics["value_gradient_ratio"] = float(
+                value.norm() / ((both - value).norm() + 1e-12)
+            )
+        flat = [part.to_dense().reshape(-1) for part in parts]
+        return torch.cat([*flat, measures, loss.detach()[None]])
 
     def _minibatch(self, replay: Replay) -> Minibatch:
-        rewards = self.tape.columns["reward"][replay.rows].astype(np.float32)
+        rewards = replay.tape.columns["reward"][replay.rows].astype(np.float32)
         return Minibatch(
             segments=replay.segments,
             observation=self.policy.observations.tree(replay.inputs),

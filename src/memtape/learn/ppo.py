@@ -16,6 +16,7 @@ from memtape.learn.loss import MEASURES, Weights
 from memtape.learn.minibatches import deal
 from memtape.learn.objective import Objective
 from memtape.learn.team import Team
+from memtape.policy.fused import can_fuse
 from memtape.policy.policy import Policy
 from memtape.settings.names import construct, find_class
 from memtape.settings.sections import PPOSettings
@@ -63,45 +64,38 @@ class Learner(nn.Module):
             self.return_scale.update(tape, ppo.gamma, team)
         scale = self.return_scale.value()
         batch, explained = prepare(tape, self.policy, ppo, scale, team)
-        objective = fused = None
-        if tape is not None:
-            terms = float(self.kl_weight), list(self.losses)
-            objective = Objective(self.policy, self.adam.trained, tape, batch, weights, *terms)
-            fused = FusedObjective(objective) if FusedObjective.serves(objective) else None
+        terms, kl_weight = list(self.losses), float(self.kl_weight)
+        fused = tape is not None and not terms and not kl_weight and can_fuse(self.policy)
+        objective = (FusedObjective if fused else Objective)(
+            self.policy, self.adam.trained, tape, batch, weights, kl_weight, terms
+        )
 
         metrics = {"lr": lr, "explained_variance": explained, "return_scale": scale}
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
         for chosen, size in self._plan(tape, generator):
-            # `size` counts the whole team's steps, so each weighs the same wherever it ran.
-            own, replay = objective if len(chosen) else None, None
             if not seen:
-                replay = own and own.replay(chosen)
-                metrics["replay_error"] = replay_error(replay, ppo.replay_limit, team)
-                if own and replay and self.policy.critic is None:
-                    metrics["value_gradient_ratio"] = own.value_gradient_ratio(replay)
-            if own is None:
-                result = self.adam.weights.new_zeros(len(self.adam.weights) + len(MEASURES) + 1)
-            elif fused and not replay:
-                result = fused.gradient(chosen, size)
-            else:
-                result = own.gradient(replay or own.replay(chosen), size)
-            gradient, sums = team.sum(result).tensor_split([len(self.adam.weights)])
+                metrics["replay_error"] = replay_error(
+                    objective.begin(chosen), ppo.replay_limit, team
+                )
+            # `size` counts the whole team's steps, so each weighs the same wherever it ran.
+            result = team.sum(objective.gradient(chosen, size))
+            gradient, sums = result.tensor_split([len(self.adam.weights)])
             *measures, loss = sums.tolist()
             if not math.isfinite(loss):
-                raise not_finite("loss", own and own.replay(chosen))
+                raise not_finite("loss", objective.replay(chosen))
             totals, seen = totals + measures, seen + size
             if ppo.kl_stop is not None and measures[MEASURES.index("kl")] / size > ppo.kl_stop:
                 break
             norms.append(self.adam.step(gradient, lr, ppo.max_grad_norm or math.inf))
             if not math.isfinite(norms[-1]):
-                raise not_finite("gradient", own and own.replay(chosen))
+                raise not_finite("gradient", objective.replay(chosen))
 
         self.policy.scaler.update(None if tape is None else tape.columns["inputs"], team.sum)
         if not seen:
             return {}
         metrics |= dict(zip(MEASURES, (totals / seen).tolist(), strict=True))
         metrics |= {"updates": len(norms), "gradient_norm": sum(norms) / max(len(norms), 1)}
-        return metrics | self._adapt_kl_weight(metrics["kl"])
+        return metrics | objective.metrics | self._adapt_kl_weight(metrics["kl"])
 
     def _plan(self, tape: Tape | None, generator: np.random.Generator) -> list[tuple[Indices, int]]:
         """Every minibatch of every epoch: our segments in it, and the whole team's steps."""

@@ -91,7 +91,7 @@ class Attention(Memory):
         rows = after.rows()
         high = steps + 1 + (rows.offsets[:-1] - after.first)[segments.index]
         if segments.reads is not None:
-            segments.reads.append(_reads(queries, rows.values, segments, high - 1 - earlier, high))
+            segments.add_reads(*_reads(queries, rows.values, segments, high - 1 - earlier, high))
         return attend(queries, rows.values, size, segments.offsets, high - 1 - earlier, high)
 
 

@@ -26,8 +26,9 @@ class Output(NamedTuple):
     parameters: Tensor
     #: `[N]`, in units of the return scale.
     values: Tensor
-    #: The output of the actor's memory.
+    #: The output of the actor's memory, and the input of the value head.
     recalled: Tensor
+    judged: Tensor
     state: Tree
 
 
@@ -104,13 +105,16 @@ class Policy(nn.Module):
 
         scaler, critic, value_head = self.scaler, self.critic, self.value_head
         recalled, after["actor"] = self.actor(inputs, segments, state["actor"], scaler, read)
-        judged = recalled
+        # A view has a gradient of its own, which tells the value head's pull apart.
+        judged = recalled.view_as(recalled) if recalled.requires_grad else recalled
         if critic is not None:
             judged, after["critic"] = critic(inputs, segments, state["critic"], scaler, read)
         parameters = _checked(self.policy_head, recalled, self.actions.parameter_size)
         if value_head is None:
-            return Output(parameters, torch.zeros_like(parameters[:, 0]), recalled, after)
-        return Output(parameters, _checked(value_head, judged, 1).squeeze(1), recalled, after)
+            return Output(parameters, torch.zeros_like(parameters[:, 0]), recalled, judged, after)
+        return Output(
+            parameters, _checked(value_head, judged, 1).squeeze(1), recalled, judged, after
+        )
 
 
 def _checked(head: nn.Module, x: Tensor, size: int) -> Tensor:

@@ -116,7 +116,7 @@ class Streams:
             state = put(state, new, self.policy.initial_state(len(new)))
         segments = Segments._single(steps)
         segments.reads = reads
-        parameters, values, _, state = self.policy(inputs, segments, state)
+        parameters, values, _, _, state = self.policy(inputs, segments, state)
         self.state = state if everyone else put(self.state, slots, state)
         if not self._on_cpu:  # One copy, since each waits for the device.
             both = torch.cat([parameters, values[:, None]], 1).cpu()

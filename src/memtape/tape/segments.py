@@ -35,7 +35,7 @@ class Segments:
     Attributes:
         offsets: `[B + 1]`; segment `i` is the rows from `offsets[i]` up to `offsets[i + 1]`.
         views: each view that the memory asked for, by name.
-        reads: a list if someone is watching, to which a memory may add what it read.
+        reads: None unless someone is watching for `add_reads`.
     """
 
     def __init__(self, lengths: Any, starts: Any = None, *, keep_state: bool = True) -> None:
@@ -85,6 +85,11 @@ class Segments:
     def index(self) -> Indices:
         """`[N]`, each row's segment."""
         return owners(self.lengths)
+
+    def add_reads(self, rows: Any, steps: Any, weights: Tensor) -> None:
+        """Tell whoever is watching that `rows[e]` read `steps[e]` with the weight `weights[e]`."""
+        if self.reads is not None:
+            self.reads.append(Reads(as_indices(rows), as_indices(steps), weights.detach()))
 
     def choose(self, make: Callable[[], Choice]) -> Choice:
         """A random or top-k choice for each row: `make()` when acting, its record when learning.

@@ -23,7 +23,7 @@ from memtape.memory.graph.rule import Edges, Nodes
 from memtape.state.indexing import send
 from memtape.state.log import Log
 from memtape.state.tree import Tree, concat
-from memtape.tape.segments import Reads, Segments
+from memtape.tape.segments import Segments
 from memtape.tape.views import View
 
 _VIEW = "graph.observation"
@@ -72,7 +72,7 @@ class Graph(Memory):
         edges = self._unite([edges for edges, _ in results], x)
         if segments.reads is not None:
             weights = x.new_ones(len(edges.rows)) if edges.weights is None else edges.weights
-            segments.reads.append(Reads(edges.rows, edges.steps, weights.detach()))
+            segments.add_reads(edges.rows, edges.steps, weights)
         sources, old = _locate(edges, segments)
         for depth, layer in enumerate(self.layers):
             if depth:
