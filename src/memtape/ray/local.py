@@ -8,6 +8,7 @@ first outside multi-node mode, and the second if the home folder holds a cluster
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import site
 import sys
@@ -19,6 +20,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
+from ray._raylet import AuthenticationTokenLoader
 
 from memtape.errors import Error
 from memtape.kernels.threads import available_cores
@@ -28,6 +30,12 @@ _SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Gloo would look the machine's name up.
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    # At Ray's own niceness of 15, any other busy process starves the workers for minutes.
+    "RAY_worker_niceness": "0",
+    # Each of these would start processes that one machine has no use for.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 
 
@@ -47,18 +55,19 @@ def local_ray(**options: Any) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+            AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextlib.contextmanager
 def confined(home: Path) -> Iterator[None]:
     """Processes that Ray starts in the block stay on this machine. `home` is an empty folder."""
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    if "RAY_AUTH_MODE" in os.environ:  # The services and the workers have to find the same token.
-        tokens = Path.home() / ".ray"
-        tokens.mkdir(exist_ok=True)
-        (home / ".ray").symlink_to(tokens)
     variables, multi_node = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
     os.environ.update(_SWITCHES, PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & variables.keys():
+        # Ray would keep its token in the home folder, which its services and workers do not share.
+        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    AuthenticationTokenLoader.instance().reset_cache()
     ray_constants.ENABLE_RAY_CLUSTER = False  # It was read when Ray was imported.
     try:
         yield

@@ -88,7 +88,9 @@ class ModelV2(Hosted):
         # The constructor and `__setitem__` would turn a list in the state into an array.
         dict.update(batch, {f"state_in_{i}": leaf for i, leaf in enumerate(state)})
         device = columns["prev_rewards"].device
-        batch["seq_lens"] = torch.full((call.sequences,), call.length, dtype=torch.int32, device=device)
+        batch["seq_lens"] = torch.full(
+            (call.sequences,), call.length, dtype=torch.int32, device=device
+        )
         return batch
 
     def run(self, call: Rectangle) -> tuple[Tensor, Tensor, Any]:
