@@ -20,7 +20,7 @@ class Adam(NamedTuple):
     square: Weights
 
 
-def initial_weights(rng: np.random.Generator, features: int, size: int) -> Weights:
+def initial_weights(rng: np.random.Generator, features: int, size: int, encoder: bool) -> Weights:
     """Orthogonal weights, made in NumPy because each JAX operation outside `jit` compiles."""
 
     def orthogonal(rows: int, columns: int) -> Any:
@@ -28,22 +28,24 @@ def initial_weights(rng: np.random.Generator, features: int, size: int) -> Weigh
         return q if rows >= columns else q.T
 
     weights = {
-        "encoder": orthogonal(features, W1_ENCODER) * np.sqrt(2),
-        "encoder_bias": np.zeros(W1_ENCODER),
-        "input": orthogonal(W1_ENCODER, 4 * size),
+        "input": orthogonal(W1_ENCODER if encoder else features, 4 * size),
         "hidden": orthogonal(size, 4 * size),
         "gate_bias": np.zeros(4 * size),
         # Two logits that start near zero, then the value.
         "heads": orthogonal(size, 3) * [0.01, 0.01, 1.0],
         "heads_bias": np.zeros(3),
     }
+    if encoder:
+        weights["encoder"] = orthogonal(features, W1_ENCODER) * np.sqrt(2)
+        weights["encoder_bias"] = np.zeros(W1_ENCODER)
     return {name: np.ascontiguousarray(value, np.float32) for name, value in weights.items()}
 
 
 def project(weights: Weights, features: Array) -> Array:
     """The input's share of the gates, which learning computes for all steps in one product."""
-    encoded = jnp.tanh(features @ weights["encoder"] + weights["encoder_bias"])
-    return encoded @ weights["input"] + weights["gate_bias"]
+    if "encoder" in weights:
+        features = jnp.tanh(features @ weights["encoder"] + weights["encoder_bias"])
+    return features @ weights["input"] + weights["gate_bias"]
 
 
 def lstm_step(weights: Weights, state: State, projected: Array, first: Array) -> State:
@@ -60,7 +62,7 @@ def heads(weights: Weights, hidden: Array) -> tuple[Array, Array]:
     return out[..., 1] - out[..., 0], out[..., 2]
 
 
-def adam_step(weights: Weights, adam: Adam, grads: Weights, lr: float) -> tuple[Weights, Adam]:
+def adam_step(weights: Weights, adam: Adam, grads: Weights, lr: Any) -> tuple[Weights, Adam]:
     """Clip the gradient's norm to 0.5, then take one step of Adam."""
     norm = jnp.sqrt(sum(jnp.sum(grad * grad) for grad in grads.values()))
     clip = jnp.minimum(1.0, 0.5 / (norm + 1e-6))

@@ -51,7 +51,15 @@ def w1(size: int, terminate: bool, unroll: int) -> Measurement:
 def solve(seed: int) -> Measurement:
     """Seconds from launch to a solved stateless CartPole."""
     # The fastest of the settings tried; the README lists them.
-    settings = jax_scan.Settings(size=32, lr=6e-3, unroll=1, previous_action=True)
+    settings = jax_scan.Settings(
+        size=16,
+        lr=3e-2,
+        lr_end=(60_000, 1e-2),
+        gae_lambda=0.98,
+        encoder=False,
+        previous_action=True,
+        unroll=1,
+    )
     iterate = Iterations(settings, seed)
     steps = 0
     while not iterate.episode_steps() >= w.SOLVED_RETURN:

@@ -13,7 +13,7 @@ from benchmarks.runners import jax_cartpole as cartpole
 from benchmarks.runners import jax_model as model
 from benchmarks.workloads import EPOCHS, MINIBATCHES, W1_ENVS, W1_STEPS, W1_TIME_LIMIT
 
-GAMMA, LAMBDA, CLIP = 0.99, 0.95, 0.2
+GAMMA, CLIP = 0.99, 0.2
 # Scaled by hand for this task, which spares the peer the cost of running statistics.
 OBSERVATION_SCALE = np.array([2.0, 12.0], np.float32)
 REWARD = 0.03
@@ -26,6 +26,10 @@ class Settings:
     unroll: int
     terminate: bool = True
     previous_action: bool = False
+    encoder: bool = True
+    gae_lambda: float = 0.95
+    #: The step by which the learning rate has fallen in a straight line, and its value then.
+    lr_end: tuple[int, float] | None = None
 
 
 class World(NamedTuple):
@@ -63,7 +67,9 @@ class Rollout(NamedTuple):
 
 
 def start(settings: Settings, rng: np.random.Generator) -> Run:
-    weights = model.initial_weights(rng, 2 + settings.previous_action, settings.size)
+    weights = model.initial_weights(
+        rng, 2 + settings.previous_action, settings.size, settings.encoder
+    )
     zeros = {name: np.zeros_like(value) for name, value in weights.items()}
     blank = np.zeros((W1_ENVS, settings.size), np.float32)
     age, push = np.zeros(W1_ENVS, np.int32), np.zeros(W1_ENVS, np.float32)
@@ -86,14 +92,18 @@ def iteration(settings: Settings, run: Run, noise: Noise) -> tuple[Run, Array]:
     """Return the run an iteration later, and the length of each episode at its last step."""
     world, rollout = _collect(settings, run.weights, run.world, noise)
     _, _, _, last_value = _think(settings, run.weights, world)
-    advantage = _advantages(rollout, last_value)
+    advantage = _advantages(rollout, last_value, settings.gae_lambda)
+    lr: Any = settings.lr
+    if settings.lr_end is not None:
+        steps = run.adam.updates * (W1_ENVS * W1_STEPS / (EPOCHS * MINIBATCHES))
+        lr += (settings.lr_end[1] - lr) * jnp.minimum(steps / settings.lr_end[0], 1)
 
     def update(carry: Any, envs: Array) -> tuple[Any, None]:
         weights, adam = carry
         state = jax.tree.map(lambda leaf: leaf[envs], run.world.state)
         columns = jax.tree.map(lambda column: column[:, envs], (rollout, advantage))
         grads = jax.grad(_loss)(weights, state, *columns, settings.unroll)
-        return model.adam_step(weights, adam, grads, settings.lr), None
+        return model.adam_step(weights, adam, grads, lr), None
 
     (weights, adam), _ = jax.lax.scan(update, (run.weights, run.adam), noise.order)
     return Run(weights, adam, world), rollout.age * (rollout.terminated | rollout.truncated)
@@ -130,12 +140,12 @@ def _collect(
     return world, rollout
 
 
-def _advantages(rollout: Rollout, last_value: Array) -> Array:
+def _advantages(rollout: Rollout, last_value: Array, gae_lambda: float) -> Array:
     following = jnp.concatenate([rollout.value[1:], last_value[None]])
     # A step's own value stands in at a time limit, which saves a second pass of the network.
     following = jnp.where(rollout.truncated, rollout.value, following) * ~rollout.terminated
     errors = REWARD + GAMMA * following - rollout.value
-    decays = GAMMA * LAMBDA * ~(rollout.terminated | rollout.truncated)
+    decays = GAMMA * gae_lambda * ~(rollout.terminated | rollout.truncated)
 
     def back(later: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
         advantage = step[0] + step[1] * later
