@@ -25,7 +25,8 @@ class SparseGraph(mt.Cell):
         links = torch.tensor([[t, t], [max(t - 1, 0), 0]])
         indices = torch.cat([adjacency.indices(), links], 1)
         values = torch.cat([adjacency.values(), torch.ones(2)])
-        adjacency = torch.sparse_coo_tensor(indices, values, check_invariants=True).coalesce()
+        size = t + 1, t + 1
+        adjacency = torch.sparse_coo_tensor(indices, values, size, check_invariants=True).coalesce()
         neighbours = torch.sparse.mm(adjacency, nodes)[t]
         return self.mix(torch.cat([x, neighbours])).tanh(), (nodes, adjacency)
 
