@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support.compare import assert_same
+from support.runs import History
 from torch import nn
 
 import memtape as mt
@@ -12,19 +13,6 @@ def train(memory, steps=60, **more):
     ppo = mt.PPO("memtape/CueRecall-v0", memory=memory, **settings)
     ppo.train(steps=steps)
     return ppo
-
-
-class History(mt.Cell):
-    def __init__(self, input_size):
-        super().__init__()
-        self.output_size = input_size
-
-    def initial_state(self):
-        return torch.zeros(0, self.output_size)
-
-    def step(self, x, state):
-        state = torch.cat([state, x[None]])
-        return state.mean(0), state
 
 
 def test_a_history_that_grows_from_nothing_passes_and_trains():

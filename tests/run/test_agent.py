@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import subprocess
@@ -207,3 +208,17 @@ def test_bad_input_is_named_and_takes_no_step(call, message):
 def test_a_space_survives_json(space):
     found = saved_spaces.decode(json.loads(json.dumps(saved_spaces.encode(space))))
     assert found == space and str(found) == str(space)
+
+
+class Maker:
+    def __call__(self):
+        return gym.make("CartPole-v1")
+
+
+@pytest.mark.parametrize(
+    "make", [functools.partial(gym.make, "CartPole-v1"), Maker(), Maker().__call__, lambda: Maker()()]
+)
+def test_a_run_loads_and_resumes_whatever_callable_made_its_environment(make, tmp_path):
+    mt.PPO(make, rollout={"envs": 1, "steps": 8}).train(8, out=tmp_path / "run")
+    assert mt.load(tmp_path / "run").act(np.zeros(4)) in (0, 1)
+    assert mt.PPO.resume(tmp_path / "run").train(16).steps == 16

@@ -86,7 +86,7 @@ def score_forward(parameters: Floats, stored: Floats, offsets: Indices) -> Any:
 
 
 @kernel
-def score_backward(dlog_prob: Floats, dentropy: Floats, slopes: Floats) -> Floats:
+def score_backward(dlog_prob: Floats, dentropy: Floats, slopes: Any) -> Floats:
     gradient = np.empty(slopes.shape[1:], np.float32)
     for n in range(len(gradient)):
         for j in range(gradient.shape[1]):

@@ -16,8 +16,9 @@ given: dict[str, Any] = {}
 
 def name_of(target: Callable[..., Any]) -> str:
     """A name under which `find` returns `target`: in any process, if `target` can be imported."""
-    module = getattr(target, "__module__", None) or type(target).__module__
-    base = name = f"{module}:{getattr(target, '__qualname__', '<function>')}"
+    module, path = getattr(target, "__module__", None), getattr(target, "__qualname__", None)
+    # A partial, or another object that can be called, has no name of its own.
+    base = name = f"{module}:{path}" if module and path else f"__main__:<{type(target).__name__}>"
     count = 1
     # An importable name stands for its latest definition; lambdas and local classes share theirs.
     while "<" in base and given.get(name, target) is not target:
@@ -36,8 +37,8 @@ def find(name: str) -> Any:
         raise Error(f"{name!r} is not of the form module:name")
     if "<" in name:
         raise Error(
-            f"{name} was a lambda, or was defined inside a function, so another process cannot "
-            "import it; define it at the top level of a module"
+            f"{name} was a lambda or a partial, or was defined inside a function, so another "
+            "process cannot import it; define it at the top level of a module"
         )
     if module.partition(".")[0] in sys.stdlib_module_names:
         raise Error(f"{name} is in the standard library; name your own class or function")
