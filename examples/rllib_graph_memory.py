@@ -13,10 +13,10 @@ def configure(seed=0):
     config = (
         PPOConfig()
         .environment("memtape:memtape/CueRecall-v0", env_config={"length": 50})
-        # 40 steps of each environment a batch, so updates cut the episodes.
-        .env_runners(num_env_runners=1, num_envs_per_env_runner=32)
-        .training(train_batch_size_per_learner=1280, minibatch_size=640, num_epochs=4)
-        .training(lr=3e-3, lambda_=0.95, grad_clip=0.5, use_kl_loss=False)
+        # 120 steps of each environment a batch, so updates cut some of the episodes.
+        .env_runners(num_env_runners=1, num_envs_per_env_runner=50)
+        .training(train_batch_size_per_learner=6000, minibatch_size=1500, num_epochs=4)
+        .training(lr=3e-3, lambda_=0.95, clip_param=0.2, entropy_coeff=0.01, grad_clip=0.5)
         .debugging(seed=seed)
     )
     return with_memory(config, {"kind": "graph", "size": 32, "edges": ["back:1", "first"]})

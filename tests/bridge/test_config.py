@@ -249,6 +249,12 @@ def test_an_environment_gets_its_context(env):
     assert places == {(1, 0), (1, 1), (2, 0), (2, 1)}
 
 
+def test_a_registered_lambda_reaches_a_subprocess():
+    register_env("counting", lambda config: models.Counting(config))
+    with from_config(SMALL | {"env": "counting"}, rollout={"processes": 1}) as ppo:
+        assert ppo.train(48).mean_return == 28
+
+
 def turns(**keys):
     mapping = {
         "policies": {"first": PolicySpec(), "second": PolicySpec(), "unused": PolicySpec()},

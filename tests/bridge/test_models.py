@@ -113,6 +113,13 @@ def test_a_state_leaf_of_the_wrong_length_is_named():
         from_config(SMALL | {"model": {"custom_model": Flat}}).train(96)
 
 
+def test_an_argument_that_a_run_folder_cannot_hold_is_named_on_loading(tmp_path):
+    model = {"custom_model": models.Base, "custom_model_config": {"space": spaces.Discrete(2)}}
+    from_config(SMALL | {"model": model}).save(tmp_path)
+    with pytest.raises(mt.Error, match=r"custom_model_config\.space was a Discrete"):
+        mt.load(tmp_path)
+
+
 def test_a_model_sees_real_steps_only():
     calls = []
 

@@ -11,11 +11,13 @@ from gymnasium import spaces
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.examples.envs.classes.action_mask_env import ActionMaskEnv
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from support import rllib_models as models
 
 import memtape as mt
 from memtape.rllib import from_config, with_memory
+from memtape.rllib.module.module import MemoryModule
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")]
 
@@ -101,6 +103,12 @@ def test_a_memory_replays_exactly_behind_a_filter(memory):
     assert worst_gap(config) < 1e-4
 
 
+def test_segments_that_ran_on_across_an_update_would_not_replay(monkeypatch):
+    """The control: the comparison above can fail."""
+    monkeypatch.delattr(MemoryModule, "set_state")
+    assert worst_gap(with_memory(small(CUES), GRAPH)) > 1e-3
+
+
 def test_composite_actions_and_observations_replay_exactly():
     actions = spaces.Dict([("z", spaces.Box(-1, 1, (2,))), ("a", spaces.Discrete(3))])
     config = small(models.Counting).environment(env_config={"actions": actions})
@@ -111,6 +119,18 @@ def test_each_of_two_policies_replays_exactly():
     config = small(MultiAgentCartPole).environment(env_config={"num_agents": 2})
     config.multi_agent(policies={"p0", "p1"}, policy_mapping_fn=lambda agent, *_, **__: f"p{agent}")
     assert worst_gap(with_memory(config, GRAPH)) < 1e-4
+
+
+def test_agents_that_take_turns_replay_exactly_in_whole_episodes():
+    config = small(models.Turns).env_runners(batch_mode="complete_episodes")
+    config.multi_agent(policies={"l", "r"}, policy_mapping_fn=lambda agent, *_, **__: agent[0])
+    assert worst_gap(with_memory(config, "gru", model={"previous_reward": True})) < 1e-4
+
+
+def test_an_action_mask_is_obeyed():
+    """The environment raises on an illegal action."""
+    own = {"action_space": spaces.Discrete(20), "observation_space": spaces.Box(-1, 1, (3,))}
+    assert worst_gap(with_memory(small(ActionMaskEnv).environment(env_config=own), "gru")) < 1e-4
 
 
 def test_memory_and_bootstrap_values_reach_across_rllibs_cuts():

@@ -16,6 +16,8 @@ class Fateful(gym.Wrapper):
     def __init__(self, step, fuse=None):
         super().__init__(gym.make("memtape/StatelessCartPole-v0"))
         self.left, self.fuse = step, fuse
+        # A TCP store would have asked the DNS server about its clients.
+        assert "RANK" not in os.environ or "MASTER_PORT" not in os.environ
 
     def step(self, action):
         self.left -= 1

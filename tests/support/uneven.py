@@ -3,6 +3,7 @@
 import numpy as np
 from torch import distributed
 
+from memtape.ray.backend import MeetInFile
 from memtape.ray.team import DistributedTeam
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
@@ -11,7 +12,7 @@ from memtape.tape.tape import Tape
 
 def compare_with_joined(rank, folder):
     """Call it in two processes."""
-    distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    MeetInFile(backend="gloo", file=str(folder / "meeting")).meet(rank, 2)
     return {"long and short": _compare(1, [3, 60]), "too few segments": _compare(3, [3, 60], True)}
 
 

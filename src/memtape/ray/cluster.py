@@ -36,9 +36,8 @@ def connected(settings: Settings) -> Iterator[None]:
             # Train would print a worker's error several times over; the driver shows it once.
             _Shared.stack.enter_context(local_ray(log_to_driver=False))
         else:
-            _require_answer(settings.ray_address, settings.ray_timeout_seconds)
+            _join(settings.ray_address, settings.ray_timeout_seconds)
             _Shared.stack.callback(ray.shutdown)
-            start_ray(address=settings.ray_address, log_to_driver=False)
         _Shared.runs += 1
     try:
         yield
@@ -53,6 +52,12 @@ def resources(settings: Settings) -> dict[str, float]:
     """What one worker reserves."""
     cpus = {"CPU": float(max(settings.threads or 1, settings.rollout.processes))}
     return cpus | ({"GPU": 1.0} if settings.device.lower() != "cpu" else {})
+
+
+def on_loopback() -> bool:
+    """Whether every node is this machine, since no other could reach the head."""
+    host, _ = _resolve(ray.get_runtime_context().gcs_address)
+    return host.startswith("127.") or host == "::1"
 
 
 def require_room(settings: Settings) -> None:
@@ -103,6 +108,18 @@ def _resolve(address: str | None) -> tuple[str, int]:
             "or auto. Ray Train does not run through a ray:// client"
         )
     return ("127.0.0.1" if host == "localhost" else host), port
+
+
+def _join(address: str, seconds: float) -> None:
+    _require_answer(address, seconds)
+    try:
+        start_ray(address=address, log_to_driver=False)
+    except Exception as error:
+        ray.shutdown()
+        raise Error(
+            f"cannot join the Ray cluster at {address}: {error}. Run memtape on one of its nodes, "
+            "with the same versions of Ray and Python"
+        ) from error
 
 
 def _require_answer(address: str, seconds: float) -> None:

@@ -14,7 +14,8 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from memtape.errors import Error
-from memtape.ray.cluster import require_room, resources
+from memtape.ray.backend import MeetInFile
+from memtape.ray.cluster import on_loopback, require_room, resources
 from memtape.ray.mailbox import Mailbox
 from memtape.ray.worker import DRIVER, FAILED, ITERATED, pack, unpack, work
 from memtape.run.checkpoint import State
@@ -63,13 +64,16 @@ class Crew:
     def _fit(self, config: dict[str, Any]) -> None:
         each = resources(self._settings)
         backend = "cpu:gloo,cuda:nccl" if "GPU" in each else "gloo"
+        meeting = TorchConfig(backend=backend, timeout_s=_SUM_SECONDS)
         # The run folder is the driver's, so Train has nothing to keep.
         with tempfile.TemporaryDirectory(prefix="memtape-train-") as scratch:
             try:
+                if on_loopback():
+                    meeting = MeetInFile(**vars(meeting), file=os.path.join(scratch, "meeting"))
                 TorchTrainer(
                     work,
-                    train_loop_config=config,
-                    torch_config=TorchConfig(backend=backend, timeout_s=_SUM_SECONDS),
+                    train_loop_config=config | {"meeting": meeting},
+                    torch_config=meeting,
                     scaling_config=ScalingConfig(
                         num_workers=self._settings.workers,
                         use_gpu="GPU" in each,

@@ -11,7 +11,6 @@ import os
 import secrets
 import signal
 import site
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from typing import Any
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from memtape.errors import Error
 from memtape.kernels.threads import available_cores
@@ -28,8 +27,6 @@ from memtape.kernels.threads import available_cores
 _SWITCHES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Gloo would look the machine's name up.
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     # At Ray's own niceness of 15, any other busy process starves the workers for minutes.
     "RAY_worker_niceness": "0",
     # Each of these would start processes that one machine has no use for.

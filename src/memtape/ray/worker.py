@@ -13,6 +13,7 @@ import ray.train.torch
 import torch
 
 from memtape.errors import Error
+from memtape.ray.backend import MeetInFile
 from memtape.ray.team import DistributedTeam, MemberLost
 from memtape.run.checkpoint import State
 from memtape.run.trainer import Trainer
@@ -24,6 +25,9 @@ JOINED, ITERATED, FAILED = "joined", "iterated", "failed"
 
 
 def work(config: dict[str, Any]) -> None:
+    if isinstance(config["meeting"], MeetInFile):
+        context = ray.train.get_context()
+        config["meeting"].meet(context.get_world_rank(), context.get_world_size())
     mailbox, team = config["mailbox"], DistributedTeam()
 
     def tell(kind: str, content: Any) -> None:

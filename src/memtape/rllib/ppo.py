@@ -10,6 +10,7 @@ from memtape.rllib.config.translate import Translation, translate
 from memtape.rllib.models.modelv2 import ModelV2
 from memtape.run.ppo import PPO
 from memtape.run.result import Result
+from memtape.settings.resolve import DEFAULT_POLICY
 
 #: Each of memtape's learner metrics, in the newer stack's words and the older one's.
 _LEARNER = {
@@ -80,9 +81,8 @@ class RLlibPPO(PPO):
 
     def _agents(self) -> dict[str, tuple[str, int]]:
         """By each policy's name here: its name in RLlib, and how many agents follow it."""
-        names = list(self._trainer.spaces)
-        counts = self.translation.agents.items() if hasattr(self, "translation") else None
-        return dict(zip(names, counts or [(name, 1) for name in names], strict=True))
+        own = {name: (name, len(policy.agents)) for name, policy in self.settings.policies.items()}
+        return own or {DEFAULT_POLICY: ("default_policy", 1)}
 
     def _episode_names(self) -> dict[str, Any]:
         metrics, tally, agents = self.metrics, self._trainer.tally, self._agents()

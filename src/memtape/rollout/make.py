@@ -19,6 +19,7 @@ from memtape.rollout.plain import PlainEnvs
 from memtape.rollout.processes import Processes
 from memtape.rollout.vector import VectorEnvs
 from memtape.settings import names
+from memtape.settings.given import carrying
 from memtape.settings.sections import Settings
 
 DEFAULT_ENVS = 32
@@ -40,7 +41,7 @@ def open_envs(settings: Settings) -> Envs:
                 f"rollout.processes is {rollout.processes}, but there are only {count} "
                 "environments; lower it"
             )
-        return PlainEnvs(Processes(make, count, rollout.processes), count)
+        return PlainEnvs(Processes(carrying(settings, make), count, rollout.processes), count)
     native = (
         isinstance(source, EnvSpec) and source.vector_entry_point and not source.additional_wrappers
     )

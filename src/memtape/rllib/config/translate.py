@@ -26,12 +26,10 @@ class Translation:
     """Attributes:
     settings: keywords for `mt.PPO`.
     verdicts: by key, for each that was given and each whose default was used.
-    agents: how many agents follow each policy, by its RLlib name.
     """
 
     settings: dict[str, Any]
     verdicts: dict[str, Verdict]
-    agents: dict[str, int]
 
     def __str__(self) -> str:
         shown = [verdict for verdict in self.verdicts.values() if verdict.note != AT_DEFAULT]
@@ -66,7 +64,7 @@ def translate(
     _require_supported(keys.verdicts, ignore)
     values = _lay_over(values, settings)
     resolve(values)
-    return Translation(values, keys.verdicts, {n: len(seat.agents) for n, seat in seats.items()})
+    return Translation(values, keys.verdicts)
 
 
 def _require_numbers(keys: Keys) -> None:

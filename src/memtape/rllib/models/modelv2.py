@@ -18,6 +18,7 @@ from memtape.rllib.models.hosted import Hosted, Rectangle, fresh
 from memtape.rllib.models.observations import ObservationForm
 from memtape.rllib.models.requirements import Requirements
 from memtape.settings.names import find
+from memtape.settings.saved import require_saved
 from memtape.tape.observations import leaves_of
 from memtape.tape.segments import Segments
 
@@ -41,6 +42,7 @@ class ModelV2(Hosted):
         batched: bool = True,
     ) -> None:
         super().__init__(action_space, batched)
+        require_saved(config, "memory.args.config")
         config = copy.deepcopy(MODEL_DEFAULTS | {"vf_share_layers": False}) | (config or {})
         if config["custom_model"]:
             config["custom_model"] = require_class(config["custom_model"], TorchModelV2)

@@ -4,6 +4,7 @@ To RLlib it has no state, so its batches stay flat and nothing is padded.
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -147,7 +148,8 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
             actions = optree.tree_map(lambda x: x.cpu().numpy(), batch[Columns.ACTIONS])
             rewards = batch[Columns.REWARDS].cpu().numpy()
             befores = [
-                Before(batch[STEP][i], select(actions, i), rewards[i - 1]) for i in extra.tolist()
+                Before(batch[STEP][i], optree.tree_map(itemgetter(i), actions), rewards[i - 1])
+                for i in extra
             ]
             values[extra] = self._step(select(batch[Columns.OBS], extra), befores)[0].values
         return values
