@@ -11,7 +11,7 @@ import numpy as np
 
 from memtape.compiler import kernel
 from memtape.kernels.jit import Floats, Indices
-from memtape.kernels.lanes import gather, input_gradients, scatter, weight_gradient
+from memtape.kernels.lanes import gather, input_gradient, scatter, weight_gradient
 from memtape.kernels.matmul import column_sums, multiply, pack
 from memtape.kernels.simd import WIDTH, flush, inline, load, sigmoid, store, tanh
 
@@ -106,5 +106,5 @@ def backward(
     for n in range(len(rows)):
         for j in range(0, size, WIDTH):
             store(grad_n, n, j, load(dnew, n, j))
-    dinput_weight, dbias = input_gradients(inputs, input_weight, dgates, rows, dx)
-    return dinput_weight, dhidden_weight, dbias, dhidden_bias
+    input_gradient(input_weight, dgates, rows, dx)
+    return weight_gradient(inputs, dgates), dhidden_weight, column_sums(dgates), dhidden_bias

@@ -8,7 +8,7 @@ import numpy as np
 
 from memtape.compiler import kernel
 from memtape.kernels.jit import Floats, Indices
-from memtape.kernels.matmul import column_sums, copy_row, matmul, pack
+from memtape.kernels.matmul import copy_row, matmul, pack
 from memtape.kernels.simd import inline
 
 
@@ -60,11 +60,8 @@ def weight_gradient(inputs: Floats, dgates: Floats) -> Floats:
 
 
 @inline
-def input_gradients(
-    inputs: Floats, weight: Floats, dgates: Floats, rows: Indices, dx: Floats
-) -> tuple[Floats, Floats]:
-    """Fill `dx`, and return the gradients of the input weight and bias, each in one product."""
-    visited = np.empty(inputs.shape, np.float32)
+def input_gradient(weight: Floats, dgates: Floats, rows: Indices, dx: Floats) -> None:
+    """Fill `rows` of `dx`, with one product for all steps."""
+    visited = np.empty((len(rows), len(weight)), np.float32)
     matmul(dgates, weight.T, visited, False)
     scatter(visited, rows, dx)
-    return weight_gradient(inputs, dgates), column_sums(dgates)

@@ -9,8 +9,8 @@ import numpy as np
 
 from memtape.compiler import kernel
 from memtape.kernels.jit import Floats, Indices
-from memtape.kernels.lanes import gather, input_gradients, scatter, weight_gradient
-from memtape.kernels.matmul import multiply, pack
+from memtape.kernels.lanes import gather, input_gradient, scatter, weight_gradient
+from memtape.kernels.matmul import column_sums, copy_row, multiply, pack
 from memtape.kernels.simd import WIDTH, flush, inline, load, sigmoid, store, tanh
 
 
@@ -33,13 +33,17 @@ def forward(
     input_panels, hidden_panels, bias = packed
     lanes, times, rows = order
     size = y.shape[1]
-    inputs, live = gather(x, rows), gather(state, lanes)
+    # The input beside the old h, so that one product gives both weights' gradient.
+    joined, live = np.empty((len(rows), x.shape[1] + size), np.float32), gather(state, lanes)
+    inputs, old_h = joined[:, : x.shape[1]], joined[:, x.shape[1] :]
+    for n in range(len(rows)):
+        copy_row(x, rows[n], inputs, n)
     h, c = live[:, :size], live[:, size:]
     gates = np.empty((len(rows), len(bias)), np.float32)
     multiply(inputs, input_panels, gates, False)
     gate_i, gate_f, gate_g, gate_o = _quarters(gates)
     bias_i, bias_f, bias_g, bias_o = _quarters(bias.reshape(1, -1))
-    old_h, old_c, squashed = np.empty((3, len(rows), size), np.float32)
+    old_c, squashed = np.empty((2, len(rows), size), np.float32)
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
         multiply(h[:alive], hidden_panels, gates[first : first + alive], True)
@@ -63,7 +67,7 @@ def forward(
                 store(h, lane, j, out)
                 store(y, rows[n], j, out)
     scatter(live, lanes, final)
-    return inputs, gates, old_h, old_c, squashed
+    return joined, gates, old_c, squashed
 
 
 @kernel
@@ -79,7 +83,7 @@ def backward(
     """Fill the planned rows of `dx` and `dstate`, and return the weights' gradients."""
     input_weight, hidden_weight, _ = weights
     lanes, times, rows = order
-    inputs, gates, old_h, old_c, squashed = saved
+    joined, gates, old_c, squashed = saved
     size = len(hidden_weight)
     live = gather(dfinal, lanes)
     dh, dc = live[:, :size], live[:, size:]
@@ -103,5 +107,6 @@ def backward(
                 store(dc, lane, j, dcell * f)
         multiply(dgates[first : first + alive], panels, dh[:alive], False)
     scatter(live, lanes, dstate)
-    dinput_weight, dbias = input_gradients(inputs, input_weight, dgates, rows, dx)
-    return dinput_weight, weight_gradient(old_h, dgates), dbias
+    input_gradient(input_weight, dgates, rows, dx)
+    dweights, split = weight_gradient(joined, dgates), len(input_weight)
+    return dweights[:split], dweights[split:], column_sums(dgates)

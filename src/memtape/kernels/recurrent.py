@@ -1,5 +1,6 @@
 """One LSTM or GRU layer over unequal segments: our kernels on the CPU, cuDNN on CUDA."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -126,4 +127,9 @@ def _packed(
         y, *final = getattr(torch, kind)(
             x[into[0]], sizes, hidden, parameters, True, 1, 0.0, torch.is_grad_enabled(), False
         )
+    if y.is_cuda and y.grad_fn is not None:
+        # The backward pass reads the same switch, long after the block above has ended.
+        during = contextlib.ExitStack()
+        y.grad_fn.register_prehook(lambda _: during.enter_context(exact_cudnn()))
+        y.grad_fn.register_hook(lambda *_: during.close())
     return y[back[0]], torch.cat(final, -1)[0][back[1]]

@@ -3,8 +3,10 @@
 `torch.optim` takes a second to import, and spends more on its bookkeeping than on a small model.
 """
 
+import functools
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from memtape.compiler import kernel
 from memtape.errors import Error
-from memtape.kernels.jit import Floats, host, serves
+from memtape.kernels.jit import Floats, Indices, serves
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
@@ -34,21 +36,23 @@ class Adam(nn.Module):
 
     def step(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         """Clip `gradient` and take a step, unless it is not finite. Returns its norm."""
-        norm = float(torch.linalg.vector_norm(gradient))
-        if not math.isfinite(norm):
-            return norm
-        steps, clip = int(self.steps.add_(1)), min(1.0, max_norm / max(norm, 1e-30))
+        steps = self.steps.item() + 1
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
         rate, epsilon = lr * second / first, _EPSILON * second
         if serves(gradient):
-            arrays = map(host, (self.weights, self.mean, self.square, gradient))
-            _step(*arrays, clip, rate, epsilon)
-        else:
-            gradient = gradient * clip
+            return _step(*self._arrays, gradient.numpy(), max_norm, rate, epsilon)
+        norm = float(torch.linalg.vector_norm(gradient))
+        if math.isfinite(norm):
+            gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
             self.mean.lerp_(gradient, 1 - _BETAS[0])
             self.square.lerp_(gradient.square(), 1 - _BETAS[1])
             self.weights.addcdiv_(self.mean, self.square.sqrt().add_(epsilon), value=-rate)
+            self.steps.add_(1)
         return norm
+
+    @functools.cached_property
+    def _arrays(self) -> list[Any]:
+        return [x.numpy() for x in (self.weights, self.mean, self.square, self.steps.view(1))]
 
 
 @kernel
@@ -56,11 +60,20 @@ def _step(
     weights: Floats,
     mean: Floats,
     square: Floats,
+    steps: Indices,
     gradient: Floats,
-    clip: float,
+    max_norm: float,
     rate: float,
     epsilon: float,
-) -> None:
+) -> float:
+    squares = 0.0
+    for i in range(len(weights)):
+        squares += np.float64(gradient[i]) ** 2
+    norm = math.sqrt(squares)
+    if not math.isfinite(norm):
+        return norm
+    clip = max_norm / norm if norm > max_norm else 1.0
+    steps[0] += 1
     for i in range(len(weights)):
         slope = gradient[i] * np.float32(clip)
         m = mean[i] + np.float32(1 - _BETAS[0]) * (slope - mean[i])
@@ -69,3 +82,4 @@ def _step(
         # The moments of an unused weight would fade into denormals, which are very slow.
         mean[i] = np.float32(0) if abs(m) < np.float32(1e-30) else m
         square[i] = np.float32(0) if v < np.float32(1e-30) else v
+    return norm

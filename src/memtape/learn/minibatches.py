@@ -1,9 +1,8 @@
 """Sharing a tape's segments between minibatches."""
 
-import heapq
-
 import numpy as np
 
+from memtape.compiler import kernel
 from memtape.state.indexing import Indices
 
 
@@ -13,10 +12,18 @@ def deal(lengths: Indices, count: int, generator: np.random.Generator) -> list[I
     # Long segments go first, so that short ones can even out the rest. Ranking by the power of
     # two leaves the deal random.
     order = order[np.argsort(-np.log2(lengths[order]).astype(int), kind="stable")]
-    hands: list[list[int]] = [[] for _ in range(min(count, len(lengths)))]
-    totals = [(0, hand) for hand in range(len(hands))]
-    for segment, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-        total, hand = totals[0]
-        hands[hand].append(segment)
-        heapq.heapreplace(totals, (total + length, hand))
-    return [np.array(hands[hand]) for hand in generator.permutation(len(hands))]
+    count = min(count, len(lengths))
+    hands = _lightest_first(lengths[order], count)
+    return [order[hands == hand] for hand in generator.permutation(count)]
+
+
+@kernel
+def _lightest_first(lengths: Indices, count: int) -> Indices:
+    """The minibatch of each segment: the one with the fewest steps so far."""
+    totals, hands = np.zeros(count, np.int64), np.zeros(len(lengths), np.int64)
+    for i in range(len(lengths)):
+        for hand in range(count):
+            if totals[hand] < totals[hands[i]]:
+                hands[i] = hand
+        totals[hands[i]] += lengths[i]
+    return hands

@@ -70,6 +70,8 @@ class Actions:
         return _nest(self.space, iter([self._decode(leaf, actions) for leaf in self._leaves]))
 
     def to_list(self, actions: Array) -> list[Any]:
+        if isinstance(self.space, spaces.Discrete) and not self._leaves[0].shift:
+            return actions.ravel().astype(np.int64).tolist()
         batches = [self._decode(leaf, actions) for leaf in self._leaves]
         runs = [
             batch.tolist() if isinstance(leaf.space, spaces.Discrete) else map(np.asarray, batch)

@@ -34,6 +34,13 @@ _OLD_GYM = (
 )
 
 
+def explained(error: Exception) -> Exception:
+    """`error` from a step, or its cause if we know it. We or a wrapper may have raised it."""
+    if isinstance(error, ValueError) and "(expected 5, got 4)" in str(error):
+        return EnvError(_OLD_GYM.format("step returns 4 values"))
+    return error
+
+
 def find_mask(observation: Any, info: Any) -> Any:
     if isinstance(observation, dict) and MASK_KEY in observation:
         return observation[MASK_KEY]
@@ -65,27 +72,18 @@ class GymDriver:
             raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise EnvError(_OLD_GYM.format("reset returns no info"))
-        return self._request(0.0, *result)
+        return [(SOLE_AGENT, ACT, 0.0, result[0], self.mask(*result))]
 
     def step(self, actions: Mapping[Any, Any]) -> tuple[list[Event], bool]:
         """The events that follow, and whether the episode is over."""
-        try:
-            observation, reward, terminated, truncated, info = self.env.step(actions[SOLE_AGENT])
-        except ValueError as error:
-            if "(expected 5, got 4)" in str(error):  # Raised here, or by a wrapper.
-                raise EnvError(_OLD_GYM.format("step returns 4 values")) from error
-            raise
+        observation, reward, terminated, truncated, info = self.env.step(actions[SOLE_AGENT])
         if terminated or truncated:
             return [_ending(SOLE_AGENT, reward, terminated, observation)], True
-        if info or self._masks or isinstance(observation, dict):
-            return self._request(reward, observation, info), False
-        return [(SOLE_AGENT, ACT, reward, observation, None)], False
+        return [(SOLE_AGENT, ACT, reward, observation, self.mask(observation, info))], False
 
-    def _request(self, reward: Any, observation: Any, info: Any) -> list[Event]:
-        mask = find_mask(observation, info)
-        if mask is None and self._masks is not None:
-            mask = self._masks()
-        return [(SOLE_AGENT, ACT, reward, observation, mask)]
+    def mask(self, observation: Any, info: Any) -> Any:
+        mask = find_mask(observation, info) if info or isinstance(observation, dict) else None
+        return self._masks() if mask is None and self._masks is not None else mask
 
 
 class _ZooDriver:

@@ -1,7 +1,8 @@
 """What the collector asks of a set of environments, whatever their kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,6 +77,16 @@ def located(convert: Callable[[Any], Any], batch: Any, where: Callable[[int], st
         return convert(batch)
     except Misfit as misfit:
         raise EnvError(f"{where(misfit.index)}: {misfit}") from None
+
+
+def request(
+    policy: Policy, observations: Sequence[Any], masks: Sequence[Any], where: Callable[[int], str]
+) -> dict[str, Any]:
+    """A report's `observations` and `legal`, from those of each waiting stream."""
+    fields = {"observations": located(policy.observations.from_list, observations, where)}
+    if set(map(type, masks)) != {NoneType}:
+        fields["legal"] = located(policy.actions.legal, masks, where)
+    return fields
 
 
 def as_rewards(values: Any) -> NDArray[np.float64]:

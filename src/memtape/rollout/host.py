@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from memtape.errors import EnvError, Error
-from memtape.rollout.drivers import Event, drive
+from memtape.rollout.drivers import Event, drive, explained
 
 #: An environment's number, its events, and whether they ended an episode.
 Outcome = tuple[int, list[Event], bool]
@@ -20,12 +20,12 @@ def blame(error: Exception, who: str, when: str) -> EnvError:
 
 class Host:
     def __init__(self, make: Callable[[], Any], numbers: Sequence[int]) -> None:
-        self._drivers: dict[int, Any] = {}
+        self.drivers: dict[int, Any] = {}
         self._steps = dict.fromkeys(numbers, 0)
         made = set()
         for number in numbers:
             try:
-                driver = self._drivers[number] = drive(make())
+                driver = self.drivers[number] = drive(make())
                 inner = id(getattr(driver.env, "unwrapped", driver.env))
                 if inner in made:
                     raise EnvError(
@@ -39,7 +39,7 @@ class Host:
 
     def spaces(self) -> dict[Any, tuple[Any, Any]]:
         """Each agent's observation and action space."""
-        number, driver = next(iter(self._drivers.items()))
+        number, driver = next(iter(self.drivers.items()))
         try:
             return driver.spaces()
         except Exception as error:
@@ -47,7 +47,7 @@ class Host:
 
     def reset(self, seed: int | None) -> list[Outcome]:
         return [
-            (n, self._reset(n, None if seed is None else seed + n), False) for n in self._drivers
+            (n, self.restart(n, None if seed is None else seed + n), False) for n in self.drivers
         ]
 
     def step(self, actions: Mapping[int, Mapping[Any, Any]], restart: bool) -> list[Outcome]:
@@ -55,26 +55,26 @@ class Host:
         outcomes = []
         for number, given in actions.items():
             try:
-                events, over = self._drivers[number].step(given)
+                events, over = self.drivers[number].step(given)
             except Exception as error:
                 when = f"at step {self._steps[number]} of its episode"
-                raise blame(error, f"environment {number}", when) from error
+                raise blame(explained(error), f"environment {number}", when) from error
             self._steps[number] += 1
             if over and restart:
-                events += self._reset(number, None)
+                events += self.restart(number)
             outcomes.append((number, events, over))
         return outcomes
 
-    def _reset(self, number: int, seed: int | None) -> list[Event]:
+    def restart(self, number: int, seed: int | None = None) -> list[Event]:
         self._steps[number] = 0
         try:
-            return self._drivers[number].reset(seed)
+            return self.drivers[number].reset(seed)
         except Exception as error:
             raise blame(error, f"environment {number}", "in reset") from error
 
     def close(self) -> None:
-        for driver in self._drivers.values():
+        for driver in self.drivers.values():
             # An environment that has failed may fail again here, and hide the first error.
             with contextlib.suppress(Exception):
                 driver.env.close()
-        self._drivers = {}
+        self.drivers = {}

@@ -17,6 +17,7 @@ from memtape.rollout.envs import Envs
 from memtape.rollout.host import Host, blame
 from memtape.rollout.plain import PlainEnvs
 from memtape.rollout.processes import Processes
+from memtape.rollout.single import SingleEnvs
 from memtape.rollout.vector import VectorEnvs
 from memtape.settings import names
 from memtape.settings.given import carrying
@@ -60,7 +61,8 @@ def open_envs(settings: Settings) -> Envs:
             )
         return VectorEnvs(first)
     made = [first]
-    return PlainEnvs(Host(lambda: made.pop() if made else make(), range(count)), count)
+    host = Host(lambda: made.pop() if made else make(), range(count))
+    return SingleEnvs(host) if isinstance(first, gym.Env) else PlainEnvs(host, count)
 
 
 def _make_native(spec: Any, count: int, args: dict[str, Any]) -> Any:

@@ -1,14 +1,13 @@
 """Plain environments, with one agent or many, in this process or in others."""
 
 from collections.abc import Callable, Mapping
-from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED
-from memtape.rollout.envs import Envs, Report, as_rewards, located, place
+from memtape.rollout.envs import Envs, Report, as_rewards, located, place, request
 from memtape.rollout.host import Outcome
 
 
@@ -49,11 +48,8 @@ class _Group:
             fields["finals"] = located(convert, finals, _locator(self.truncated))
         if self.waiting:
             slots, envs, _, _, observations, masks = zip(*self.waiting, strict=True)
-            where = _locator(self.waiting)
             fields |= {"waiting": np.array(slots, np.int64), "envs": np.array(envs, np.int64)}
-            fields["observations"] = located(convert, observations, where)
-            if set(map(type, masks)) != {NoneType}:
-                fields["legal"] = located(self.policy.actions.legal, masks, where)
+            fields |= request(self.policy, observations, masks, _locator(self.waiting))
         return Report(**fields)
 
 
