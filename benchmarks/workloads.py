@@ -33,6 +33,7 @@ def w1_flops_per_step(size: int, *, gates: int) -> int:
     # One pass to act, then each epoch a forward pass and a backward pass of twice its cost.
     return forward * (1 + 3 * EPOCHS)
 
+
 # memtape's fastest way to a solved CartPole, chosen on seeds 10 to 17.
 SOLVE_SETTINGS: dict[str, Any] = {
     "memory": {"kind": "lstm", "size": 16},

@@ -1,5 +1,6 @@
 """Time from starting a process to a solved stateless CartPole."""
 
+import itertools
 import math
 import statistics
 from pathlib import Path
@@ -11,44 +12,46 @@ from benchmarks.report.markdown import mib, number, paragraph, table
 from benchmarks.report.targets import Target
 
 SEEDS = range(5)
-OURS, DEFAULTS = "memtape, tuned", "memtape, defaults"
-RUNNERS = {
-    OURS: "memtape_ppo:solve",
-    DEFAULTS: "memtape_ppo:solve_by_default",
-    "JAX": "jax_ppo:solve",
-    "sb3-contrib": "sb3:solve",
-    "RLlib": "rllib:solve",
+#: memtape and JAX, with equal models and settings.
+PAIRS = {
+    "with memtape's defaults": ("memtape", "JAX"),
+    "both tuned": ("memtape, tuned", "JAX, tuned"),
 }
-COMPILED = (OURS, DEFAULTS, "JAX")
+COMPILED = {
+    "memtape": "memtape_ppo:solve_by_default",
+    "JAX": "jax_ppo:solve_by_default",
+    "memtape, tuned": "memtape_ppo:solve",
+    "JAX, tuned": "jax_ppo:solve",
+}
+OTHERS = {"sb3-contrib": "sb3:solve", "RLlib": "rllib:solve"}
+RUNNERS = COMPILED | OTHERS
 CAP_SECONDS = 15.0
 
 
 def measure() -> Measurements:
     measured: Measurements = {}
-    for name, runner in RUNNERS.items():
-        if name in COMPILED:
-            launch.run(runner, seed=SEEDS[0])  # Fills the compiler's cache.
-        misses = 0
-        for seed in SEEDS:
-            try:
-                measured[f"{name}/{seed}"] = launch.run(runner, limit=CAP_SECONDS, seed=seed)
-            except launch.OutOfTimeError:
-                stopped = Measurement(samples=[], peak_mib=0, notes={"cap_seconds": CAP_SECONDS})
-                measured[f"{name}/{seed}"] = stopped
-                misses += 1
-            if misses > len(SEEDS) // 2:
-                break  # The median is now past the cap, whatever the other seeds do.
+    for runner in COMPILED.values():
+        launch.run(runner, seed=SEEDS[0])  # Fills the compiler's cache.
+    # Seed by seed, so that a drift in the machine's speed meets every library alike.
+    for seed, (name, runner) in itertools.product(SEEDS, RUNNERS.items()):
+        if sum(not m.samples for m in _seeds(measured, name)) > len(SEEDS) // 2:
+            continue  # The median is past the cap, whatever the other seeds do.
+        try:
+            measured[f"{name}/{seed}"] = launch.run(runner, limit=CAP_SECONDS, seed=seed)
+        except launch.OutOfTimeError:
+            stopped = Measurement(samples=[], peak_mib=0, notes={"cap_seconds": CAP_SECONDS})
+            measured[f"{name}/{seed}"] = stopped
     return measured
 
 
 def targets(measured: Measurements) -> list[Target]:
     medians = {name: _median_seconds(_seeds(measured, name)) for name in RUNNERS}
-    ours = medians.pop(OURS)
-    del medians[DEFAULTS]
-    peer = min(medians, key=medians.__getitem__)
-    known = math.isfinite(ours) and math.isfinite(medians[peer])
-    what = "Start to a solved CartPole, both tuned, speed over the fastest peer" + f" ({peer})" * known
-    return [Target(what, medians[peer] / ours if known else None, must=1, aim=2)]
+    rows = []
+    for how, (ours, jax) in PAIRS.items():
+        ratio = min(medians[name] for name in (jax, *OTHERS)) / medians[ours]
+        what = f"Start to a solved CartPole, {how}, speed over the fastest peer"
+        rows.append(Target(what, ratio if 0 < ratio < math.inf else None, must=1, aim=2))
+    return rows
 
 
 def section(measured: Measurements, images: Path) -> list[str]:
@@ -57,11 +60,11 @@ def section(measured: Measurements, images: Path) -> list[str]:
         paragraph(f"""
             Seconds from launching Python until the last {w.SOLVED_EPISODES} training episodes of
             stateless CartPole average {w.SOLVED_RETURN}, on seeds {SEEDS[0]} to {SEEDS[-1]}, with
-            compilation caches warm. memtape uses `lstm` and its built-in environment, once with every
-            default and once tuned for this task on other seeds: H = 16, no encoder layer, λ = 0.98
-            and a learning rate that falls from 3e-2 to 1e-2. The peers use W1's iteration with
-            scaled observations and rewards and a high learning rate; JAX is tuned too, and
-            `benchmarks/README.md` lists what was tried. A run is stopped at a
+            compilation caches warm. memtape uses `lstm` and its built-in environment. Every library
+            has W1's iteration at H = 64, scaled observations and rewards, and a high learning rate.
+            memtape and JAX also run with settings tuned for this task on other seeds: H = 16, no
+            encoder layer, λ = 0.98, and a learning rate that falls from 3e-2 to
+            1e-2. A run is stopped at a
             time cap, and a library's remaining seeds are skipped once its median is certain to be
             past the cap.
         """),

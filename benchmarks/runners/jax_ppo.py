@@ -60,6 +60,15 @@ def solve(seed: int) -> Measurement:
         previous_action=True,
         unroll=1,
     )
+    return _solve(settings, seed)
+
+
+def solve_by_default(seed: int) -> Measurement:
+    """The same, with the model and settings that are memtape's defaults."""
+    return _solve(jax_scan.Settings(size=64, lr=3e-3, unroll=1, previous_action=True), seed)
+
+
+def _solve(settings: jax_scan.Settings, seed: int) -> Measurement:
     iterate = Iterations(settings, seed)
     steps = 0
     while not iterate.episode_steps() >= w.SOLVED_RETURN:

@@ -41,7 +41,8 @@ def test_a_masked_task_that_needs_memory_is_learned():
     for memory in ("lstm", "none"):
         model = {"previous_action": False}
         trainer = start(Doors, envs=16, steps=16, memory=memory, model=model, ppo={})
-        scores[memory] = [trainer.iterate() for _ in range(50)][-1]["mean_return"]
+        # A median, since a policy that has solved its task can dip for an iteration.
+        scores[memory] = np.median([trainer.iterate()["mean_return"] for _ in range(70)][40:])
     assert scores["lstm"] > 0.9 and scores["none"] < 0.8
 
 
