@@ -155,7 +155,7 @@ def test_the_attention_wrapper_gets_its_windows_of_actions_and_rewards():
 
 
 def test_custom_loss_trains_its_own_layer_and_reports():
-    ppo = from_config(SMALL | {"model": {"custom_model": models.Reconstructing}, "lr": 1e-2})
+    ppo = from_config(SMALL | {"model": {"custom_model": models.Reconstructing}, "lr": 2e-2})
     errors, key = [], "info/learner/default_policy/model/error"
     ppo.train(96 * 6, callback=lambda metrics: errors.append(metrics[key]))
     assert errors[-1] < errors[0] / 2

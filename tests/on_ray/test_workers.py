@@ -9,8 +9,8 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import ray
-import torch
 from support.fateful import Fateful
+from support.runs import History
 from support.uneven import compare_with_joined
 
 import memtape as mt
@@ -33,23 +33,12 @@ def test_two_workers_with_uneven_episodes_update_as_one_on_the_joined_batch(tmp_
 
 
 def test_a_run_whose_worker_is_killed_finishes_and_resumes_without_workers(tmp_path):
-    class Summing(mt.Cell):
+    class Local(History):
         """Defined here, so that the workers can only get it by value."""
-
-        def __init__(self, input_size):
-            super().__init__()
-            self.output_size = input_size
-
-        def initial_state(self):
-            return torch.zeros(0, self.output_size)
-
-        def step(self, x, state):
-            state = torch.cat([state, x[None]])
-            return state.mean(0), state
 
     fuse, out = tmp_path / "fuse", tmp_path / "run"
     fuse.touch()
-    settings = SMALL | {"env_args": {"step": 40, "fuse": str(fuse)}, "memory": Summing}
+    settings = SMALL | {"env_args": {"step": 40, "fuse": str(fuse)}, "memory": Local}
     with mt.PPO(Fateful, **settings) as ppo, pytest.warns(Diagnostic, match="from step 128"):
         assert ppo.train(320, out=out).steps == 320
     assert not fuse.exists()

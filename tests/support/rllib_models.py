@@ -140,6 +140,7 @@ class Reconstructing(Accumulating):
     def __init__(self, *args):
         super().__init__(*args)
         self.decode = nn.Linear(WIDTH, self.embed.in_features)
+        nn.init.constant_(self.decode.bias, 1.0)  # Far off, and only the extra loss reaches it.
 
     def custom_loss(self, policy_loss, loss_inputs):
         assert len(loss_inputs["actions"]) == len(loss_inputs["rewards"]) == len(self.features)
