@@ -13,6 +13,7 @@ from benchmarks.report.targets import Target
 
 SIZES = (64, 256)
 EPISODES = ("short", "long")
+ROUNDS = 3
 PRODUCTS = ("numpy", "torch")
 
 PLAIN = "memtape lstm, plain"
@@ -58,19 +59,29 @@ def _measure_case(size: int, episodes: str) -> Measurements:
     def memtape(name: str, **extra: Any) -> Measurement:
         return launch.run(MEMTAPE_RUNNER, **MEMTAPE_ARGS[name], **case, **extra)
 
-    measured = {
-        RLLIB: launch.run("rllib:w1", **case, max_seq_len=RLLIB_MAX_SEQ_LEN[episodes]),
-        SB3: launch.run("sb3:w1", **case),
-        PLAIN: memtape(PLAIN),
-        JAX: launch.run("jax_ppo:w1", **case, unroll=JAX_UNROLL),
-        BUILT_IN: memtape(BUILT_IN),
-        GRU: memtape(GRU),
+    runs = {
+        SB3: lambda: launch.run("sb3:w1", **case),
+        PLAIN: lambda: memtape(PLAIN),
+        JAX: lambda: launch.run("jax_ppo:w1", **case, unroll=JAX_UNROLL),
+        BUILT_IN: lambda: memtape(BUILT_IN),
+        GRU: lambda: memtape(GRU),
     }
     if episodes == "short" and len(launch.usable_cores()) > 1:
-        measured[TWO_CORES] = memtape(BUILT_IN, cores=2)
-    if episodes == "short" and size == SIZES[0]:
+        runs[TWO_CORES] = lambda: memtape(BUILT_IN, cores=2)
+    # A small model is timed for so short a while that one disturbance could cover all its repeats.
+    quick = episodes == "short" and size == SIZES[0]
+    rounds = [{name: run() for name, run in runs.items()} for _ in range(ROUNDS if quick else 1)]
+    measured = {name: _pooled([found[name] for found in rounds]) for name in runs}
+    if quick:
         measured[LONG_ROLLOUT] = memtape(BUILT_IN, rollout_steps=10 * w.W1_STEPS)
+    measured[RLLIB] = launch.run("rllib:w1", **case, max_seq_len=RLLIB_MAX_SEQ_LEN[episodes])
     return measured
+
+
+def _pooled(rounds: list[Measurement]) -> Measurement:
+    samples = [sample for found in rounds for sample in found.samples]
+    peak = max(found.peak_mib for found in rounds)
+    return Measurement(samples=samples, peak_mib=peak, notes=rounds[-1].notes)
 
 
 def targets(measured: Measurements) -> list[Target]:
@@ -110,7 +121,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
             {w.W1_STEPS} steps in each of {w.W1_ENVS} environments, then {w.EPOCHS} epochs of
             {w.MINIBATCHES} minibatches. The learning rate is negligible, so episodes keep their
             length; long episodes have the same physics and never terminate. The targets use short
-            episodes. With long ones, about one iteration in four holds an episode's start; what
+            episodes, and at H = {SIZES[0]} pool the repeats of {ROUNDS} rounds in turn.
+            With long ones, about one iteration in four holds an episode's start; what
             that costs a library shows in its lowest figure, not in its median.
         """),
         paragraph(f"""

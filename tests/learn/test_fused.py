@@ -10,7 +10,7 @@ from support.compare import assert_all_close
 import memtape as mt
 from memtape.kernels import jit
 from memtape.learn.adam import Adam
-from memtape.policy.fused import FusedPolicy, can_fuse
+from memtape.policy.fused.policy import FusedPolicy, can_fuse
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 
@@ -41,6 +41,7 @@ class Mixed(gym.Env):
 
 MODELS = [
     {},
+    {"env": "memtape/CueRecall-v0", "env_args": {"length": [2, 9]}},
     {"memory": "none", "model": {"encoder": [], "normalize": False, "previous_action": False}},
     {"memory": {"kind": "gru", "size": 21, "layers": 2}, "ppo": {"bptt_steps": 5, "entropy": 0.1}},
     {"model": {"encoder": [9, 17], "policy_head": [5], "value_head": [4], "previous_reward": True}},

@@ -216,7 +216,8 @@ class Maker:
 
 
 @pytest.mark.parametrize(
-    "make", [functools.partial(gym.make, "CartPole-v1"), Maker(), Maker().__call__, lambda: Maker()()]
+    "make",
+    [functools.partial(gym.make, "CartPole-v1"), Maker(), Maker().__call__, lambda: Maker()()],
 )
 def test_a_run_loads_and_resumes_whatever_callable_made_its_environment(make, tmp_path):
     mt.PPO(make, rollout={"envs": 1, "steps": 8}).train(8, out=tmp_path / "run")

@@ -17,8 +17,8 @@ from memtape.kernels.jit import Indices
 
 T = TypeVar("T")
 
-# Waking a thread costs about as much as this many multiply-adds.
-_LEAST_WORK = 12_000_000
+# With fewer multiply-adds than this, a thread gains less than it costs to wake.
+_LEAST_WORK = 40_000_000
 _count = 1
 
 

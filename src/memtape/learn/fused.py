@@ -8,7 +8,7 @@ from memtape.kernels.score import score_backward, score_forward
 from memtape.learn.loss import fused_loss
 from memtape.learn.objective import Objective
 from memtape.policy.distribution import ILLEGAL
-from memtape.policy.fused import FusedPolicy
+from memtape.policy.fused.policy import FusedPolicy
 from memtape.state.indexing import Indices, offsets_of, ranges
 
 
@@ -37,12 +37,12 @@ class FusedObjective(Objective):
             return super().gradient(chosen, steps)
         fused, columns, lengths = self._fused, self._columns, self._tape.lengths[chosen]
         rows, offsets = ranges(self._tape.offsets[chosen], lengths), offsets_of(lengths)
+        fused.repack()
         recalled = []
         for key, trunk in fused.trunks.items():
-            trunk.repack()
             state = [layer.take(chosen, 0) for layer in self._states[key]]
             recalled.append(trunk.forward(self._features[key].take(rows, 0), offsets, state))
-        parameters, values = fused.heads(recalled)
+        parameters, values = fused.heads.forward(recalled)
         if "illegal" in columns:
             parameters[columns["illegal"][rows]] = ILLEGAL
         actions, *recorded = (

@@ -16,7 +16,7 @@ from memtape.learn.loss import MEASURES, Weights
 from memtape.learn.minibatches import deal
 from memtape.learn.objective import Objective
 from memtape.learn.team import Team
-from memtape.policy.fused import can_fuse
+from memtape.policy.fused.policy import can_fuse
 from memtape.policy.policy import Policy
 from memtape.settings.names import construct, find_class
 from memtape.settings.sections import PPOSettings

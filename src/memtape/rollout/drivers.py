@@ -58,7 +58,7 @@ class GymDriver:
     def __init__(self, env: Any) -> None:
         self.env = env
         has_method = env.has_wrapper_attr("action_masks")
-        self._masks = env.get_wrapper_attr("action_masks") if has_method else None
+        self.masks = env.get_wrapper_attr("action_masks") if has_method else None
 
     def spaces(self) -> dict[Any, tuple[Any, Any]]:
         return {SOLE_AGENT: (self.env.observation_space, self.env.action_space)}
@@ -82,8 +82,8 @@ class GymDriver:
         return [(SOLE_AGENT, ACT, reward, observation, self.mask(observation, info))], False
 
     def mask(self, observation: Any, info: Any) -> Any:
-        mask = find_mask(observation, info) if info or isinstance(observation, dict) else None
-        return self._masks() if mask is None and self._masks is not None else mask
+        mask = find_mask(observation, info)
+        return self.masks() if mask is None and self.masks is not None else mask
 
 
 class _ZooDriver:

@@ -92,7 +92,7 @@ def request(
 def as_rewards(values: Any) -> NDArray[np.float64]:
     try:
         rewards = np.array(values, np.float64).reshape(len(values))
-        if np.count_nonzero(np.abs(rewards) < 1e30) == len(rewards):
+        if sum(map(abs, rewards.tolist())) < 1e30:
             return rewards
     except (TypeError, ValueError):
         pass

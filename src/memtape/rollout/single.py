@@ -44,7 +44,8 @@ class SingleEnvs(Envs):
             driver = drivers[env]
             try:
                 observation, reward, stopped, cut, info = driver.env.step(action)
-                mask = None if stopped or cut else driver.mask(observation, info)
+                bare = not (info or driver.masks or isinstance(observation, dict))
+                mask = None if bare or stopped or cut else driver.mask(observation, info)
             except Exception as error:
                 when = f"at step {self._tick - self._began[env]} of its episode"
                 raise blame(explained(error), f"environment {env}", when) from error

@@ -3,8 +3,8 @@
 import numpy as np
 
 from memtape.kernels.jit import Floats
-from memtape.policy.fused import can_fuse
-from memtape.policy.fused_streams import FusedStreams
+from memtape.policy.fused.policy import can_fuse
+from memtape.policy.fused.streams import FusedStreams
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import Report

@@ -13,7 +13,7 @@ from memtape.memory.graph.memory import Graph
 from memtape.memory.lru import LRU
 from memtape.memory.mingru import MinGRU
 from memtape.memory.recurrent import Recurrent
-from memtape.policy.fused import can_fuse
+from memtape.policy.fused.policy import can_fuse
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.explain.shapes import growth
 from memtape.run.explain.text import Section, size

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from memtape.kernels.jit import plain
-from memtape.policy.fused import can_fuse
+from memtape.policy.fused.policy import can_fuse
 from memtape.policy.policy import Output, Policy
 from memtape.run.context import using_threads
 from memtape.run.trainer import Trainer

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from memtape.kernels.jit import Floats, Indices
-from memtape.policy.fused import FusedPolicy
+from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.tape.parts import Columns
@@ -24,9 +24,9 @@ class FusedStreams(Streams):
         self._arrays = self._fused.arrays(self.state)
 
     def refresh(self) -> None:
+        self._fused.repack()
         for _, trunk in self._trunks:
             trunk.rescale()
-            trunk.repack()
 
     def restart(self, slots: Indices) -> None:
         super().restart(slots)
@@ -38,4 +38,4 @@ class FusedStreams(Streams):
         self, slots: Indices, inputs: Columns, steps: Indices, reads: Any
     ) -> tuple[Floats, Floats, list[Any]]:
         recalled = [trunk.step(inputs, slots, self._arrays[key]) for key, trunk in self._trunks]
-        return *self._fused.heads(recalled), []
+        return *self._fused.heads.forward(recalled), []
