@@ -114,6 +114,8 @@ def test_constructor_arguments_are_passed_or_refused():
         train({"kind": History, "size": 5})
     with pytest.raises(mt.Error, match=r"cannot build History.*'depth'"):
         train({"kind": History, "args": {"depth": 2}})
+    with pytest.raises(mt.Error, match=r"an instance of History.*pass the class"):
+        train(History(64))
 
 
 class KeepsPeaks(mt.Memory):

@@ -64,6 +64,11 @@ def find(name: str) -> Any:
 def find_class(name: str, *bases: type[Any]) -> Any:
     """The class `name`, which has to extend one of `bases`."""
     target = find(name)
+    if isinstance(target, bases):
+        raise Error(
+            f"got an instance of {type(target).__name__}, but memtape builds it for the sizes of "
+            "the run; pass the class, and a memory's arguments as memory.args"
+        )
     if not (isinstance(target, type) and issubclass(target, bases)):
         wanted = " or ".join(f"mt.{base.__name__}" for base in bases)
         raise Error(f"{name} is not a subclass of {wanted}; extend it")
