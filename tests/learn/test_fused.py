@@ -67,6 +67,7 @@ def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
             found += [torch.from_numpy(tape.columns[name]).clamp(min=-9) for name in columns]
             metrics = run.learners["default"].update(tape, 0, run.generator)
             found += [torch.tensor([metrics[name] for name in ("policy_loss", "kl", "entropy")])]
+            found += [torch.tensor(metrics.get("value_gradient_ratio", 1.0)).log()]
         found += gradients
         gradients.clear()
         return found

@@ -82,9 +82,8 @@ def backward(
     inputs, gates, old_h, recalled = saved
     size = len(hidden_weight)
     dh = gather(dfinal, lanes)
-    dgates, dnew = np.empty(gates.shape, np.float32), np.empty(old_h.shape, np.float32)
-    gate_r, gate_z, gate_n = _thirds(gates)
-    grad_r, grad_z, grad_n = _thirds(dgates)
+    dgates, dnew = gates, np.empty(old_h.shape, np.float32)
+    gate_r, gate_z, gate_n = grad_r, grad_z, grad_n = _thirds(gates)
     panels = pack(hidden_weight.T)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]
@@ -99,8 +98,10 @@ def backward(
                 store(grad_n, n, j, flush(grad * r))
                 store(dnew, n, j, grad)
                 store(dh, lane, j, dout * z)
-        multiply(dgates[first : first + alive], panels, dh[:alive], True)
-    scatter(dh, lanes, dstate)
+        if t or len(dstate):
+            multiply(dgates[first : first + alive], panels, dh[:alive], True)
+    if len(dstate):
+        scatter(dh, lanes, dstate)
     dhidden_weight, dhidden_bias = weight_gradient(old_h, dgates), column_sums(dgates)
     # The input's gradient differs from the hidden one only in n, which r does not gate.
     for n in range(len(rows)):

@@ -10,7 +10,7 @@ import numpy as np
 from memtape.compiler import kernel
 from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.lanes import gather, input_gradient, scatter, weight_gradient
-from memtape.kernels.matmul import column_sums, copy_row, multiply, pack
+from memtape.kernels.matmul import add_row, copy_row, multiply, pack
 from memtape.kernels.simd import WIDTH, flush, inline, load, sigmoid, store, tanh
 
 
@@ -80,16 +80,18 @@ def backward(
     dx: Floats,
     dstate: Floats,
 ) -> tuple[Floats, ...]:
-    """Fill the planned rows of `dx` and `dstate`, and return the weights' gradients."""
+    """Fill the planned rows of `dx` and `dstate`, and return the weights' gradients.
+
+    It overwrites the gates in `saved`. An empty `dstate` is not computed.
+    """
     input_weight, hidden_weight, _ = weights
     lanes, times, rows = order
     joined, gates, old_c, squashed = saved
     size = len(hidden_weight)
     live = gather(dfinal, lanes)
     dh, dc = live[:, :size], live[:, size:]
-    dgates = np.empty(gates.shape, np.float32)
-    gate_i, gate_f, gate_g, gate_o = _quarters(gates)
-    grad_i, grad_f, grad_g, grad_o = _quarters(dgates)
+    dgates, dbias = gates, np.zeros((1, gates.shape[1]), np.float32)
+    gate_i, gate_f, gate_g, gate_o = grad_i, grad_f, grad_g, grad_o = _quarters(gates)
     panels = pack(hidden_weight.T)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]
@@ -105,8 +107,11 @@ def backward(
                 store(grad_g, n, j, flush(dcell * i * (1.0 - g * g)))
                 store(grad_o, n, j, flush(dout * bounded * o * (1.0 - o)))
                 store(dc, lane, j, dcell * f)
-        multiply(dgates[first : first + alive], panels, dh[:alive], False)
-    scatter(live, lanes, dstate)
+            add_row(dgates, n, dbias)
+        if t or len(dstate):
+            multiply(dgates[first : first + alive], panels, dh[:alive], False)
+    if len(dstate):
+        scatter(live, lanes, dstate)
     input_gradient(input_weight, dgates, rows, dx)
     dweights, split = weight_gradient(joined, dgates), len(input_weight)
-    return dweights[:split], dweights[split:], column_sums(dgates)
+    return dweights[:split], dweights[split:], dbias.reshape(-1)

@@ -142,9 +142,14 @@ def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
 def column_sums(a: Floats) -> Floats:
     sums = np.zeros((1, a.shape[1]), np.float32)
     for i in range(len(a)):
-        for j in range(0, a.shape[1], WIDTH):
-            store(sums, 0, j, load(sums, 0, j) + load(a, i, j))
+        add_row(a, i, sums)
     return sums.reshape(-1)
+
+
+@inline
+def add_row(source: Floats, i: int, sums: Floats) -> None:
+    for j in range(0, sums.shape[1], WIDTH):
+        store(sums, 0, j, load(sums, 0, j) + load(source, i, j))
 
 
 @inline

@@ -66,10 +66,12 @@ class Layer:
         saved = threads.run([functools.partial(run, plan, y, final) for plan in plans])
         return y, final, list(zip(plans, saved, strict=True))
 
-    def backward(self, saved: Any, dy: Floats, dfinal: Floats) -> tuple[Floats, ...]:
-        """The gradients of the input, of the state, and of each weight."""
+    def backward(
+        self, saved: Any, dy: Floats, dfinal: Floats, to_state: bool
+    ) -> tuple[Floats, ...]:
+        """The gradients of the input, of the state, and of each weight. It uses `saved` up."""
         dx = np.empty((len(dy), len(self._weights[0])), np.float32)
-        dstate = np.empty_like(dfinal)
+        dstate = np.empty_like(dfinal if to_state else dfinal[:0])
         run = functools.partial(self._kernel.backward, dy, dfinal, self._weights)
         parts = threads.run([functools.partial(run, *part, dx, dstate) for part in saved])
         return dx, dstate, *(functools.reduce(np.add, grads) for grads in zip(*parts, strict=True))
@@ -103,7 +105,9 @@ class _Recurrence(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *tensors(*ctx.layer.backward(ctx.saved, host(dy), host(dfinal)))
+        # Autograd may ask again, so the kernel gets its own gates to overwrite.
+        saved = [(plan, (a, gates.copy(), *rest)) for plan, (a, gates, *rest) in ctx.saved]
+        return None, None, *tensors(*ctx.layer.backward(saved, host(dy), host(dfinal), True))
 
 
 def _packed(

@@ -4,7 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.kernels.jit import tensors
 from memtape.kernels.score import score_backward, score_forward
+from memtape.learn.guards import Gaps
 from memtape.learn.loss import fused_loss
 from memtape.learn.objective import Objective
 from memtape.policy.distribution import ILLEGAL
@@ -13,15 +15,16 @@ from memtape.state.indexing import Indices, offsets_of, ranges
 
 
 class FusedObjective(Objective):
-    """For PPO's own terms alone. The first minibatch still runs through the policy's modules."""
+    """For PPO's own terms alone."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         assert self.tape is not None
         self._tape = tape = self.tape
         self._fused = fused = FusedPolicy(self.policy)
+        self._shares_weights = any(True for _ in self.policy.actor.parameters())
         self._columns = {name: column.numpy() for name, column in self.batch.items()}
-        inputs = tape.columns["inputs"]
+        inputs = {name: column.numpy() for name, column in tape.columns["inputs"].items()}
         self._features = {
             key: trunk.features(inputs, len(tape)) for key, trunk in fused.trunks.items()
         }
@@ -32,9 +35,10 @@ class FusedObjective(Objective):
                 for state, snapshots in zip(self._states[key], layers, strict=True):
                     state[tape.starts > 0] = snapshots
 
-    def gradient(self, chosen: Indices, steps: int) -> Tensor:
-        if self._first or not len(chosen):
-            return super().gradient(chosen, steps)
+    def gradient(self, chosen: Indices, steps: int, first: bool) -> Tensor:
+        if not len(chosen):
+            return super().gradient(chosen, steps, first)
+        chosen = self._tape.resumed_first(chosen)
         fused, columns, lengths = self._fused, self._columns, self._tape.lengths[chosen]
         rows, offsets = ranges(self._tape.offsets[chosen], lengths), offsets_of(lengths)
         fused.repack()
@@ -49,8 +53,12 @@ class FusedObjective(Objective):
             columns[name].take(rows, 0) for name in ("action", "log_prob", "advantage", "target")
         )
         log_prob, entropy, slopes = score_forward(parameters, actions, self.policy.actions.offsets)
-        sums, pulls = fused_loss(log_prob, entropy, values, *recorded, *self.weights)
-        pulls /= steps
-        gradients = fused.backward(score_backward(pulls[0], pulls[1], slopes), pulls[2])
+        sums, dloss = fused_loss(log_prob, entropy, values, *recorded, *self.weights)
+        dloss *= np.float32(1) / np.float32(steps)  # As autograd rounds it.
+        gradients, pulls = fused.backward(score_backward(dloss[0], dloss[1], slopes), dloss[2])
+        if first:
+            self.gaps = Gaps(self._tape, rows, log_prob - recorded[0])
+            if self.policy.critic is None and self._shares_weights:
+                self._weigh_pulls(*tensors(pulls[1], pulls[0]))
         parts = [gradients[id(parameter)] for parameter in self.trained]
         return torch.from_numpy(np.concatenate([*parts, sums], None, dtype=np.float32))

@@ -1,12 +1,14 @@
 """The checks that stop an update before it can harm the weights."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memtape.errors import Error
+from memtape.kernels.jit import Floats
 from memtape.learn.team import Team
 from memtape.policy.policy import Output
 from memtape.state.indexing import Indices
@@ -28,24 +30,28 @@ class Replay:
     log_prob: Tensor
     entropy: Tensor
 
-    def where(self, index: int) -> str:
-        env, step = (self.tape.columns[name][self.rows[index]] for name in ("env", "step"))
-        return f"environment {env}, step {step} of the episode"
+
+class Gaps(NamedTuple):
+    """Replayed less recorded log-probabilities, at `rows` of `tape`."""
+
+    tape: Tape
+    rows: Indices
+    values: Floats
 
 
-def replay_error(replay: Replay | None, limit: float, team: Team) -> float:
-    """The largest gap between replayed and recorded log-probabilities. Raises past `limit`."""
-    gaps, where = np.zeros(1), ""
-    if replay is not None:
-        gaps = (replay.log_prob.detach() - replay.batch["log_prob"]).abs().cpu().numpy()
+def replay_error(found: Gaps | None, limit: float, team: Team) -> float:
+    """The largest gap in the whole team. Raises past `limit`."""
+    gaps, where = np.zeros(1, np.float32), ""
+    if found is not None:
+        gaps = np.abs(found.values)
         # A carried step was taken with earlier weights, and a NaN has its own message.
-        gaps[replay.tape.columns["carried"][replay.rows] | np.isnan(gaps)] = 0
+        gaps[found.tape.columns["carried"][found.rows] | np.isnan(gaps)] = 0
     members = torch.zeros(team.size)
     members[team.rank] = float(gaps.max())
     error = float(team.sum(members).max())
     if error > limit:
-        if replay is not None and gaps.max() > limit:
-            where = f" at {replay.where(int(gaps.argmax()))}"
+        if found is not None and gaps.max() > limit:
+            where = f" at {_where(found.tape, found.rows[gaps.argmax()])}"
         raise Error(
             f"replay_error is {error:.3g}{where}, past ppo.replay_limit = {limit:g}: with the same "
             "weights, learning computes other probabilities than acting did. Usual causes are "
@@ -60,10 +66,15 @@ def not_finite(what: str, replay: Replay | None) -> Error:
     if replay is not None:
         terms = replay.log_prob + replay.output.values + replay.batch["advantage"]
         broken = ~terms.detach().isfinite().cpu().numpy()
-        where = f"at {replay.where(int(broken.argmax()))}"
+        where = f"at {_where(replay.tape, replay.rows[broken.argmax()])}"
         if not broken.any():
             where = f"in the minibatch that begins {where}"
     return Error(
         f"the {what} is NaN or infinite {where}, so the update was not applied. Look for a "
         "division, root or logarithm in a custom encoder, memory or loss, or lower ppo.lr"
     )
+
+
+def _where(tape: Tape, row: int) -> str:
+    env, step = (tape.columns[name][row] for name in ("env", "step"))
+    return f"environment {env}, step {step} of the episode"

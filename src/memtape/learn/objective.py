@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.learn.extra import Minibatch
-from memtape.learn.guards import Replay
+from memtape.learn.guards import Gaps, Replay
 from memtape.learn.loss import MEASURES, Weights, ppo_loss
 from memtape.policy.distribution import ILLEGAL, divergence, score
 from memtape.policy.policy import Policy
@@ -32,12 +32,7 @@ class Objective:
     def __post_init__(self) -> None:
         #: What the first minibatch showed.
         self.metrics: dict[str, float] = {}
-        self._first: Replay | None = None
-
-    def begin(self, chosen: Indices) -> Replay | None:
-        """`replay` for the first minibatch, which the next `gradient` then uses."""
-        self._first = self.replay(chosen)
-        return self._first
+        self.gaps: Gaps | None = None
 
     def replay(self, chosen: Indices) -> Replay | None:
         """Run the policy on the segments `chosen`. A member of a team may have none."""
@@ -71,26 +66,32 @@ class Objective:
             loss = loss + value.sum() * len(replay.rows)
         return loss, measures
 
-    def gradient(self, chosen: Indices, steps: int) -> Tensor:
-        """The flat gradient of the loss over `steps`, followed by the measures and the loss."""
-        first, self._first = self._first, None
-        replay = first or self.replay(chosen)
+    def gradient(self, chosen: Indices, steps: int, first: bool) -> Tensor:
+        """The flat gradient of the loss over `steps`, followed by the measures and the loss.
+
+        The `first` minibatch also sets `gaps` and `metrics`.
+        """
+        replay = self.replay(chosen)
         if replay is None:
             size = sum(parameter.numel() for parameter in self.trained)
             return self.trained[0].new_zeros(size + len(MEASURES) + 1)
         loss, measures = self._loss(replay)
         output = replay.output
+        if first:
+            gaps = replay.log_prob.detach() - replay.batch["log_prob"]
+            self.gaps = Gaps(replay.tape, replay.rows, gaps.cpu().numpy())
         shared = first and self.policy.critic is None and output.recalled.requires_grad
         watched = [output.recalled, output.judged] if shared else []
         parts = torch.autograd.grad(loss / steps, [*self.trained, *watched], materialize_grads=True)
         if watched:
-            # How much harder the value head pulls on the shared layers than everything else does.
             parts, (both, value) = parts[:-2], parts[-2:]
-            self.metrics["value_gradient_ratio"] = float(
-                value.norm() / ((both - value).norm() + 1e-12)
-            )
+            self._weigh_pulls(value, both - value)
         flat = [part.to_dense().reshape(-1) for part in parts]
         return torch.cat([*flat, measures, loss.detach()[None]])
+
+    def _weigh_pulls(self, value: Tensor, rest: Tensor) -> None:
+        """How much harder the value head pulls on the shared layers than everything else does."""
+        self.metrics["value_gradient_ratio"] = float(value.norm() / (rest.norm() + 1e-12))
 
     def _minibatch(self, replay: Replay) -> Minibatch:
         rewards = replay.tape.columns["reward"][replay.rows].astype(np.float32)

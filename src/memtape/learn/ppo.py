@@ -72,15 +72,13 @@ class Learner(nn.Module):
 
         metrics = {"lr": lr, "explained_variance": explained, "return_scale": scale}
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
+        count = len(self.adam.weights)
         for chosen, size in self._plan(tape, generator):
-            if not seen:
-                metrics["replay_error"] = replay_error(
-                    objective.begin(chosen), ppo.replay_limit, team
-                )
             # `size` counts the whole team's steps, so each weighs the same wherever it ran.
-            result = team.sum(objective.gradient(chosen, size))
-            gradient, sums = result.tensor_split([len(self.adam.weights)])
-            *measures, loss = sums.tolist()
+            result = team.sum(objective.gradient(chosen, size, first=not seen))
+            if not seen:
+                metrics["replay_error"] = replay_error(objective.gaps, ppo.replay_limit, team)
+            gradient, (*measures, loss) = result[:count], result[count:].tolist()
             if not math.isfinite(loss):
                 raise not_finite("loss", objective.replay(chosen))
             totals, seen = totals + measures, seen + size

@@ -15,6 +15,7 @@ from memtape.state.leaf import Leaf
 from memtape.state.tree import PerEpisode, Tree, describe, named_leaves, select
 from memtape.tape.history import History
 from memtape.tape.observations import Observations
+from memtape.tape.parts import to_device
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, gather_views
 
@@ -43,7 +44,7 @@ class Trial:
             samples = [space.sample() for _ in self.x]
             observations = Observations(space if raw else spaces.Box(0, 1))
             if raw:
-                columns = observations.from_list(samples)
+                columns = to_device(observations.from_list(samples), like.device)
             else:
                 rows = np.array([spaces.flatten(space, sample) for sample in samples], np.float32)
                 columns = {SOURCES[view.column][0]: torch.from_numpy(rows).to(like)}

@@ -62,15 +62,18 @@ class Actions:
         self.choices, self.logits, self.values = len(sizes), sum(sizes), self.bounds.shape[1]
         self.parameter_size = self.logits + 2 * self.values
         self.feature_size = self.logits + self.values
+        self._counts_from_0 = isinstance(space, spaces.Discrete) and not space.start
         if not self.feature_size:
             raise Error(f"the action space {space} is empty; give the agent something to do")
 
     def to_batch(self, actions: Array) -> Any:
         """Stored actions `[n, ...]` as a vector environment takes them. Each lies in the space."""
+        if self._counts_from_0:
+            return actions.ravel().astype(self.space.dtype)
         return _nest(self.space, iter([self._decode(leaf, actions) for leaf in self._leaves]))
 
     def to_list(self, actions: Array) -> list[Any]:
-        if isinstance(self.space, spaces.Discrete) and not self._leaves[0].shift:
+        if self._counts_from_0:
             return actions.ravel().astype(np.int64).tolist()
         batches = [self._decode(leaf, actions) for leaf in self._leaves]
         runs = [

@@ -3,17 +3,17 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 import torch
 
 from memtape.kernels.jit import Floats, host
 from memtape.policy.distribution import sample
 from memtape.policy.policy import Policy
 from memtape.state.indexing import Indices
-from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree, concat, put, select
-from memtape.tape.parts import Columns
+from memtape.tape.parts import Columns, to_device
 from memtape.tape.segments import Reads, Segments
+
+_ALL = slice(None)
 
 
 class Situation(NamedTuple):
@@ -40,7 +40,7 @@ class Streams:
     """
 
     def __init__(self, policy: Policy, generator: np.random.Generator) -> None:
-        self.policy, self.generator, self._on_cpu = policy, generator, policy.device.type == "cpu"
+        self.policy, self.generator, self._device = policy, generator, policy.device
         self.state: Tree = None
         #: For each slot: the step that it takes next, and its previous action and reward.
         self.steps = np.zeros(0, np.int64)
@@ -59,6 +59,10 @@ class Streams:
             self.steps = np.pad(self.steps, (0, extra))
             self.previous = {k: np.pad(v, ((0, extra), (0, 0))) for k, v in self.previous.items()}
             self._everyone = np.arange(count).tobytes()
+
+    def index(self, slots: Indices) -> Any:
+        """`slots` as an index: a slice if they are all, which NumPy takes far more quickly."""
+        return _ALL if slots.tobytes() == self._everyone else slots
 
     def restart(self, slots: Indices) -> None:
         """Begin new episodes. Their state is made at their first step, from the weights then."""
@@ -94,40 +98,34 @@ class Streams:
         actions, features, parameters = sample(
             self.policy.actions, parameters, values, legal, None if greedy else self.generator
         )
-        self.steps[slots] = steps + 1
+        index = self.index(slots)
+        self.steps[index] = steps + 1
         for name in self.policy.extras:
-            self.previous[name][slots] = features if name == "previous_action" else 0
+            self.previous[name][index] = features if name == "previous_action" else 0
         return Step(inputs, steps, choices, parameters, values, actions)
 
     def _inputs(self, slots: Indices, observations: Columns) -> Columns:
         inputs = observations.copy()
         for name in self.policy.extras:
-            inputs[name] = torch.from_numpy(self.previous[name].take(slots, 0))
-        return inputs if self._on_cpu else to_device(inputs, self.policy.device)
+            inputs[name] = self.previous[name].take(slots, 0)
+        return inputs
 
     def _advance(
         self, slots: Indices, inputs: Columns, steps: Indices, reads: list[Reads] | None
     ) -> tuple[Floats, Floats, list[Any]]:
         """Step the state of `slots`, and give the action parameters, values and choices."""
-        everyone = slots.tobytes() == self._everyone
+        everyone = self.index(slots) is _ALL
         state = self.state if everyone else select(self.state, slots)
         if np.count_nonzero(steps) < len(steps):
             new = (steps == 0).nonzero()[0]
             state = put(state, new, self.policy.initial_state(len(new)))
         segments = Segments._single(steps)
         segments.reads = reads
-        parameters, values, _, _, state = self.policy(inputs, segments, state)
+        parameters, values, _, _, state = self.policy(
+            to_device(inputs, self._device), segments, state
+        )
         self.state = state if everyone else put(self.state, slots, state)
-        if not self._on_cpu:  # One copy, since each waits for the device.
+        if not values.is_cpu:  # One copy, since each waits for the device.
             both = torch.cat([parameters, values[:, None]], 1).cpu()
             parameters, values = both[:, :-1], both[:, -1]
         return host(parameters), host(values), segments._choices
-
-
-def to_device(columns: Any, device: torch.device) -> Any:
-    def move(rows: Any) -> Any:
-        if isinstance(rows, Ragged):
-            return Ragged(move(rows.values), rows.lengths)
-        return rows.to(device, non_blocking=True)
-
-    return optree.tree_map(move, columns)

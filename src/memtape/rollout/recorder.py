@@ -8,6 +8,7 @@ from memtape.policy.policy import Policy
 from memtape.policy.streams import Situation, Step
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
+from memtape.tape.parts import to_device
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 
@@ -107,6 +108,7 @@ class Recorder:
         if self._bootstraps:
             rows, (inputs, steps, state) = concat(self._bootstraps)
             segments = Segments(np.ones_like(steps), steps, keep_state=False)
+            inputs = to_device(inputs, self._policy.device)
             marks["bootstrap"][rows] = self._policy(inputs, segments, state).values.cpu().numpy()
         return marks
 
@@ -120,6 +122,7 @@ class Recorder:
         firsts = np.flatnonzero((snapshot_of >= 0) | (columns["step"] == 0))
         used = snapshot_of[snapshot_of >= 0]
         del columns["slot"]
+        columns["inputs"] = to_device(columns["inputs"], self._policy.device)
         lengths = np.diff(firsts, append=len(order))
         return Tape(
             columns, lengths, columns["step"][firsts], select(states, used) if len(used) else None

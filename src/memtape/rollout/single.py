@@ -4,7 +4,8 @@
 quick environment's step.
 """
 
-import copy
+import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ from memtape.rollout.host import Host, blame
 
 class SingleEnvs(Envs):
     def __init__(self, host: Host) -> None:
-        self._host, self._drivers = host, list(host.drivers.values())
-        self.count, self.spaces = len(self._drivers), host.spaces()
+        self._host, self._envs = host, [driver.env for driver in host.drivers.values()]
+        self.count, self.spaces = len(self._envs), host.spaces()
         self._all = np.arange(self.count)
 
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
@@ -33,56 +34,66 @@ class SingleEnvs(Envs):
         *_, observations, masks = zip(
             *(events[0] for _, events, _ in self._host.reset(seed)), strict=True
         )
+        self._may_mask = any(isinstance(observation, dict) for observation in observations) or any(
+            driver.masks for driver in self._host.drivers.values()
+        )
         return self._report(observations, masks, {})
 
     def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
-        rewards, observations, masks, terminated, finals = [], [], [], [], {}
-        acted, drivers = self._live, self._drivers
-        for env, action in zip(
-            acted, self._policy.actions.to_list(actions[self._name]), strict=True
-        ):
-            driver = drivers[env]
-            try:
-                observation, reward, stopped, cut, info = driver.env.step(action)
-                bare = not (info or driver.masks or isinstance(observation, dict))
-                mask = None if bare or stopped or cut else driver.mask(observation, info)
-            except Exception as error:
-                when = f"at step {self._tick - self._began[env]} of its episode"
-                raise blame(explained(error), f"environment {env}", when) from error
-            rewards.append(reward)
-            if stopped or cut:
-                if stopped or observation is None:
-                    terminated.append(env)
-                else:  # The reset that follows may write into the same buffer.
-                    finals[env] = copy.deepcopy(observation)
-                if not restart:
-                    continue
-                *_, observation, mask = self._host.restart(env)[0]
-            observations.append(observation)
-            masks.append(mask)
+        acted, results = self._live, []
+        try:
+            # One pass with nothing between the steps, which keeps their code in the cache.
+            for env, action in zip(
+                acted, self._policy.actions.to_list(actions[self._name]), strict=True
+            ):
+                result = _, _, _, _, _ = self._envs[env].step(action)
+                results.append(result)
+        except Exception as error:
+            raise self._blame(error, acted[len(results)]) from error
+        seen, rewards, stopped, cut, infos = zip(*results, strict=True)
+        observations, masks = list(seen), [None] * len(acted)
+        over = list(map(operator.or_, map(bool, stopped), map(bool, cut)))
+        if any(infos) or self._may_mask:
+            for i, env in enumerate(acted):
+                masks[i] = None if over[i] else self._mask(env, seen[i], infos[i])
         fields = {
             "paid": self._waiting,
             "rewards": located(as_rewards, rewards, self._where(acted)),
         }
         self.steps += len(acted)
         self._tick += 1
-        if terminated or finals:
-            fields |= self._end(terminated, finals, restart)
+        if ended := list(itertools.compress(range(len(over)), over)):
+            finals = {acted[i]: seen[i] for i in ended if not stopped[i] and seen[i] is not None}
+            fields |= self._end([acted[i] for i in ended], finals)
+            if restart:
+                for i in ended:
+                    *_, observations[i], masks[i] = self._host.restart(acted[i])[0]
+            else:
+                for i in reversed(ended):
+                    del observations[i], masks[i], acted[i]
+                self._waiting = np.array(acted, np.int64)
         return self._report(observations, masks, fields)
 
-    def _end(self, terminated: list[int], finals: dict[int, Any], restart: bool) -> dict[str, Any]:
-        fields = {"terminated": np.array(terminated, np.int64)}
+    def _mask(self, env: int, observation: Any, info: Any) -> Any:
+        try:
+            return self._host.drivers[env].mask(observation, info)
+        except Exception as error:
+            raise self._blame(error, env) from error
+
+    def _blame(self, error: Exception, env: int) -> Exception:
+        when = f"at step {self._tick - self._began[env]} of its episode"
+        return blame(explained(error), f"environment {env}", when)
+
+    def _end(self, ended: list[int], finals: dict[int, Any]) -> dict[str, Any]:
+        """`finals` are copied here, before a reset can write into the same buffer."""
+        fields = {"terminated": np.array([env for env in ended if env not in finals], np.int64)}
         if finals:
             convert, cut = self._policy.observations.from_list, list(finals)
             fields["truncated"] = np.array(cut, np.int64)
             fields["finals"] = located(convert, list(finals.values()), self._where(cut))
-        ended = {*terminated, *finals}
         self.episodes += len(ended)
         for env in ended:
             self._began[env] = self._tick
-        if not restart:
-            self._live = [env for env in self._live if env not in ended]
-            self._waiting = np.array(self._live, np.int64)
         return fields
 
     def _report(self, observations: Any, masks: Any, fields: dict[str, Any]) -> dict[str, Report]:

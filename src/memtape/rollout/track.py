@@ -50,7 +50,7 @@ class Track:
         """Take in the rewards and endings of `report`, and make room for its new streams."""
         recorder, streams = self._recorder, self.streams
         if len(report.paid):
-            self._returns[report.paid] += report.rewards
+            self._returns[streams.index(report.paid)] += report.rewards
             streams.pay(report.paid, report.rewards)
             if recorder is not None:
                 recorder.pay(self._rows[report.paid], report.rewards)
@@ -63,9 +63,10 @@ class Track:
                 following = streams.situation(report.truncated, report.finals)
                 recorder.end(self._rows[report.truncated], "truncated", following)
             self._finish(report.truncated)
-        needed = max(report.waiting.tolist(), default=-1) + 1
-        if needed > len(self._rows):
-            self._grow(needed)
+        if streams.index(report.waiting) is report.waiting:
+            needed = max(report.waiting.tolist(), default=-1) + 1
+            if needed > len(self._rows):
+                self._grow(needed)
 
     def _finish(self, slots: Indices) -> None:
         self.finished += zip(
@@ -92,7 +93,7 @@ class Track:
             self._snapshot(slots, recorder)
         step = streams.act(slots, report.observations, report.legal)
         if recorder is not None:
-            self._rows[slots] = recorder.add(slots, report.envs, step)
+            self._rows[streams.index(slots)] = recorder.add(slots, report.envs, step)
         return step.actions
 
     def _snapshot(self, slots: Indices, recorder: Recorder) -> None:

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
+import optree
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
-from torch import Tensor
 
 from memtape.errors import Error
-from memtape.state.indexing import offsets_of
+from memtape.state.indexing import offsets_of, send
 from memtape.state.ragged import Ragged
 from memtape.tape.paths import Path, dotted, leaves_of
 
@@ -90,14 +90,17 @@ class Part:
         return np.uint8 if self.space.dtype == np.uint8 and self.kind == "image" else np.float32
 
     def convert(self, values: Sequence[Any]) -> Columns:
-        """Copy a batch of this leaf's values into columns, checking each."""
+        """Copy a batch of this leaf's values into columns, checking each.
+
+        Fixed-size ones stay arrays, which a fused policy reads. `to_device` makes tensors of them.
+        """
         if self.kind == "set":
             return {self.name: self._items(self.space.feature_space, values, self.space.stack)}
         if self.kind == "graph":
             return dict(zip(self.columns, self._graphs(values), strict=True))
         return {self.name: self._array(values)}
 
-    def _array(self, values: Sequence[Any]) -> Tensor:
+    def _array(self, values: Sequence[Any]) -> NDArray[Any]:
         shape = self.space.shape
         try:
             array = np.array(values, self._dtype if self._dtype is np.float32 else None, order="C")
@@ -122,7 +125,7 @@ class Part:
                     f"{self.name} holds {array.dtype} values that are no bytes, but its space is "
                     "uint8; make the space and the observation agree",
                 )
-        return torch.from_numpy(array.astype(self._dtype, copy=False))
+        return array.astype(self._dtype, copy=False)
 
     def _blame_shape(self, values: Sequence[Any]) -> None:
         for index, value in enumerate(values):
@@ -170,7 +173,7 @@ class Part:
                 values = values[key] if stacked else [value[key] for value in values]
         if not len(values):
             return np.zeros((0, self.columns[self.name]), np.float32)
-        rows = self._array(values).numpy().reshape(len(values), -1)
+        rows = self._array(values).reshape(len(values), -1)
         if self.kind != "category":
             return rows.astype(np.float32, copy=False)
         flat = np.zeros((len(rows), self.columns[self.name]), np.float32)
@@ -200,6 +203,19 @@ class Part:
                 )
         links = np.concatenate([run.reshape(-1, 2) for run in runs]).astype(np.int64)
         return nodes, edges, Ragged(torch.from_numpy(links), counts)
+
+
+def to_device(columns: Any, device: torch.device) -> Any:
+    """A tree of arrays, tensors and `Ragged`s as tensors on `device`."""
+
+    def move(rows: Any) -> Any:
+        if isinstance(rows, np.ndarray):
+            return send(rows, device)
+        if isinstance(rows, Ragged):
+            return Ragged(move(rows.values), rows.lengths)
+        return rows.to(device, non_blocking=True)
+
+    return optree.tree_map(move, columns)
 
 
 def _is_fixed(*items: Any) -> bool:

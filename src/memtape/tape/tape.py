@@ -46,6 +46,10 @@ class Tape:
         columns, lengths, starts = concat([(t.columns, t.lengths, t.starts) for t in tapes])
         return cls(columns, lengths, starts, concat(snapshots) if snapshots else None)
 
+    def resumed_first(self, chosen: Indices) -> Indices:
+        """The order of a replay. Sums round alike on every path that keeps to it."""
+        return chosen[np.argsort(self.starts[chosen] == 0, kind="stable")]
+
     def replay(
         self, chosen: Indices, initial_state: Callable[[int], Tree]
     ) -> tuple[Indices, Columns, Segments, Tree]:
@@ -53,9 +57,8 @@ class Tape:
 
         An episode starts from a new `initial_state`, so that a learned one gets its gradient.
         """
-        resumed = self.starts[chosen] > 0
-        chosen = np.concatenate([chosen[resumed], chosen[~resumed]])
-        count = int(resumed.sum())
+        chosen = self.resumed_first(chosen)
+        count = np.count_nonzero(self.starts[chosen])
         states = []
         if count:
             states.append(select(self.snapshots, np.cumsum(self.starts > 0)[chosen[:count]] - 1))

@@ -50,14 +50,12 @@ class Layers:
 class Heads:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._value = Layers(policy.policy_head), Layers(policy.value_head)
-        self._shared = policy.critic is None
 
     def forward(self, recalled: Sequence[Floats]) -> tuple[Floats, Floats]:
         """The action parameters and values, from each trunk's output."""
         return self._policy.forward(recalled[0]), self._value.forward(recalled[-1]).ravel()
 
     def backward(self, dparameters: Floats, dvalues: Floats, gradients: Gradients) -> list[Floats]:
-        """The gradient of each trunk's output."""
+        """The gradient of the policy head's input, and of the value head's."""
         actor = self._policy.backward(dparameters, gradients)
-        critic = self._value.backward(dvalues.reshape(-1, 1), gradients)
-        return [np.add(actor, critic, out=actor)] if self._shared else [actor, critic]
+        return [actor, self._value.backward(dvalues.reshape(-1, 1), gradients)]

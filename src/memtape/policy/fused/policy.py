@@ -43,10 +43,11 @@ class FusedPolicy:
         """Each trunk's state, sharing memory with `state`."""
         return {key: [layer.numpy() for layer in state[key] or ()] for key in self.trunks}
 
-    def backward(self, dparameters: Floats, dvalues: Floats) -> Gradients:
-        """For the latest `forward` of the trunks and the heads."""
+    def backward(self, dparameters: Floats, dvalues: Floats) -> tuple[Gradients, list[Floats]]:
+        """For the latest `forward` of the trunks and the heads. Also gives each head's pull."""
         gradients: Gradients = {}
-        slopes = self.heads.backward(dparameters, dvalues, gradients)
+        pulls = self.heads.backward(dparameters, dvalues, gradients)
+        slopes = pulls if len(self.trunks) > 1 else [pulls[0] + pulls[1]]
         for trunk, slope in zip(self.trunks.values(), slopes, strict=True):
             trunk.backward(slope, gradients)
-        return gradients
+        return gradients, pulls

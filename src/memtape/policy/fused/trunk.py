@@ -49,7 +49,8 @@ class FusedTrunk:
             layer.repack()
 
     def features(self, inputs: Columns, rows: int) -> Floats:
-        columns = [inputs[name].numpy().reshape(rows, -1) for name in self._names]
+        """From columns that are arrays."""
+        columns = [inputs[name].reshape(rows, -1) for name in self._names]
         return _features(np.concatenate(columns, 1, dtype=np.float32), self._places, self._table)
 
     def step(self, inputs: Columns, slots: Indices, state: Sequence[Floats]) -> Floats:
@@ -68,7 +69,7 @@ class FusedTrunk:
     def backward(self, dy: Floats, gradients: Gradients) -> None:
         for layer, weights in zip(self._layers[::-1], self._weights[::-1], strict=True):
             saved, dfinal = self._saved.pop()
-            dy, _, *dweights = layer.backward(saved, dy, dfinal)
+            dy, _, *dweights = layer.backward(saved, dy, dfinal, to_state=False)
             gradients.update(zip(map(id, weights), dweights, strict=True))
         self._encoder.backward(dy, gradients, to_input=False)
 

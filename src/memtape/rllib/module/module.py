@@ -19,12 +19,12 @@ from torch import Tensor
 from memtape.envs import MASK_KEY
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Output, Policy
-from memtape.policy.streams import to_device
 from memtape.rllib.actions import ActionLayout
 from memtape.rllib.module.steps import Entry, Segment, Step, gather, replay
 from memtape.settings import names
 from memtape.state.indexing import take
 from memtape.state.tree import Tree, select
+from memtape.tape.parts import to_device
 from memtape.tape.segments import Segments
 
 #: The column in which each step is stored, and the one that tells a step what came before it.
@@ -97,7 +97,7 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
                 previous["previous_reward"][i] = before.reward
                 if "previous_action" in policy.extras:
                     previous["previous_action"][i] = self._layout.features(before.action)
-        inputs |= {name: torch.from_numpy(previous[name]) for name in sorted(policy.extras)}
+        inputs |= {name: previous[name] for name in sorted(policy.extras)}
         segments, state = Segments._single(numbers), self._state_after([b.step for b in befores])
         return policy(to_device(inputs, policy.device), segments, state), inputs, segments, state
 
