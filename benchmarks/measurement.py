@@ -27,3 +27,9 @@ class Measurement:
 
 
 Measurements = dict[str, Measurement]
+
+
+def pooled(rounds: list[Measurement]) -> Measurement:
+    samples = [sample for found in rounds for sample in found.samples]
+    peak = max(found.peak_mib for found in rounds)
+    return Measurement(samples=samples, peak_mib=peak, notes=rounds[-1].notes)

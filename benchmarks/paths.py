@@ -12,3 +12,5 @@ JAX_CACHE = PEERS_VENV / "jax-cache"
 
 RESULTS = PACKAGE / "results"
 PAGE = ROOT / "docs" / "performance.md"
+SCORES = RESULTS / "scores"
+SCORES_PAGE = ROOT / "docs" / "results.md"

@@ -29,7 +29,7 @@ def stamp(measurements: Measurements, seconds: float) -> Results:
     """Label measurements that were just taken on this machine."""
     return Results(
         date=datetime.date.today().isoformat(),
-        hardware=_hardware(),
+        hardware=hardware(),
         software=_software(),
         seconds=seconds,
         measurements=measurements,
@@ -64,7 +64,7 @@ def _rounded(measurement: Measurement) -> dict[str, object]:
     }
 
 
-def _hardware() -> str:
+def hardware() -> str:
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     processor = named[1] if named else "unnamed processor"

@@ -34,9 +34,10 @@ def w1_flops_per_step(size: int, *, gates: int) -> int:
     return forward * (1 + 3 * EPOCHS)
 
 
-# memtape's fastest way to a solved CartPole, chosen on seeds 10 to 17.
+# memtape's fastest way to a solved CartPole, chosen on seeds 10 to 23.
 SOLVE_SETTINGS: dict[str, Any] = {
     "memory": {"kind": "lstm", "size": 16},
     "model": {"encoder": []},
+    "rollout": {"envs": 64, "steps": 64},
     "ppo": {"lr": [[0, 3e-2], [60_000, 1e-2]], "gae_lambda": 0.98},
 }

@@ -53,10 +53,11 @@ def test_importing_registers_the_tasks_and_loads_nothing_heavy():
     assert run(sys.executable, "-c", script) == "[]\n"
 
 
-def test_cached_kernels_load_without_the_compiler_or_sympy():
+def test_training_loads_nothing_that_it_does_not_use():
+    unused = "numba.np.linalg", "sympy", "torch._dynamo", "memtape.memory.graph", "filelock"
     script = (
         "import sys, memtape; memtape.PPO('memtape/StatelessCartPole-v0').train(1);"
-        "print([m for m in ('numba.np.linalg', 'sympy', 'torch._dynamo') if m in sys.modules])"
+        f"print([m for m in {unused} if m in sys.modules])"
     )
     mt.PPO("memtape/StatelessCartPole-v0").train(1)
     assert run(sys.executable, "-c", script) == "[]\n"

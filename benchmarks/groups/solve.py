@@ -1,17 +1,17 @@
 """Time from starting a process to a solved stateless CartPole."""
 
-import itertools
 import math
 import statistics
 from pathlib import Path
 
 from benchmarks import launch
 from benchmarks import workloads as w
-from benchmarks.measurement import Measurement, Measurements
+from benchmarks.measurement import Measurement, Measurements, pooled
 from benchmarks.report.markdown import mib, number, paragraph, table
 from benchmarks.report.targets import Target
 
 SEEDS = range(5)
+ROUNDS = 3
 #: memtape and JAX, with equal models and settings.
 PAIRS = {
     "with memtape's defaults": ("memtape", "JAX"),
@@ -33,15 +33,22 @@ def measure() -> Measurements:
     for runner in COMPILED.values():
         launch.run(runner, seed=SEEDS[0])  # Fills the compiler's cache.
     # Seed by seed, so that a drift in the machine's speed meets every library alike.
-    for seed, (name, runner) in itertools.product(SEEDS, RUNNERS.items()):
-        if sum(not m.samples for m in _seeds(measured, name)) > len(SEEDS) // 2:
-            continue  # The median is past the cap, whatever the other seeds do.
-        try:
-            measured[f"{name}/{seed}"] = launch.run(runner, limit=CAP_SECONDS, seed=seed)
-        except launch.OutOfTimeError:
-            stopped = Measurement(samples=[], peak_mib=0, notes={"cap_seconds": CAP_SECONDS})
-            measured[f"{name}/{seed}"] = stopped
+    for seed in SEEDS:
+        rounds = [{name: _run(r, seed) for name, r in COMPILED.items()} for _ in range(ROUNDS)]
+        for name in COMPILED:
+            measured[f"{name}/{seed}"] = pooled([found[name] for found in rounds])
+        for name, runner in OTHERS.items():
+            # Once the median is past the cap, the other seeds cannot change it.
+            if sum(not m.samples for m in _seeds(measured, name)) <= len(SEEDS) // 2:
+                measured[f"{name}/{seed}"] = _run(runner, seed)
     return measured
+
+
+def _run(runner: str, seed: int) -> Measurement:
+    try:
+        return launch.run(runner, limit=CAP_SECONDS, seed=seed)
+    except launch.OutOfTimeError:
+        return Measurement(samples=[], peak_mib=0, notes={"cap_seconds": CAP_SECONDS})
 
 
 def targets(measured: Measurements) -> list[Target]:
@@ -60,13 +67,13 @@ def section(measured: Measurements, images: Path) -> list[str]:
         paragraph(f"""
             Seconds from launching Python until the last {w.SOLVED_EPISODES} training episodes of
             stateless CartPole average {w.SOLVED_RETURN}, on seeds {SEEDS[0]} to {SEEDS[-1]}, with
-            compilation caches warm. memtape uses `lstm` and its built-in environment. Every library
-            has W1's iteration at H = 64, scaled observations and rewards, and a high learning rate.
-            memtape and JAX also run with settings tuned for this task on other seeds: H = 16, no
-            encoder layer, λ = 0.98, and a learning rate that falls from 3e-2 to
-            1e-2. A run is stopped at a
-            time cap, and a library's remaining seeds are skipped once its median is certain to be
-            past the cap.
+            compilation caches warm. memtape and JAX take turns, {ROUNDS} times on each seed, and a
+            seed's time is their median. memtape uses `lstm` and its built-in environment. Every
+            library has W1's iteration at H = 64, scaled observations and rewards, and a high
+            learning rate. memtape and JAX also run with settings tuned for this task on other
+            seeds: H = 16, no encoder layer, 64 environments × 64 steps, λ = 0.98, and a learning
+            rate that falls from 3e-2 to 1e-2. A run is stopped at a time cap, and a library's
+            remaining seeds are skipped once its median is certain to be past the cap.
         """),
         table(
             ["Library", "Median seconds", "By seed", "Median steps", "Peak MiB"],

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import launch
 from benchmarks import workloads as w
-from benchmarks.measurement import Measurement, Measurements
+from benchmarks.measurement import Measurement, Measurements, pooled
 from benchmarks.report import plots
 from benchmarks.report.markdown import mib, number, paragraph, spread, table
 from benchmarks.report.targets import Target
@@ -71,17 +71,11 @@ def _measure_case(size: int, episodes: str) -> Measurements:
     # A small model is timed for so short a while that one disturbance could cover all its repeats.
     quick = episodes == "short" and size == SIZES[0]
     rounds = [{name: run() for name, run in runs.items()} for _ in range(ROUNDS if quick else 1)]
-    measured = {name: _pooled([found[name] for found in rounds]) for name in runs}
+    measured = {name: pooled([found[name] for found in rounds]) for name in runs}
     if quick:
         measured[LONG_ROLLOUT] = memtape(BUILT_IN, rollout_steps=10 * w.W1_STEPS)
     measured[RLLIB] = launch.run("rllib:w1", **case, max_seq_len=RLLIB_MAX_SEQ_LEN[episodes])
     return measured
-
-
-def _pooled(rounds: list[Measurement]) -> Measurement:
-    samples = [sample for found in rounds for sample in found.samples]
-    peak = max(found.peak_mib for found in rounds)
-    return Measurement(samples=samples, peak_mib=peak, notes=rounds[-1].notes)
 
 
 def targets(measured: Measurements) -> list[Target]:

@@ -30,3 +30,13 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def paragraph(text: str) -> str:
     return textwrap.fill(" ".join(text.split()), 100, break_on_hyphens=False)
+
+
+def between(text: str, marker: str, body: str) -> str:
+    """`text` with `body` in place of what stands between the two comments of `marker`."""
+    begin, end = f"<!-- {marker}:begin -->", f"<!-- {marker}:end -->"
+    before, _, rest = text.partition(begin)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise ValueError(f"the page needs the line {begin} and, after it, the line {end}")
+    return f"{before}{begin}\n{body}\n{end}{after}"

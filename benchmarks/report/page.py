@@ -5,12 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.groups import GROUPS
-from benchmarks.report.markdown import paragraph, table
+from benchmarks.report.markdown import between, paragraph, table
 from benchmarks.report.targets import target_table
 from benchmarks.results import Results
-
-BEGIN = "<!-- benchmarks:begin -->"
-END = "<!-- benchmarks:end -->"
 
 _METHOD = """
     Each library runs in its own process, pinned to one core. Times are wall-clock, after a
@@ -22,14 +19,8 @@ _METHOD = """
 
 def write(runs: Mapping[str, Results], page: Path) -> None:
     """Put `runs`, keyed by group, on `page`, and their plots in `images/` beside it."""
-    text = page.read_text() if page.exists() else f"# Performance\n\n{BEGIN}\n{END}\n"
-    before, _, rest = text.partition(BEGIN)
-    _, end, after = rest.partition(END)
-    if not end:
-        raise ValueError(f"{page} needs the line {BEGIN} and, after it, the line {END}")
     body = "\n\n".join(_blocks(runs, page.parent / "images"))
-    page.parent.mkdir(parents=True, exist_ok=True)
-    page.write_text(f"{before}{BEGIN}\n{body}\n{END}{after}")
+    page.write_text(between(page.read_text(), "benchmarks", body))
 
 
 def _blocks(runs: Mapping[str, Results], images: Path) -> list[str]:

@@ -23,14 +23,14 @@ class Iterations:
     """Advances a run by one iteration, and keeps its latest episodes' lengths."""
 
     def __init__(self, settings: jax_scan.Settings, seed: int) -> None:
-        self._rng = np.random.default_rng(seed)
+        self._settings, self._rng = settings, np.random.default_rng(seed)
         self._run = jax_scan.start(settings, self._rng)
         self._iteration = jax.jit(functools.partial(jax_scan.iteration, settings))
         self._lengths: deque[int] = deque(maxlen=w.SOLVED_EPISODES)
         self._steps = 0
 
     def __call__(self) -> int:
-        noise = jax_scan.draw(self._rng)
+        noise = jax_scan.draw(self._settings, self._rng)
         self._run, ends = jax.block_until_ready(self._iteration(self._run, noise))
         lengths = np.asarray(ends)
         self._lengths.extend(lengths[lengths > 0].tolist())
@@ -53,6 +53,8 @@ def solve(seed: int) -> Measurement:
     # The fastest of the settings tried; the README lists them.
     settings = jax_scan.Settings(
         size=16,
+        envs=64,
+        steps=64,
         lr=3e-2,
         lr_end=(60_000, 1e-2),
         gae_lambda=0.98,

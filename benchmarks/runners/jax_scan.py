@@ -24,6 +24,8 @@ class Settings:
     size: int
     lr: float
     unroll: int
+    envs: int = W1_ENVS
+    steps: int = W1_STEPS
     terminate: bool = True
     previous_action: bool = False
     encoder: bool = True
@@ -71,16 +73,16 @@ def start(settings: Settings, rng: np.random.Generator) -> Run:
         rng, 2 + settings.previous_action, settings.size, settings.encoder
     )
     zeros = {name: np.zeros_like(value) for name, value in weights.items()}
-    blank = np.zeros((W1_ENVS, settings.size), np.float32)
-    age, push = np.zeros(W1_ENVS, np.int32), np.zeros(W1_ENVS, np.float32)
-    world = World(draw(rng).starts[0], age, push, (blank, blank))
+    blank = np.zeros((settings.envs, settings.size), np.float32)
+    age, push = np.zeros(settings.envs, np.int32), np.zeros(settings.envs, np.float32)
+    world = World(draw(settings, rng).starts[0], age, push, (blank, blank))
     return Run(weights, model.Adam(np.float32(0), zeros, zeros), world)
 
 
-def draw(rng: np.random.Generator) -> Noise:
-    shape = (W1_STEPS, W1_ENVS)
+def draw(settings: Settings, rng: np.random.Generator) -> Noise:
+    shape = (settings.steps, settings.envs)
     starts = rng.uniform(-cartpole.START_RANGE, cartpole.START_RANGE, (*shape, 4))
-    order = np.stack([rng.permutation(W1_ENVS) for _ in range(EPOCHS)])
+    order = np.stack([rng.permutation(settings.envs) for _ in range(EPOCHS)])
     return Noise(
         rng.logistic(size=shape).astype(np.float32),
         starts.astype(np.float32),
@@ -95,7 +97,7 @@ def iteration(settings: Settings, run: Run, noise: Noise) -> tuple[Run, Array]:
     advantage = _advantages(rollout, last_value, settings.gae_lambda)
     lr: Any = settings.lr
     if settings.lr_end is not None:
-        steps = run.adam.updates * (W1_ENVS * W1_STEPS / (EPOCHS * MINIBATCHES))
+        steps = run.adam.updates * (settings.envs * settings.steps / (EPOCHS * MINIBATCHES))
         lr += (settings.lr_end[1] - lr) * jnp.minimum(steps / settings.lr_end[0], 1)
 
     def update(carry: Any, envs: Array) -> tuple[Any, None]:

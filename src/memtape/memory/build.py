@@ -1,34 +1,28 @@
 """From settings to a memory."""
 
-import functools
 import inspect
+import pkgutil
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from memtape.errors import Error
-from memtape.memory.attention import Attention
 from memtape.memory.cell import Cell, as_memory
 from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import Memory
-from memtape.memory.ffm import FFM
-from memtape.memory.graph.memory import Graph
 from memtape.memory.identity import Identity
-from memtape.memory.lru import LRU
-from memtape.memory.mingru import MinGRU
 from memtape.memory.recurrent import Recurrent
 from memtape.settings.memory import KINDS, MemorySettings, resolve_memory
 from memtape.settings.names import construct, find_class
 from memtape.settings.resolve import convert
 from memtape.tape.views import View
 
-_CLASSES: dict[str, Callable[..., Memory]] = {
-    "lstm": functools.partial(Recurrent, "lstm"),
-    "gru": functools.partial(Recurrent, "gru"),
-    "attention": Attention,
-    "graph": Graph,
-    "ffm": FFM,
-    "mingru": MinGRU,
-    "lru": LRU,
+#: Each is imported when it is first built, which keeps the others out of a run's start-up.
+_CLASSES = {
+    "attention": "attention:Attention",
+    "graph": "graph.memory:Graph",
+    "ffm": "ffm:FFM",
+    "mingru": "mingru:MinGRU",
+    "lru": "lru:LRU",
 }
 
 #: What a user's class is offered besides `input_size`, given the views that it declares.
@@ -67,10 +61,11 @@ def stacked_view(settings: MemorySettings) -> View | None:
 def _build_part(part: MemorySettings, input_size: int, offer: Offer) -> Memory:
     if part.kind == "none":
         return Identity(input_size)
+    keys = {key: getattr(part, key) for key in KINDS.get(part.kind, ())}
+    if part.kind in ("lstm", "gru"):
+        return Recurrent("lstm" if part.kind == "lstm" else "gru", input_size, **keys)
     if part.kind in _CLASSES:
-        return _CLASSES[part.kind](
-            input_size, **{key: getattr(part, key) for key in KINDS[part.kind]}
-        )
+        return pkgutil.resolve_name(f"memtape.memory.{_CLASSES[part.kind]}")(input_size, **keys)
     custom = find_class(part.kind, Memory, Cell)
     args = dict(part.args or {})
     if part.size is not None:

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from memtape import __version__
 from memtape.errors import Error
 from memtape.run.atomic import write_whole, writing
@@ -23,8 +21,10 @@ class Folder:
     """One run's view of a folder. It writes only inside `held`, and only over its own files."""
 
     def __init__(self, path: Path) -> None:
+        from filelock import FileLock  # It imports asyncio, which a run with no folder is spared.
+
         self.path = path
-        self._lock = filelock.FileLock(path / LOCK, timeout=0, thread_local=False)
+        self._lock = FileLock(path / LOCK, timeout=0, thread_local=False)
         #: The latest checkpoint as this run last saw it, or None if the folder is not yet its own.
         self._stamp: Any = None
         #: The bytes of the journal that are in the folder.
@@ -39,7 +39,7 @@ class Folder:
             self.path.mkdir(parents=True, exist_ok=True)
             try:
                 self._lock.acquire()
-            except filelock.Timeout:
+            except TimeoutError:
                 raise Error(
                     f"another process is writing {self.path}; stop it, or choose another folder"
                 ) from None

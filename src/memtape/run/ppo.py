@@ -7,13 +7,11 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from memtape.errors import Diagnostic, Error
-from memtape.run.agent import Agent
 from memtape.run.checkpoint import Checkpoint, read_checkpoint
 from memtape.run.diagnostics import Diagnostics
-from memtape.run.evaluate import evaluate
 from memtape.run.keeper import Keeper
 from memtape.run.policies import acting_policy, choose_policy, require_same_spaces
 from memtape.run.progress import Progress
@@ -22,6 +20,9 @@ from memtape.run.signals import deferred
 from memtape.run.start import changed_settings, start_trainer, take_first_weights
 from memtape.settings.resolve import convert, resolve
 from memtape.settings.sections import Settings
+
+if TYPE_CHECKING:
+    from memtape.run.agent import Agent
 
 Place = str | os.PathLike[str]
 
@@ -137,6 +138,8 @@ class PPO:
 
         `forget` clears the memory at every step, which shows how much the policy relies on it.
         """
+        from memtape.run.evaluate import evaluate
+
         defaults = self.settings.eval
         return evaluate(
             self._keeper.checkpoint(),
@@ -150,8 +153,10 @@ class PPO:
         """Write a run folder. It replaces another run only with `overwrite`."""
         self._keeper.save(out, overwrite)
 
-    def agent(self, policy: str | None = None, *, seed: int | None = None) -> Agent:
+    def agent(self, policy: str | None = None, *, seed: int | None = None) -> "Agent":
         """An agent with a copy of the weights as they are now. The arguments are `mt.load`'s."""
+        from memtape.run.agent import Agent
+
         name = choose_policy(self.settings, policy)
         spaces, tensors = self._trainer.spaces[name], self._trainer.state().tensors
         return Agent(acting_policy(self.settings, name, spaces, tensors), seed)
