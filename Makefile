@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo install test test-slow bench
+.PHONY: demo install test test-slow bench scores
 
 demo: .venv/.core
 	$(BIN)/memtape train --env memtape/StatelessCartPole-v0 --memory lstm --until-return 475
@@ -20,6 +20,9 @@ test-slow: .venv/.all
 
 bench: .venv/.all
 	$(BIN)/python -m benchmarks
+
+scores: .venv/.all
+	$(BIN)/python -m benchmarks.scores
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

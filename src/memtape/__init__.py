@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from memtape.run.ppo import PPO
     from memtape.run.result import Result
     from memtape.settings.memory import MemorySettings
+    from memtape.settings.presets import preset
     from memtape.settings.sections import (
         EvalSettings,
         ModelSettings,
@@ -60,13 +61,14 @@ _HOMES = {
     "check": "memory.check",
     "load": "run.agent",
     "make_memory": "memory.build",
+    "preset": "settings.presets",
 }
 
 __all__ = [
     "PPO", "Agent", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError", "Error",
     "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings",
     "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Segments", "Sparse",
-    "View", "check", "load", "make_memory",
+    "View", "check", "load", "make_memory", "preset",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

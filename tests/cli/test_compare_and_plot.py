@@ -13,6 +13,7 @@ from support.runs import SMALL_FLAGS, Counter, command, rows, small
 
 from memtape.run.checkpoint import read_checkpoint
 from memtape.run.intervals import mean_and_margin
+from memtape.run.plots.curves import plot_curves
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_a_comparison_is_stopped_resumed_and_reported(capsys, figures):
 
     steps = stopped[-1]["steps"] + 256
     status, out, _ = command(capsys, f"{words} --steps {steps} --jobs 2 --json")
-    gru = json.loads(out)["memories"]["gru"]
+    gru = json.loads(out)["variants"]["gru"]
     assert status == 0 and rows(first, ())[: len(stopped)] == stopped
     assert gru["returns"] == [rows(f"c/gru/seed-{n}")[-1]["mean_return"] for n in (0, 1)]
     assert gru["mean_return"] == np.mean(gru["returns"]) and gru["mean_return_margin"] > 0
@@ -73,6 +74,19 @@ def test_a_failed_run_leaves_the_others_in_the_table(capsys, figures, monkeypatc
     assert out.splitlines()[1].split()[:4] == ["none", "1", "5.000", "32"]
 
 
+def test_variants_keep_their_names_in_the_table_the_folders_and_the_plot(capsys, figures):
+    Path("c.toml").write_text('[variants]\n"a/$b$" = { memory.size = 4 }\nslow.ppo.lr = 0\n')
+    words = f"compare c.toml {SMALL_FLAGS} --steps 256 --seeds 1 --jobs 1 --out c"
+    status, out, _ = command(capsys, f"{words} --memories none --variants.slow.ppo.lr 1e-5")
+    names = [line.split()[0] for line in out.splitlines()[1:4]]
+    assert status == 0 and names == ["a/$b$", "slow", "none"]
+    assert [text.get_text() for text in figures[0].legends[0].get_texts()] == names
+    lrs = {path.parts[1]: rows(path)[0]["lr"] for path in Path("c").glob("*/seed-0")}
+    assert lrs == {"a_b_": 3e-3, "slow": 1e-5, "none": 3e-3}
+    assert "would share a folder" in command(capsys, f"{words} --variants.SLOW.ppo.lr 1")[2]
+    assert "use `memtape compare`" in command(capsys, f"train c.toml {SMALL_FLAGS}")[2]
+
+
 def test_curves_show_the_metrics_and_keep_names_as_text(capsys, figures):
     name = r"_$\oops$"
     small("none", Counter).train(96, out=name)
@@ -82,6 +96,18 @@ def test_curves_show_the_metrics_and_keep_names_as_text(capsys, figures):
     assert figures[0].legends[0].get_texts()[0].get_text() == name
     assert Path(name, "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "did you mean 'entropy'" in command(capsys, "plot", name, "--metric entrpy")[2]
+
+
+@pytest.mark.parametrize("count", [2, 14, 30])
+def test_the_legend_and_title_stay_inside_the_picture_and_apart(count, figures):
+    small("none", Counter).train(96, out="a")
+    groups = {f"variant-with-a-long-name-{n}": [Path("a")] * 2 for n in range(count)}
+    plot_curves(groups, Path("a.png"), ", ".join(["memtape/StatelessCartPole-v0"] * 3))
+    (figure,) = figures
+    figure.draw_without_rendering()
+    legend, title = (x.get_window_extent() for x in (figure.legends[0], figure.axes[0].title))
+    assert not legend.overlaps(title)
+    assert all(figure.bbox.contains(*p) for box in (legend, title) for p in box.corners())
 
 
 def test_reads_show_a_graphs_edges(capsys, figures):

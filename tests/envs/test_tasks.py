@@ -1,5 +1,7 @@
 """The built-in tasks."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -9,12 +11,15 @@ from gymnasium.vector import AutoresetMode
 import memtape as mt
 
 CARTPOLE, RECALL = "memtape/StatelessCartPole-v0", "memtape/CueRecall-v0"
+MAZE = "memtape/TMaze-v0"
 TASKS = [
     (CARTPOLE, {}),
     (CARTPOLE, {"max_episode_steps": 11}),
     (RECALL, {"length": 1}),
     (RECALL, {"length": [1, 6]}),
     (RECALL, {"length": (2, 9), "max_episode_steps": 5}),
+    (MAZE, {"length": 1}),
+    (MAZE, {"length": 4}),
 ]
 
 
@@ -90,8 +95,43 @@ def test_only_naming_the_first_symbol_at_the_last_step_is_paid():
     assert lengths == {1, 2, 3, 4} and cues == {0, 1, 2, 3}
 
 
+def maze_by_hand(length, arm, actions):
+    """Each step's observation and reward, on a map of the open cells."""
+    cells = {(x, 0) for x in range(length)} | {(length, y) for y in (-1, 0, 1)}
+    x = y = 0
+    for time, action in enumerate(actions, 1):
+        dx, dy = [(1, 0), (0, 1), (-1, 0), (0, -1)][action]
+        if (x + dx, y + dy) in cells:
+            x, y = x + dx, y + dy
+        reward = float(y == arm) if time == length + 1 else -(x < time) / length
+        yield [1, y] if x == length else [0, 0], reward
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_every_walk_through_the_maze_follows_the_map(length):
+    env, returns, arms = gym.make(MAZE, length=length), [], set()
+    for seed, actions in enumerate(itertools.product(range(4), repeat=length + 1)):
+        start, arm = env.reset(seed=seed)[0].tolist()
+        played = [env.step(action) for action in actions]
+        assert [(step[0].tolist(), step[1]) for step in played] == list(
+            maze_by_hand(length, arm, actions)
+        )
+        assert start == 0 and [step[2] for step in played] == [False] * length + [True]
+        arms.add(arm)
+        returns.append(sum(step[1] for step in played))
+    assert arms == {-1, 1} and min(returns) == -1 and max(returns) <= 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_walking_and_turning_to_the_cue_earns_1(seed):
+    env = gym.make(MAZE)
+    turn = 1 if env.reset(seed=seed)[0][1] > 0 else 3
+    assert [env.step(action)[1] for action in [0] * 100 + [turn]] == [0] * 100 + [1]
+
+
+@pytest.mark.parametrize("name", [RECALL, MAZE])
 @pytest.mark.parametrize("length", [0, -1, 2.5, "long", [3], [5, 2], [1, 2, 3], None, np.inf])
-def test_a_bad_length_is_refused(length):
+def test_a_bad_length_is_refused(name, length):
     for make in (gym.make, gym.make_vec):
         with pytest.raises(mt.Error, match="length is"):
-            make(RECALL, length=length)
+            make(name, length=length)

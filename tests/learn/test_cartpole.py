@@ -43,6 +43,20 @@ def test_no_memory_does_not(seed):
     assert max(returns) < 200
 
 
+@pytest.mark.parametrize("memory", ["none", "lstm", "attention"])
+def test_frames_stacked_by_the_model_or_the_environment_give_one_curve(memory):
+    def curve(env, memory):
+        rows = []
+        model = {"normalize": False, "previous_action": False}
+        ppo = mt.PPO(env, memory=memory, model=model, rollout={"envs": 8}, threads=1)
+        ppo.train(8192, callback=rows.append)
+        return [(row["mean_return"], row["policy_loss"], row["value_loss"]) for row in rows]
+
+    by_model = curve(BUILT_IN, "stack" if memory == "none" else f"stack+{memory}")
+    assert by_model == curve("memtape/StackedCartPole-v0", memory)
+    assert len(set(by_model)) == 8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("memory", [*MEMORIES, "stack+lstm", "stack+attention"])

@@ -2,10 +2,10 @@
 
 import warnings
 
-import gymnasium as gym
 import pytest
 import torch
 from gymnasium import spaces
+from support.worlds import Flat
 
 import memtape as mt
 from memtape.run.trainer import Trainer
@@ -53,24 +53,15 @@ def test_it_runs_on_fused_operators(memory, operator):
     assert any(f"{operator}_backward" in event.key for event in profile.key_averages())
 
 
-class Everything(gym.Env):
+class Everything(Flat):
     def __init__(self):
+        super().__init__()
         self.observation_space = spaces.Dict(
             image=spaces.Box(0, 255, (24, 24, 3), "uint8"),
             items=spaces.Sequence(spaces.Box(0, 1, (2,))),
             graph=spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(2)),
             card=spaces.Discrete(3),
         )
-        self.action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 2, (2,))])
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(1000)))
-        return self.step((0, [0]))[::4]
-
-    def step(self, action):
-        info = {"action_mask": ([1, 0, 1], None)}
-        return self.observation_space.sample(), action[0], *(self.np_random.random(2) < 0.05), info
 
 
 @pytest.mark.parametrize("memory", ["stack+lstm", "graph|attention"])

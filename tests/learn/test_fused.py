@@ -1,11 +1,9 @@
 """The fused paths against plain PyTorch, on whole iterations."""
 
-import gymnasium as gym
-import numpy as np
 import pytest
 import torch
-from gymnasium import spaces
 from support.compare import assert_all_close
+from support.worlds import Flat
 
 import memtape as mt
 from memtape.kernels import jit
@@ -13,31 +11,6 @@ from memtape.learn.adam import Adam
 from memtape.policy.fused.policy import FusedPolicy, can_fuse
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
-
-
-class Mixed(gym.Env):
-    """Every flat kind of observation and action, with a mask."""
-
-    def __init__(self):
-        self.observation_space = spaces.Dict(
-            grid=spaces.Box(-5, 90, (2, 3)),
-            card=spaces.Discrete(3, start=1),
-            dice=spaces.MultiDiscrete([[2, 3]]),
-            lamps=spaces.MultiBinary(2),
-        )
-        self.action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 2, (2,))])
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(1000)))
-        return self.step((0, [0]))[::4]
-
-    def step(self, action):
-        mask = np.arange(3) != self.np_random.integers(3)
-        ends = self.np_random.random(2) < 0.05
-        info = {"action_mask": (mask.astype(np.int8), None)}
-        return self.observation_space.sample(), action[0] - float(action[1][0]), *ends, info
-
 
 MODELS = [
     {},
@@ -50,7 +23,7 @@ MODELS = [
 
 
 def trainer(**settings):
-    return Trainer(resolve({"env": Mixed, "rollout": {"envs": 3, "steps": 20}} | settings))
+    return Trainer(resolve({"env": Flat, "rollout": {"envs": 3, "steps": 20}} | settings))
 
 
 @pytest.mark.parametrize("settings", MODELS, ids=str)

@@ -10,6 +10,7 @@ from support.worlds import Doors
 import memtape as mt
 from memtape.policy.actions import Actions
 from memtape.policy.distribution import divergence, sample, score
+from memtape.policy.masks import legal_actions
 
 NESTED = spaces.Dict(
     a=spaces.Discrete(3, start=-1),
@@ -75,14 +76,14 @@ def test_a_mask_allows_what_gymnasium_samples_under_it(space, mask):
 
     actions = Actions(space)
     parameters = np.zeros((200, actions.parameter_size), np.float32)
-    ours = actions.to_list(draw(actions, parameters, actions.legal([mask] * 200)))
+    ours = actions.to_list(draw(actions, parameters, legal_actions(actions, [mask] * 200)))
     space.seed(0)
     assert set(map(discrete, ours)) == {discrete(space.sample(mask)) for _ in range(200)}
 
 
 @pytest.mark.parametrize("form", [list, np.array, lambda flat: np.array(flat, bool)])
 def test_a_mask_may_be_flat(form):
-    legal = Actions(spaces.MultiDiscrete([2, 3])).legal([form([0, 1, 1, 0, 1]), None])
+    legal = legal_actions(Actions(spaces.MultiDiscrete([2, 3])), [form([0, 1, 1, 0, 1]), None])
     assert legal.tolist() == [[0, 1, 1, 0, 1], [1] * 5]
 
 
@@ -100,7 +101,7 @@ def test_a_mask_may_be_flat(form):
 )
 def test_a_bad_mask_is_refused(space, mask, message):
     with pytest.raises(mt.Error, match=message):
-        Actions(space).legal([mask])
+        legal_actions(Actions(space), [mask])
 
 
 def test_the_distribution_equals_pytorchs():

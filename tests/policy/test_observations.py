@@ -8,8 +8,8 @@ from gymnasium.spaces import GraphInstance
 
 import memtape as mt
 from memtape.policy.policy import Policy
+from memtape.tape.columns import Misfit, to_device
 from memtape.tape.observations import Observations
-from memtape.tape.parts import Misfit, to_device
 
 PAIR = spaces.Box(-9, 9, (2,))
 GRAPH = spaces.Graph(PAIR, spaces.Discrete(3))

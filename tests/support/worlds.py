@@ -162,3 +162,27 @@ def vector(make, count, mode, kind="sync"):
 
 def wide():
     return Sampled(spaces.Box(-1, 1, (96, 36)))
+
+
+class Flat(gym.Env):
+    """Every flat kind of observation and action, with a mask."""
+
+    def __init__(self):
+        self.observation_space = spaces.Dict(
+            grid=spaces.Box(-5, 90, (2, 3)),
+            card=spaces.Discrete(3, start=1),
+            dice=spaces.MultiDiscrete([[2, 3]]),
+            lamps=spaces.MultiBinary(2),
+        )
+        self.action_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 2, (2,))])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        return self.step((0, [0]))[::4]
+
+    def step(self, action):
+        mask = np.arange(3) != self.np_random.integers(3)
+        ends = self.np_random.random(2) < 0.05
+        info = {"action_mask": (mask.astype(np.int8), None)}
+        return self.observation_space.sample(), action[0] - float(action[1][0]), *ends, info

@@ -8,8 +8,8 @@ import argparse
 from memtape.cli.flags import add_settings
 from memtape.cli.output import add_output_flags, reporting
 from memtape.errors import Error
+from memtape.settings.convert import convert
 from memtape.settings.memory import resolve_memory
-from memtape.settings.resolve import convert
 from memtape.settings.saved import merge
 from memtape.settings.sections import Settings
 

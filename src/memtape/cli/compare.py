@@ -1,6 +1,7 @@
-"""Train several memories on several seeds, and print a table and a plot.
+"""Train several memories or other variants on several seeds, and print a table and a plot.
 
-It takes the settings of `memtape train`. The same command again goes on where it stopped.
+It takes the settings of `memtape train`. In CONFIG, each section [variants.NAME] lays its own
+settings over them. The same command again goes on where it stopped.
 """
 
 import argparse
@@ -15,12 +16,15 @@ from memtape.cli.output import add_output_flags, reporting, say, table
 from memtape.errors import Error
 from memtape.run.intervals import mean_and_margin
 from memtape.run.layout import slug
+from memtape.settings.variants import resolve_variants
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [CONFIG] --memories KIND ... [--seeds N] [--SETTING VALUE ...]"
+    parser.usage = "%(prog)s [CONFIG] [--memories KIND ...] [--seeds N] [--SETTING VALUE ...]"
     add_config(parser)
-    parser.add_argument("--memories", nargs="+", required=True, metavar="KIND", help="their kinds")
+    parser.add_argument(
+        "--memories", nargs="+", default=[], metavar="KIND", help="a variant for each"
+    )
     parser.add_argument(
         "--seeds", type=int, default=3, metavar="N", help="how many, from --seed up (default: 3)"
     )
@@ -34,18 +38,17 @@ def run(args: argparse.Namespace) -> None:
     from memtape.run.compare import plan, run_jobs
 
     values = given_settings(args)
-    memory = args.settings.get("memory", {})
-    if not isinstance(memory, dict) or "kind" in memory:
-        raise Error("--memory would be ignored; list every kind after --memories")
     if args.seeds < 1 or (args.jobs is not None and args.jobs < 1):
         raise Error("--seeds and --jobs count from 1")
     kinds = [kind for word in args.memories for kind in word.split(",") if kind]
-    name = re.split("[/:]", str(values.get("env", "")))[-1]
+    variants = resolve_variants(values, kinds)
+    envs = list(dict.fromkeys(settings.env for settings in variants.values()))
+    name = re.split("[/:]", str(values.get("env", envs[0])))[-1]
     out = Path(args.out or Path("runs", f"compare-{slug(name)}"))
-    jobs = plan(values, kinds, args.seeds, out)
+    jobs = plan(variants, args.seeds, out)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     processes = min(args.jobs or max((cores or 1) // (jobs[0].settings.threads or 1), 1), len(jobs))
-    say(f"Training {len(jobs)} runs on {jobs[0].settings.env}, {processes} at a time, in {out}")
+    say(f"Training {len(jobs)} runs on {', '.join(envs)}, {processes} at a time, in {out}")
     try:
         outcomes = run_jobs(jobs, processes, not args.quiet)
     except BaseException as stop:
@@ -54,43 +57,44 @@ def run(args: argparse.Namespace) -> None:
         raise
     for job, outcome in zip(jobs, outcomes, strict=True):
         for message in outcome.messages:
-            say(f"{job.settings.memory.kind}, seed {job.settings.seed}: {message}")
-    _report(args, out, [pair for pair in zip(jobs, outcomes, strict=True) if pair[1].result])
+            say(f"{job.variant}, seed {job.settings.seed}: {message}")
+    finished = [pair for pair in zip(jobs, outcomes, strict=True) if pair[1].result]
+    _report(args, out, finished, ", ".join(envs))
     if failed := sum(outcome.result is None for outcome in outcomes):
         raise Error(
             f"{failed} of {len(jobs)} runs failed; mend the cause above, and run this again"
         )
 
 
-def _report(args: argparse.Namespace, out: Path, finished: Sequence[Any]) -> None:
+def _report(args: argparse.Namespace, out: Path, finished: Sequence[Any], title: str) -> None:
     from memtape.run.plots.curves import plot_curves
 
     if not finished:
         return
     groups: dict[str, list[Any]] = {}
     for job, outcome in finished:
-        groups.setdefault(job.settings.memory.kind, []).append((job, outcome))
-    settings = finished[0][0].settings
-    data = {kind: _summarise(pairs) for kind, pairs in groups.items()}
-    rows = [["memory", "seeds", "mean return", "steps", "seconds"]]
-    for kind, own in data.items():
+        groups.setdefault(job.variant, []).append((job, outcome))
+    data = {name: _summarise(pairs) for name, pairs in groups.items()}
+    rows = [["variant", "seeds", "mean return", "steps", "seconds"]]
+    for name, own in data.items():
         cells = [_interval(own, key) for key in ("mean_return", "steps", "seconds")]
-        rows.append([kind, str(len(own["seeds"])), *cells])
-    if settings.until_return is not None:
-        rows[0].append(f"reached {settings.until_return:g}")
-        for row, own in zip(rows[1:], data.values(), strict=True):
-            row.append(f"{own['reached']} of {len(own['seeds'])}")
+        rows.append([name, str(len(own["seeds"])), *cells])
+    targets = [pairs[0][0].settings.until_return for pairs in groups.values()]
+    if set(targets) != {None}:
+        rows[0].append(f"reached {targets[0]:g}" if len(set(targets)) == 1 else "reached")
+        for row, own, target in zip(rows[1:], data.values(), targets, strict=True):
+            row.append("-" if target is None else f"{own['reached']} of {len(own['seeds'])}")
     text = f"{table(rows)}\nMeans over seeds, ± a 95% interval."
     drawn = {
-        kind: [job.folder for job, _ in pairs]
-        for kind, pairs in groups.items()
-        if data[kind]["mean_return"] is not None
+        name: [job.folder for job, _ in pairs]
+        for name, pairs in groups.items()
+        if data[name]["mean_return"] is not None
     }
     if drawn:
-        plot_curves(drawn, out / "curves.png", settings.env)
+        plot_curves(drawn, out / "curves.png", title)
         text += f" Wrote {out / 'curves.png'}"
     with reporting(args) as report:
-        report({"memories": data, "plot": str(out / "curves.png") if drawn else None}, text)
+        report({"variants": data, "plot": str(out / "curves.png") if drawn else None}, text)
 
 
 def _summarise(pairs: Sequence[Any]) -> dict[str, Any]:

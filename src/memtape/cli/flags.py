@@ -10,9 +10,10 @@ from typing import Any
 
 from memtape.errors import Error
 from memtape.settings.catalogue import entries, locate
+from memtape.settings.convert import options
 from memtape.settings.files import read_settings
 from memtape.settings.memory import MemorySettings
-from memtape.settings.resolve import options
+from memtape.settings.presets import preset
 from memtape.settings.saved import merge
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -30,7 +31,9 @@ class _Set(argparse.Action):
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a TOML, YAML or JSON file")
+    parser.add_argument(
+        "config", nargs="?", metavar="CONFIG", help="a TOML, YAML or JSON file, or a preset's name"
+    )
 
 
 def add_settings(parser: argparse.ArgumentParser, listed: bool = True) -> None:
@@ -66,7 +69,10 @@ def admit_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    return merge(read_settings(args.config) if args.config else {}, args.settings)
+    config = args.config or ""
+    # A settings file has a suffix, so a bare word can only be a preset.
+    read = preset if re.fullmatch(r"[a-z\d_-]+", config) else read_settings
+    return merge(read(config) if config else {}, args.settings)
 
 
 def _add(parser: Any, flag: str, text: str) -> None:

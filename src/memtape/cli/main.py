@@ -25,6 +25,7 @@ COMMANDS = [
     "explain",
     "check",
     "compare",
+    "presets",
     "plot",
     "export",
     "import-rllib",

@@ -9,7 +9,7 @@ from pathlib import Path
 from memtape.cli.output import add_output_flags, reporting
 from memtape.cli.saved import add_playing, add_policy, output_path, to_play
 from memtape.errors import Error
-from memtape.run.layout import SETTINGS, is_run, seed_runs
+from memtape.run.layout import SETTINGS, is_run, seed_runs, slug
 from memtape.settings.files import read_settings
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
@@ -65,7 +65,8 @@ def _draw_curves(args: argparse.Namespace, path: Path) -> None:
             label = str(folder)
             if one != folder:
                 kind = _settings(one).memory.kind
-                label = kind if len(args.runs) == 1 else f"{folder.name}: {kind}"
+                name = kind if slug(kind) == one.parent.name else one.parent.name
+                label = name if len(args.runs) == 1 else f"{folder.name}: {name}"
             groups.setdefault(label, []).append(one)
     envs = {_settings(one).env: 0 for runs in groups.values() for one in runs}
     plot_curves(groups, path, ", ".join(envs), args.metric, args.x)

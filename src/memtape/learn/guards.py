@@ -12,7 +12,7 @@ from memtape.kernels.jit import Floats
 from memtape.learn.team import Team
 from memtape.policy.policy import Output
 from memtape.state.indexing import Indices
-from memtape.tape.parts import Columns
+from memtape.tape.columns import Columns
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 

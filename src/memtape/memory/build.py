@@ -11,9 +11,9 @@ from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import Memory
 from memtape.memory.identity import Identity
 from memtape.memory.recurrent import Recurrent
+from memtape.settings.convert import convert
 from memtape.settings.memory import KINDS, MemorySettings, resolve_memory
 from memtape.settings.names import construct, find_class
-from memtape.settings.resolve import convert
 from memtape.tape.views import View
 
 #: Each is imported when it is first built, which keeps the others out of a run's start-up.

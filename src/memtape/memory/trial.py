@@ -13,9 +13,9 @@ from memtape.memory.contract import Memory, call
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.leaf import Leaf
 from memtape.state.tree import PerEpisode, Tree, describe, named_leaves, select
+from memtape.tape.columns import to_device
 from memtape.tape.history import History
 from memtape.tape.observations import Observations
-from memtape.tape.parts import to_device
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, gather_views
 

@@ -5,18 +5,14 @@ stored on the scale −1 to 1, before clipping.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import optree
 from gymnasium import spaces
 from numpy.typing import NDArray
 
 from memtape.errors import Error
-from memtape.tape.parts import Misfit
 from memtape.tape.paths import Path, dotted, leaves_of
 
 Array = NDArray[Any]
@@ -45,14 +41,14 @@ class Actions:
 
     def __init__(self, space: Any) -> None:
         self.space = space
-        self._leaves: list[_Leaf] = []
+        self.leaves: list[_Leaf] = []
         sizes: list[int] = []
         bounds: list[Array] = [np.zeros((2, 0))]
         for path, leaf in leaves_of(space, ()):
             own, shift, scale = _describe(leaf, dotted(("action", *path)))
             start = len(sizes) if own else sum(part.shape[1] for part in bounds)
             columns = slice(start, start + math.prod(leaf.shape))
-            self._leaves.append(_Leaf(path, leaf, columns, own, shift, scale))
+            self.leaves.append(_Leaf(path, leaf, columns, own, shift, scale))
             sizes += own
             if not own:
                 bounds.append(((np.stack([leaf.low, leaf.high]) - shift) / scale).reshape(2, -1))
@@ -70,17 +66,17 @@ class Actions:
         """Stored actions `[n, ...]` as a vector environment takes them. Each lies in the space."""
         if self._counts_from_0:
             return actions.ravel().astype(self.space.dtype)
-        return _nest(self.space, iter([self._decode(leaf, actions) for leaf in self._leaves]))
+        return _nest(self.space, iter([self._decode(leaf, actions) for leaf in self.leaves]))
 
     def to_list(self, actions: Array) -> list[Any]:
         if self._counts_from_0:
             return actions.ravel().astype(np.int64).tolist()
-        batches = [self._decode(leaf, actions) for leaf in self._leaves]
+        batches = [self._decode(leaf, actions) for leaf in self.leaves]
         runs = [
             batch.tolist() if isinstance(leaf.space, spaces.Discrete) else map(np.asarray, batch)
-            for leaf, batch in zip(self._leaves, batches, strict=True)
+            for leaf, batch in zip(self.leaves, batches, strict=True)
         ]
-        if not self._leaves[0].path:
+        if not self.leaves[0].path:
             return list(runs[0])
         return [_nest(self.space, iter(values)) for values in zip(*runs, strict=True)]
 
@@ -94,74 +90,6 @@ class Actions:
         if space.dtype.kind != "f":
             values = values.round()
         return values.clip(space.low, space.high).astype(space.dtype).clip(space.low, space.high)
-
-    def legal(self, masks: Sequence[Any]) -> Array:
-        """`[n, logits]` from masks in the form that `Space.sample` takes, or flat, or None."""
-        legal = np.ones((len(masks), self.logits), bool)
-        for index, mask in enumerate(() if self._read_flat(masks, legal) else masks):
-            try:
-                self._read_mask(mask, legal[index])
-            except (TypeError, ValueError, KeyError, IndexError) as error:
-                raise Misfit(
-                    index,
-                    f"the action mask {mask!r} does not fit {self.space} ({error}); give it in the "
-                    "form that the space's sample(mask=...) takes",
-                ) from None
-        if self.choices:
-            stuck = ~np.logical_or.reduceat(legal, self.offsets[:-1], 1).all(1)
-            if stuck.any():
-                raise Misfit(
-                    int(stuck.argmax()),
-                    "the action mask leaves no legal action; allow one, or end the episode",
-                )
-        return legal
-
-    def first_legal(self, mask: Any) -> list[int]:
-        """The lowest index that `mask` allows for each choice."""
-        legal = self.legal([mask])[0]
-        return [int(legal[low:high].argmax()) for low, high in pairwise(self.offsets)]
-
-    def _read_flat(self, masks: Sequence[Any], legal: Array) -> bool:
-        """The usual case at once: every mask is an array with a flag for each logit."""
-        shape = (self.logits,)
-        if not all(isinstance(mask, np.ndarray) and mask.shape == shape for mask in masks):
-            return False
-        flags = np.array(masks).reshape(legal.shape)
-        if flags.dtype == object or (flags.astype(bool) != flags).any():
-            return False
-        legal[:] = flags
-        return True
-
-    def _read_mask(self, mask: Any, legal: Array) -> None:
-        nested = isinstance(self.space, spaces.Dict | spaces.Tuple)
-        if nested and isinstance(mask, np.ndarray) and mask.dtype != object:
-            legal[:] = _flags(mask, len(legal))
-            return
-        for leaf in self._leaves:
-            part = mask
-            for key in leaf.path:
-                part = None if part is None else part[key]
-            if part is None:
-                continue
-            if not leaf.sizes:
-                raise ValueError("a continuous action takes None")
-            flat = np.concatenate([np.ravel(array) for array in optree.tree_leaves(part)])
-            if isinstance(leaf.space, spaces.MultiBinary) and len(flat) == len(leaf.sizes):
-                # 0 and 1 force the bit; 2 frees it.
-                if not np.isin(flat, (0, 1, 2)).all():
-                    raise ValueError("it holds something other than 0, 1 and 2")
-                flat = np.stack([flat != 1, flat != 0], 1)
-            start, stop = self.offsets[leaf.columns.start], self.offsets[leaf.columns.stop]
-            legal[start:stop] = _flags(flat, stop - start)
-
-
-def _flags(mask: Array, count: int) -> Array:
-    flags = mask.astype(bool).ravel()
-    if len(flags) != count:
-        raise ValueError(f"it has {len(flags)} entries where {count} are needed")
-    if (flags != mask.ravel()).any():
-        raise ValueError("it holds something other than 0 and 1")
-    return flags
 
 
 def _describe(space: Any, name: str) -> tuple[list[int], Any, Any]:

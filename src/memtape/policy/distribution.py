@@ -10,7 +10,7 @@ from memtape.compiler import kernel
 from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.score import score_actions
 from memtape.policy.actions import Actions
-from memtape.tape.parts import Misfit
+from memtape.tape.columns import Misfit
 
 #: The logit of an illegal action. Recorded logits hold it, so they double as the mask.
 ILLEGAL = -1e9

@@ -12,8 +12,9 @@ from memtape.kernels.jit import exact_cudnn
 from memtape.policy.scaler import Scaler
 from memtape.state.indexing import owners, send
 from memtape.state.ragged import Ragged
+from memtape.tape.columns import Columns
 from memtape.tape.history import RaggedFrames
-from memtape.tape.parts import Columns, Part
+from memtape.tape.parts import Part
 
 _WIDTH = 32
 _IMAGE_FEATURES = 128

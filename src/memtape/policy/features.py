@@ -6,8 +6,9 @@ from torch import Tensor
 
 from memtape.policy.scaler import Scaler
 from memtape.state.indexing import offsets_of, send
+from memtape.tape.columns import Columns
 from memtape.tape.observations import Observations
-from memtape.tape.parts import Columns, Part
+from memtape.tape.parts import Part
 
 FLAT = ("real", "binary", "category")
 

@@ -13,9 +13,9 @@ from memtape.policy.trunk import Trunk
 from memtape.settings.memory import MemorySettings
 from memtape.settings.sections import ModelSettings
 from memtape.state.tree import Tree
+from memtape.tape.columns import Columns
 from memtape.tape.history import Frames, History
 from memtape.tape.observations import Observations
-from memtape.tape.parts import Columns
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape.state.ragged import Ragged
+from memtape.tape.columns import Columns
 from memtape.tape.observations import Observations
-from memtape.tape.parts import Columns
 
 CLIP = 10.0
 _CHUNK = 1 << 22  # Values turned into float64 at a time.

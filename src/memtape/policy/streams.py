@@ -10,7 +10,7 @@ from memtape.policy.distribution import sample
 from memtape.policy.policy import Policy
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, put, select
-from memtape.tape.parts import Columns, to_device
+from memtape.tape.columns import Columns, to_device
 from memtape.tape.segments import Reads, Segments
 
 _ALL = slice(None)

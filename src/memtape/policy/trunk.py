@@ -20,9 +20,9 @@ from memtape.settings.memory import MemorySettings
 from memtape.settings.names import construct, find_class
 from memtape.settings.sections import ModelSettings
 from memtape.state.tree import Tree
+from memtape.tape.columns import Columns
 from memtape.tape.history import Frames
 from memtape.tape.observations import Observations
-from memtape.tape.parts import Columns
 from memtape.tape.segments import Segments
 from memtape.tape.views import View, gather_views
 

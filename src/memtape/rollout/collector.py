@@ -10,7 +10,7 @@ from memtape.rollout.envs import Envs, Report
 from memtape.rollout.limit import StateLimit
 from memtape.rollout.track import Track
 from memtape.settings.sections import RolloutSettings
-from memtape.tape.parts import Misfit
+from memtape.tape.columns import Misfit
 from memtape.tape.tape import Tape
 
 

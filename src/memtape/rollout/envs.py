@@ -1,5 +1,6 @@
 """What the collector asks of a set of environments, whatever their kind."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
@@ -9,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtape.errors import EnvError
+from memtape.policy.masks import legal_actions
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.state.indexing import Indices
-from memtape.tape.parts import Columns, Misfit
+from memtape.tape.columns import Columns, Misfit
 
 NO_SLOTS = np.zeros(0, np.int64)
 
@@ -85,7 +87,7 @@ def request(
     """A report's `observations` and `legal`, from those of each waiting stream."""
     fields = {"observations": located(policy.observations.from_list, observations, where)}
     if set(map(type, masks)) != {NoneType}:
-        fields["legal"] = located(policy.actions.legal, masks, where)
+        fields["legal"] = located(functools.partial(legal_actions, policy.actions), masks, where)
     return fields
 
 

@@ -8,7 +8,7 @@ from memtape.policy.policy import Policy
 from memtape.policy.streams import Situation, Step
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
-from memtape.tape.parts import to_device
+from memtape.tape.columns import to_device
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 

@@ -12,12 +12,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
+from memtape.policy.masks import first_legal, legal_actions
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, find_mask
 from memtape.rollout.envs import NO_SLOTS, Envs, Report, as_rewards, located, place
 from memtape.rollout.host import blame
 from memtape.state.indexing import Indices
-from memtape.tape.parts import Columns, Misfit
+from memtape.tape.columns import Columns, Misfit
 
 
 class VectorEnvs(Envs):
@@ -118,7 +119,8 @@ class VectorEnvs(Envs):
         if info is not None and (self._masks or find_mask(observations, info) is not None):
             masks = self._all_masks(observations, info)
             chosen = [masks[slot] for slot in waiting]
-            legal = located(self._policy.actions.legal, chosen, self._where(waiting))
+            read = functools.partial(legal_actions, self._policy.actions)
+            legal = located(read, chosen, self._where(waiting))
             self._keep_idle_legal(masks)
         report = Report(
             **(fields or {}), waiting=waiting, envs=waiting, observations=columns, legal=legal
@@ -133,7 +135,7 @@ class VectorEnvs(Envs):
         for slot in idle:
             # A final observation may allow nothing; the action after it is ignored.
             with contextlib.suppress(Misfit):
-                self._sent[slot, : actions.choices] = actions.first_legal(masks[slot])
+                self._sent[slot, : actions.choices] = first_legal(actions, masks[slot])
 
     def _observe(self, observations: Any, slots: Indices) -> Columns:
         chosen = None if slots is self._all else slots

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from memtape.envs import MASK_KEY
 from memtape.errors import Error
+from memtape.policy.masks import legal_actions
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import as_rewards
@@ -20,7 +21,7 @@ from memtape.run.graphs import Graphs
 from memtape.run.policies import acting_policy, choose_policy
 from memtape.run.trees import read_tree, require_fitting_state, write_tree
 from memtape.state.indexing import Indices
-from memtape.tape.parts import Columns, Misfit
+from memtape.tape.columns import Columns, Misfit
 
 
 def load(
@@ -103,7 +104,9 @@ class Agent:
             for name, given in {"envs": slots, "rewards": rewards, "masks": masks}.items():
                 if len(given) != count:
                     raise Error(f"got {count} observations but {len(given)} {name}; give one each")
-            legal = actions.legal(masks) if any(mask is not None for mask in masks) else None
+            legal = (
+                legal_actions(actions, masks) if any(mask is not None for mask in masks) else None
+            )
             stored = self._step(slots, columns, rewards, legal, greedy)
         except Misfit as misfit:
             known = slots is not None and misfit.index < len(slots)

@@ -1,5 +1,6 @@
-"""Training several memories on several seeds, side by side. Only the jobs import PyTorch."""
+"""Training several variants on several seeds, side by side. Only the jobs import PyTorch."""
 
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -15,8 +16,7 @@ from memtape.run.layout import SETTINGS, is_run, seed_run
 from memtape.run.progress import Progress
 from memtape.run.result import Result
 from memtape.settings.files import read_settings
-from memtape.settings.memory import MemorySettings, keys_taken
-from memtape.settings.resolve import convert, resolve
+from memtape.settings.resolve import resolve
 from memtape.settings.saved import to_json
 from memtape.settings.sections import Settings
 
@@ -25,6 +25,7 @@ _GOALS = "steps", "until_return", "threads", "checkpoint_seconds"
 
 
 class Job(NamedTuple):
+    variant: str
     settings: Settings
     folder: Path
 
@@ -36,24 +37,20 @@ class Outcome(NamedTuple):
     messages: list[str]
 
 
-def plan(values: Mapping[str, Any], kinds: Sequence[str], seeds: int, out: Path) -> list[Job]:
-    """Each memory gets those keys of the `memory` section that it takes."""
-    base = convert(values, Settings, "")
-    shared = base.memory._own() | ({"parts": base.memory.parts} if base.memory.parts else {})
-    for key in shared.keys() - {key for kind in kinds for key in keys_taken(kind)}:
-        raise Error(f"memory.{key} would be ignored by every one of {', '.join(kinds)}; remove it")
+def plan(variants: Mapping[str, Settings], seeds: int, out: Path) -> list[Job]:
     jobs = []
-    for seed in range(base.seed, base.seed + seeds):
-        for kind in kinds:
-            own: dict[str, Any] = {
-                key: value for key, value in shared.items() if key in keys_taken(kind)
-            }
-            changes = {"memory": MemorySettings(kind=kind, **own), "seed": seed}
+    for index in range(seeds):
+        for name, shared in variants.items():
             # One thread each, so that the number of jobs changes no result.
-            settings = resolve({**values, **changes, "threads": base.threads or 1})
-            jobs.append(Job(settings, seed_run(out, settings.memory.kind, seed)))
-    if len({job.folder for job in jobs}) < len(jobs):
-        raise Error(f"{', '.join(kinds)} names a memory twice; keep one")
+            settings = dataclasses.replace(
+                shared, seed=shared.seed + index, threads=shared.threads or 1
+            )
+            jobs.append(Job(name, settings, seed_run(out, name, settings.seed)))
+    # Some file systems take two letter cases for one name.
+    folders: dict[str, str] = {}
+    for job in jobs:
+        if (other := folders.setdefault(str(job.folder).lower(), job.variant)) != job.variant:
+            raise Error(f"{other} and {job.variant} would share a folder; keep or rename one")
     for job in jobs:
         _require_same_run(job)
     return jobs

@@ -21,7 +21,7 @@ from memtape.run.result import Result
 from memtape.settings.resolve import policies_of
 from memtape.settings.saved import require_saved
 from memtape.settings.sections import Settings
-from memtape.tape.parts import Misfit
+from memtape.tape.columns import Misfit
 from memtape.tape.segments import Reads
 
 #: Is told a policy's name, its report, and what its memory read in answering it.

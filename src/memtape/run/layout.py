@@ -28,13 +28,13 @@ def run_files(folder: Path) -> list[Path]:
 
 def slug(text: str) -> str:
     """`text` as a file name that every system takes."""
-    return re.sub(r"[^\w.+-]+", "_", text)[:100]
+    return re.sub(r"[^\w.+-]+|^\.*$|\.$", "_", text[:100])
 
 
-def seed_run(comparison: Path, kind: str, seed: int) -> Path:
-    return comparison / slug(kind) / f"seed-{seed}"
+def seed_run(comparison: Path, variant: str, seed: int) -> Path:
+    return comparison / slug(variant) / f"seed-{seed}"
 
 
 def seed_runs(folder: Path) -> list[Path]:
-    """The runs of a comparison, or of one of its memories."""
+    """The runs of a comparison, or of one of its variants."""
     return sorted(filter(is_run, [*folder.glob("seed-*"), *folder.glob("*/seed-*")]))

@@ -18,7 +18,8 @@ from memtape.run.progress import Progress
 from memtape.run.result import Result
 from memtape.run.signals import deferred
 from memtape.run.start import changed_settings, start_trainer, take_first_weights
-from memtape.settings.resolve import convert, resolve
+from memtape.settings.convert import convert
+from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
 
 if TYPE_CHECKING:

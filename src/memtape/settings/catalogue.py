@@ -6,8 +6,8 @@ import typing
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from memtape.settings.convert import options
 from memtape.settings.memory import KINDS, MemorySettings
-from memtape.settings.resolve import options
 from memtape.settings.sections import Settings
 
 
@@ -42,6 +42,9 @@ def _defaults_by_kind(key: str) -> str:
 
 def locate(keys: Sequence[str]) -> tuple[list[str], list[Any]]:
     """`keys` as the settings spell them, and the types allowed there; `Any` if none is known."""
+    if len(keys) > 2 and keys[0] == "variants":
+        inner, allowed = locate(keys[2:])
+        return [*keys[:2], *inner], allowed
     kinds: list[Any] = [Settings]
     path: list[str] = []
     for key in keys:

@@ -1,29 +1,23 @@
 """From the values that a user gave to validated settings with every default written out."""
 
 import dataclasses
-import math
-import os
-import re
-import types
-import typing
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
-import msgspec
 import numpy as np
 
-from memtape.errors import Error, suggest
+from memtape.errors import Error
+from memtape.settings.convert import convert
 from memtape.settings.memory import MemorySettings, resolve_memory
-from memtape.settings.names import name_of
 from memtape.settings.sections import EvalSettings, ModelSettings, PolicySettings, Settings
-
-T = TypeVar("T")
 
 DEFAULT_POLICY = "default"
 
 
 def resolve(values: Mapping[str, Any] | Settings) -> Settings:
     """Sections may be dicts or dataclasses, and a class or function may stand for its name."""
+    if isinstance(values, Mapping) and "variants" in values:
+        raise Error("these settings have variants, which one run cannot; use `memtape compare`")
     settings = convert(values, Settings, "")
     if not settings.env:
         raise Error("no environment is set; set env, for example to memtape/StatelessCartPole-v0")
@@ -57,109 +51,6 @@ def policies_of(settings: Settings) -> dict[str, PolicySettings]:
             settings.policies or {DEFAULT_POLICY: PolicySettings(agents=["*"])}
         ).items()
     }
-
-
-def convert(values: Any, section: type[T], path: str) -> T:
-    """`values` as the dataclass `section`, which stands at `path` among the settings."""
-    try:
-        return msgspec.convert(_plain(values, section, path), section, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
-        key = (path + place.rstrip("`")).lstrip(".")
-        raise Error(f"{key}: {problem.replace('`', '')}{_help(section, place)}") from None
-
-
-def options(kind: Any) -> Iterator[Any]:
-    """The members of a union type, without their constraints."""
-    origin = typing.get_origin(kind)
-    if origin is typing.Annotated:
-        yield from options(typing.get_args(kind)[0])
-    elif origin in (typing.Union, types.UnionType):
-        for member in typing.get_args(kind):
-            yield from options(member)
-    else:
-        yield kind
-
-
-def _help(section: Any, place: str) -> str:
-    text = ""
-    for key in re.findall(r"\w+", place):
-        fields = {field.name: field for field in dataclasses.fields(section)}
-        if key not in fields:
-            break
-        text = f". It sets: {fields[key].metadata['help']}"
-        kinds = list(options(fields[key].type))
-        words = [
-            word for k in kinds if typing.get_origin(k) is Literal for word in typing.get_args(k)
-        ]
-        text += f" (words: {', '.join(words)})" if words else ""
-        section = next(filter(dataclasses.is_dataclass, kinds), None)
-        if section is None:
-            break
-    return text
-
-
-def _plain(value: Any, kind: Any, path: str) -> Any:
-    """`value` as plain data for the type `kind`. Unknown keys are refused on the way."""
-    if kind is Any:
-        return value
-    kinds = list(options(kind))
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if callable(value):
-        value = name_of(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        raise Error(f"{path} is {'NaN' if math.isnan(value) else 'infinite'}; give a finite number")
-    section = next(filter(dataclasses.is_dataclass, kinds), None)
-    if type(None) in kinds:
-        # TOML has no other way to write it. For a memory, it is a kind.
-        if section is None and isinstance(value, str) and value.strip().lower() == "none":
-            return None
-    elif (
-        value is None
-        and section is not MemorySettings
-        and (section or typing.get_origin(kind) is dict)
-    ):
-        value = {}  # A YAML heading with nothing under it.
-    if section is not None and value is not None:
-        return _plain_section(value, section, path)
-    for option in kinds:
-        origin, args = typing.get_origin(option), typing.get_args(option)
-        if origin is dict and isinstance(value, Mapping):
-            return {key: _plain(item, args[1], f"{path}.{key}") for key, item in value.items()}
-        if origin in (list, tuple) and isinstance(value, list | tuple):
-            return [_plain(item, args[0], path) for item in value]
-        if origin is Literal and isinstance(value, str) and value.strip().lower() in args:
-            return value.strip().lower()
-    return value
-
-
-def _plain_section(value: Any, section: Any, path: str) -> Any:
-    fields = {field.name: field.type for field in dataclasses.fields(section)}
-    if isinstance(value, section):
-        value = {name: getattr(value, name) for name in fields}
-    elif section is MemorySettings and isinstance(value, str):
-        value = {"kind": value}
-    if not isinstance(value, Mapping):
-        raise Error(
-            f"{path or 'the settings'} must be a section with keys such as {next(iter(fields))}, "
-            f"not a {type(value).__name__}"
-        )
-    prefix = f"{path}." if path else ""
-    for key in value:
-        if key not in fields:
-            raise Error(f"unknown setting {prefix}{key}; {_nearest(str(key), fields)}")
-    return {key: _plain(item, fields[key], prefix + key) for key, item in value.items()}
-
-
-def _nearest(key: str, fields: Mapping[str, Any]) -> str:
-    """A key of that name in another section is likelier to be meant than a similar one here."""
-    for section in dataclasses.fields(Settings):
-        if dataclasses.is_dataclass(section.type) and key in section.type.__dataclass_fields__:
-            return f"did you mean '{section.name}.{key}'?"
-    return suggest(key, fields)
 
 
 def _resolve_model(model: ModelSettings, path: str) -> ModelSettings:

@@ -9,7 +9,8 @@ from gymnasium import spaces
 from memtape.envs import MASK_KEY
 from memtape.errors import Error, suggest
 from memtape.state.indexing import Indices
-from memtape.tape.parts import Columns, Misfit, Part
+from memtape.tape.columns import Columns, Misfit
+from memtape.tape.parts import Part
 from memtape.tape.paths import Path, children_of, dotted, leaves_of
 
 

@@ -6,28 +6,19 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-import optree
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
 
 from memtape.errors import Error
-from memtape.state.indexing import offsets_of, send
+from memtape.state.indexing import offsets_of
 from memtape.state.ragged import Ragged
+from memtape.tape.columns import Columns, Misfit
 from memtape.tape.paths import Path, dotted, leaves_of
 
-Columns = dict[str, Any]
 Kind = Literal["real", "binary", "category", "image", "set", "graph"]
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 _LEAST_SIDE = 5
-
-
-class Misfit(Error):
-    """Entry `index` of a batch cannot be used. Whoever catches this knows where it came from."""
-
-    def __init__(self, index: int, problem: str) -> None:
-        super().__init__(problem)
-        self.index = index
 
 
 @dataclass(frozen=True)
@@ -203,19 +194,6 @@ class Part:
                 )
         links = np.concatenate([run.reshape(-1, 2) for run in runs]).astype(np.int64)
         return nodes, edges, Ragged(torch.from_numpy(links), counts)
-
-
-def to_device(columns: Any, device: torch.device) -> Any:
-    """A tree of arrays, tensors and `Ragged`s as tensors on `device`."""
-
-    def move(rows: Any) -> Any:
-        if isinstance(rows, np.ndarray):
-            return send(rows, device)
-        if isinstance(rows, Ragged):
-            return Ragged(move(rows.values), rows.lengths)
-        return rows.to(device, non_blocking=True)
-
-    return optree.tree_map(move, columns)
 
 
 def _is_fixed(*items: Any) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import Tree, concat, select
-from memtape.tape.parts import Columns
+from memtape.tape.columns import Columns
 from memtape.tape.segments import Segments
 
 
@@ -58,7 +58,7 @@ class Tape:
         An episode starts from a new `initial_state`, so that a learned one gets its gradient.
         """
         chosen = self.resumed_first(chosen)
-        count = np.count_nonzero(self.starts[chosen])
+        count = int(np.count_nonzero(self.starts[chosen]))
         states = []
         if count:
             states.append(select(self.snapshots, np.cumsum(self.starts > 0)[chosen[:count]] - 1))

@@ -71,9 +71,8 @@ class Salient(Rule):
         chosen = segments.choose(lambda: keep()[0])
         edges = edges_of(chosen)
         scores = nodes.log.read(segments.index[edges.rows], edges.steps) @ self.salience
-        return _weighted(chosen, edges, scores, self.count), keep()[
-            1
-        ] if segments.keep_state else None
+        final = keep()[1] if segments.keep_state else None
+        return _weighted(chosen, edges, scores, self.count), final
 
     def _keep(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Ragged, Tree]:
         """The set that each row finds, and the state after the last."""

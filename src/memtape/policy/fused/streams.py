@@ -8,7 +8,7 @@ from memtape.kernels.jit import Floats, Indices
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
-from memtape.tape.parts import Columns
+from memtape.tape.columns import Columns
 
 
 class FusedStreams(Streams):

@@ -12,7 +12,7 @@ from memtape.policy.fused.layers import Gradients, Layers
 from memtape.policy.scaler import Scaler
 from memtape.policy.trunk import Trunk
 from memtape.state.indexing import offsets_of
-from memtape.tape.parts import Columns
+from memtape.tape.columns import Columns
 
 
 class FusedTrunk:

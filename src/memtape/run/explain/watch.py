@@ -14,7 +14,7 @@ from memtape.policy.policy import Output, Policy
 from memtape.run.context import using_threads
 from memtape.run.trainer import Trainer
 from memtape.state.tree import Tree, select
-from memtape.tape.parts import Columns
+from memtape.tape.columns import Columns
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 

@@ -122,7 +122,7 @@ def _choose(
     if actions.values:
         features.append(values.clamp(*torch.from_numpy(actions.bounds)))
     chosen = {}
-    for leaf in actions._leaves:
+    for leaf in actions.leaves:
         space, shift = leaf.space, torch.tensor(leaf.shift)
         if leaf.sizes:
             action = torch.stack(picks[leaf.columns]).view(space.shape) + shift

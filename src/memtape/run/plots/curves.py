@@ -1,5 +1,6 @@
 """Learning curves."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ def plot_curves(
 ) -> None:
     """A line for each group of runs. Several runs get their mean, range and interval."""
     curves = {name: [_curve(run, axis, metric) for run in runs] for name, runs in groups.items()}
-    with canvas(path, (7.5, 4.2)) as axes:
+    # Each line of the legend needs a quarter of an inch.
+    with canvas(path, (7.5, max(4.2, 1 + len(curves) / 4))) as axes:
         lines, finals = [], []
         for index, own in enumerate(curves.values()):
             colour, dashes = f"C{index % 10}", ["-", "--", ":"][index // 10 % 3]
@@ -41,7 +43,7 @@ def plot_curves(
             marker = "o" if x[0] == x[-1] else ""
             lines += axes.plot(x, y, color=colour, linestyle=dashes, linewidth=2, marker=marker)
         _draw_intervals(axes, finals)
-        axes.set_title(printable(title))
+        axes.set_title(textwrap.fill(printable(title), 44, break_on_hyphens=False))
         axes.set(xlabel=_LABELS.get(axis, axis), ylabel=printable(_LABELS.get(metric, metric)))
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "steps" else "{x:g}")
         axes.grid(alpha=0.25)
