@@ -1,0 +1,1 @@
+"""How well memtape learns, beside published scores. It writes docs/results.md."""

@@ -1,0 +1,96 @@
+"""The tasks, their published scores, and what memtape is held to."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import memtape as mt
+
+#: The presets were chosen on other seeds, from 100 up.
+SEEDS = (0, 1, 2)
+#: How far below the published best the defaults aim to come, on the tasks with no preset.
+MARGIN = 0.1
+_UNTUNED_STEPS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Task:
+    """`published` is the best score known, and `source` its footnote on the page."""
+
+    title: str
+    preset: str
+    published: float | None = None
+    source: str = ""
+    must: float | None = None
+    aim: float | None = None
+    episodes: int = 500
+    seeds: tuple[int, ...] = SEEDS
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Settings that are trained on `seeds`, and then played greedily for `episodes`."""
+
+    settings: dict[str, Any]
+    episodes: int
+    seeds: tuple[int, ...]
+
+
+TASKS = (
+    Task("RepeatFirstEasy", "popgym-repeat-first-easy", 1.0, "a", must=0.99),
+    Task("RepeatPreviousEasy", "popgym-repeat-previous-easy", 1.0, "a", must=0.99),
+    Task("RepeatPreviousMedium", "popgym-repeat-previous-medium", 0.789, "a", must=0.9, aim=0.99),
+    Task("RepeatPreviousHard", "popgym-repeat-previous-hard", 0.91, "b", aim=0.99),
+    Task("PositionOnlyCartPoleHard", "popgym-cartpole-hard", 1.0, "b", must=0.99, episodes=200),
+    Task("PositionOnlyPendulumEasy", "popgym-pendulum-easy", 0.913, "a", must=0.85, aim=0.92),
+    # Seeds 0 to 2 had a part in choosing this preset.
+    Task("CountRecallEasy", "popgym-count-recall-easy", 0.509, "a", 0.9, 0.99, seeds=(3, 4, 5)),
+    Task("AutoencodeEasy", "popgym-autoencode-easy", -0.283, "a", aim=0.9),
+    Task("MineSweeperEasy", "popgym-minesweeper-easy", 0.693, "a", aim=0.9, episodes=2000),
+    Task("MiniGrid-MemoryS11", "minigrid-memory-s11", 0.96, "c", aim=0.96, episodes=200),
+    Task("T-Maze, length 100", "t-maze", must=0.95, episodes=100),
+    Task("Cue recall, length 10,000", "cue-recall", must=0.95, episodes=96, seeds=(0,)),
+)
+
+#: POPGym's other Easy tasks, with the best of the 13 memories in Morad et al. 2023.
+UNTUNED = {
+    "PositionOnlyCartPoleEasy": 1.0,
+    "NoisyPositionOnlyCartPoleEasy": 0.995,
+    "NoisyPositionOnlyPendulumEasy": 0.894,
+    "HigherLowerEasy": 0.529,
+    "ConcentrationEasy": 0.253,
+    "BattleshipEasy": -0.226,
+    "MultiarmedBanditEasy": 0.631,
+    "LabyrinthEscapeEasy": 0.961,
+    "LabyrinthExploreEasy": 0.968,
+}
+
+
+def tuned(task: Task) -> Entry:
+    return Entry(mt.preset(task.preset), task.episodes, task.seeds)
+
+
+def by_default(task: Task) -> Entry:
+    """The preset's task and budget, with nothing else of it."""
+    preset = mt.preset(task.preset)
+    settings = {key: preset[key] for key in ("env", "env_args", "steps") if key in preset}
+    if "drop_keys" in preset.get("model", {}):
+        settings["model"] = {"drop_keys": preset["model"]["drop_keys"]}
+    return Entry(settings, task.episodes, task.seeds)
+
+
+def untuned(title: str) -> Entry:
+    settings = {"env": f"popgym:popgym-{title}-v0", "steps": _UNTUNED_STEPS, "memory": "gru"}
+    return Entry(settings, 200, SEEDS)
+
+
+def names() -> list[str]:
+    """One for each result file."""
+    return [*(t.preset + end for t in TASKS for end in ("", ".defaults")), *UNTUNED]
+
+
+def entry(name: str) -> Entry:
+    if name in UNTUNED:
+        return untuned(name)
+    preset, _, defaults = name.partition(".")
+    task = next(task for task in TASKS if task.preset == preset)
+    return by_default(task) if defaults else tuned(task)
