@@ -1,0 +1,40 @@
+"""The results page says what the result files say, and those come from today's presets."""
+
+import pytest
+
+import memtape as mt
+from benchmarks.paths import SCORES_PAGE
+from benchmarks.scores import files, page, study, tasks
+from benchmarks.scores.train import PUBLISHED_BATCH, best_batch, score
+
+RESULTS = files.load_all()
+
+
+def test_the_page_is_built_from_the_result_files():
+    text = SCORES_PAGE.read_text()
+    assert page.rewritten(text, RESULTS) == text != page.rewritten(text, {})
+
+
+@pytest.mark.parametrize("name", tasks.names())
+def test_each_result_has_the_settings_and_seeds_of_its_entry(name):
+    result = RESULTS[name]
+    seeds = tuple(run["seed"] for run in result["runs"])
+    assert tasks.Entry(result["settings"], result["episodes"], seeds) == tasks.entry(name)
+
+
+def test_the_study_has_the_settings_of_its_preset():
+    assert RESULTS[study.PRESET]["settings"] == mt.preset(study.PRESET)
+
+
+def test_mmer_is_the_best_whole_batch():
+    returns = [None, 0.2, 0.9, 0.1, 0.3, 0.3, 1.0]
+    rows = [
+        {"steps": (i + 1) * PUBLISHED_BATCH // 2, "mean_return": r} for i, r in enumerate(returns)
+    ]
+    assert best_batch(rows) == 0.5
+
+
+def test_a_score_is_greedy_and_mmer_is_from_training():
+    settings = {"env": "memtape/CueRecall-v0", "env_args": {"length": 1}, "steps": 8192}
+    found = score(tasks.Entry(settings, 50, (0,)), 0)
+    assert found["steps"] == 8192 and found["greedy"] == 1 and 0.2 < found["mmer"] < 0.9
