@@ -107,7 +107,7 @@ def test_a_module_in_the_working_folder_is_found_unless_that_is_a_run(capsys, mo
         ("export a --out a/settings.json", "ends in .onnx"),
         (f"compare {SMALL_FLAGS} --memories none", "memory.size would be ignored"),
         (f"compare {SMALL_FLAGS} --memories gru GRU", "would share a folder"),
-        (f"compare {SMALL_FLAGS} --memories gru --memory lstm", "memory.kind would be ignored"),
+        (f"compare {SMALL_FLAGS} --memories gru --memory lstm", "--memory would be ignored"),
     ],
 )
 def test_a_mistake_exits_with_2_and_a_plain_message(capsys, words, message):

@@ -87,6 +87,15 @@ def test_variants_keep_their_names_in_the_table_the_folders_and_the_plot(capsys,
     assert "use `memtape compare`" in command(capsys, f"train c.toml {SMALL_FLAGS}")[2]
 
 
+@pytest.mark.parametrize("memory", ['memory = "gru"', 'memory = { kind = "gru", size = 4 }'])
+def test_memories_override_the_kind_in_a_config(memory, capsys, figures):
+    Path("c.toml").write_text(f'env = "memtape/CueRecall-v0"\n{memory}\n')
+    flags = "--memories lstm --steps 1 --rollout.envs 2 --seeds 1 --out c"
+    assert command(capsys, f"compare c.toml {flags}")[0] == 0
+    saved = json.loads(Path("c/lstm/seed-0/settings.json").read_text())["memory"]
+    assert (saved["kind"], saved["size"]) == ("lstm", 4 if "size" in memory else 64)
+
+
 def test_curves_show_the_metrics_and_keep_names_as_text(capsys, figures):
     name = r"_$\oops$"
     small("none", Counter).train(96, out=name)

@@ -16,6 +16,7 @@ from memtape.cli.output import add_output_flags, reporting, say, table
 from memtape.errors import Error
 from memtape.run.intervals import mean_and_margin
 from memtape.run.layout import slug
+from memtape.settings.saved import merge
 from memtape.settings.variants import resolve_variants
 
 
@@ -41,6 +42,12 @@ def run(args: argparse.Namespace) -> None:
     if args.seeds < 1 or (args.jobs is not None and args.jobs < 1):
         raise Error("--seeds and --jobs count from 1")
     kinds = [kind for word in args.memories for kind in word.split(",") if kind]
+    if kinds and not values.get("variants"):
+        memory = args.settings.get("memory", {})
+        if not isinstance(memory, dict) or "kind" in memory:
+            raise Error("--memory would be ignored; list every kind after --memories")
+        values = merge(values, {"memory": {"kind": None}})  # As any flag overrides CONFIG.
+        del values["memory"]["kind"]
     variants = resolve_variants(values, kinds)
     envs = list(dict.fromkeys(settings.env for settings in variants.values()))
     name = re.split("[/:]", str(values.get("env", envs[0])))[-1]

@@ -31,7 +31,8 @@ def resolve_variants(values: Mapping[str, Any], kinds: Sequence[str]) -> dict[st
             raise Error(f"in the variant {name}: {error}") from None
         used |= set(_leaves(own)) - set(_leaves(changes))
     for path in sorted(set(_leaves(shared)) - used):
-        raise Error(f"{'.'.join(path)} would be ignored by every one of {', '.join(variants)}")
+        key, names = ".".join(path), ", ".join(variants)
+        raise Error(f"{key} would be ignored by every one of {names}; remove it")
     return resolved
 
 
