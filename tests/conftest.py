@@ -10,7 +10,7 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 import pytest
 import torch
 
-from memtape.kernels import jit
+from memtape.ops.kernels import jit
 
 
 @pytest.fixture(autouse=True)

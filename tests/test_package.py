@@ -11,19 +11,8 @@ import memtape as mt
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [
-    "cli",
-    "ray",
-    "rllib",
-    "run",
-    "learn",
-    "rollout",
-    "policy",
-    "memory",
-    "tape",
-    "state",
-    "kernels",
-    "settings",
-    "envs",
+    *("cli", "ray", "rllib", "analysis", "run", "agent", "store", "learn", "rollout", "policy"),
+    *("memory", "tape", "spaces", "state", "ops", "settings", "envs"),
 ]
 
 

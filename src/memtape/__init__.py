@@ -12,6 +12,7 @@ from memtape.errors import ContractError, Diagnostic, EnvError, Error
 from memtape.startup import loading
 
 if TYPE_CHECKING:
+    from memtape.agent.agent import Agent, load
     from memtape.learn.extra import Loss, Minibatch
     from memtape.memory.build import make_memory
     from memtape.memory.cell import Cell
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from memtape.memory.contract import Memory
     from memtape.policy.encoder import Encoder
     from memtape.policy.heads import Head
-    from memtape.run.agent import Agent, load
     from memtape.run.ppo import PPO
     from memtape.run.result import Result
     from memtape.settings.memory import MemorySettings
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from memtape.tape.views import View
 
 _HOMES = {
-    "Agent": "run.agent",
+    "Agent": "agent.agent",
     "Cell": "memory.cell",
     "Encoder": "policy.encoder",
     "EvalSettings": "settings.sections",
@@ -59,7 +59,7 @@ _HOMES = {
     "Sparse": "state.sparse",
     "View": "tape.views",
     "check": "memory.check",
-    "load": "run.agent",
+    "load": "agent.agent",
     "make_memory": "memory.build",
     "preset": "settings.presets",
 }

@@ -14,7 +14,7 @@ from numba.core.runtime import rtsys
 # Numba notices edits only in a kernel's own file, so cache entries are named after those that
 # kernels share.
 _SHARED = [
-    Path(__file__).parent / "kernels" / f"{n}.py" for n in ("simd", "matmul", "lanes", "dense")
+    Path(__file__).parent / "ops/kernels" / f"{n}.py" for n in ("simd", "matmul", "lanes", "dense")
 ]
 _DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, [Path(__file__), *_SHARED]))).hexdigest()
 

@@ -9,8 +9,8 @@ import pytest
 from support.runs import CARTPOLE, SMALL_FLAGS, Counter, command, contents, rows, small
 
 from memtape.cli.main import COMMANDS
-from memtape.run.checkpoint import read_checkpoint
 from memtape.settings.catalogue import entries
+from memtape.store.checkpoint import read_checkpoint
 
 TOTALS = {"steps", "episodes", "mean_return", "seconds"}
 COUNTER = "--env support.runs:Counter --rollout.envs 4 --rollout.steps 8 --memory none"

@@ -11,9 +11,9 @@ import pytest
 from matplotlib.figure import Figure
 from support.runs import SMALL_FLAGS, Counter, command, rows, small
 
-from memtape.run.checkpoint import read_checkpoint
-from memtape.run.intervals import mean_and_margin
-from memtape.run.plots.curves import plot_curves
+from memtape.analysis.intervals import mean_and_margin
+from memtape.analysis.plots.curves import plot_curves
+from memtape.store.checkpoint import read_checkpoint
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import re
 import pytest
 from support.runs import KINDS, command
 
-from memtape.kernels.jit import plain
+from memtape.ops.kernels.jit import plain
 
 CUE = "--env memtape/CueRecall-v0 --env-args.length 5 --rollout.envs 4 --rollout.steps 12"
 

@@ -6,8 +6,8 @@ from support.compare import assert_all_close
 from support.worlds import Flat
 
 import memtape as mt
-from memtape.kernels import jit
 from memtape.learn.adam import Adam
+from memtape.ops.kernels import jit
 from memtape.policy.fused.policy import FusedPolicy, can_fuse
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve

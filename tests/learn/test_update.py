@@ -12,10 +12,10 @@ from memtape.learn.advantages import estimate
 from memtape.learn.batch import prepare
 from memtape.learn.minibatches import deal
 from memtape.learn.team import Team
-from memtape.policy.actions import Actions
 from memtape.policy.distribution import divergence, score
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
+from memtape.spaces.actions import Actions
 from memtape.tape.tape import Tape
 
 CARTPOLE = "memtape/StatelessCartPole-v0"

@@ -7,7 +7,7 @@ from support import references
 from support.compare import assert_all_close, outputs_and_gradients
 
 import memtape as mt
-from memtape.kernels import threads
+from memtape.ops.kernels import threads
 from memtape.state.tree import put, select
 
 SETTINGS = [

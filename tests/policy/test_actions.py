@@ -8,9 +8,9 @@ from gymnasium.vector.utils import batch_space
 from support.worlds import Doors
 
 import memtape as mt
-from memtape.policy.actions import Actions
 from memtape.policy.distribution import divergence, sample, score
-from memtape.policy.masks import legal_actions
+from memtape.spaces.actions import Actions
+from memtape.spaces.masks import legal_actions
 
 NESTED = spaces.Dict(
     a=spaces.Discrete(3, start=-1),

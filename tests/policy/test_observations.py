@@ -8,8 +8,8 @@ from gymnasium.spaces import GraphInstance
 
 import memtape as mt
 from memtape.policy.policy import Policy
-from memtape.tape.columns import Misfit, to_device
-from memtape.tape.observations import Observations
+from memtape.spaces.observations import Observations
+from memtape.state.columns import BadRow, to_device
 
 PAIR = spaces.Box(-9, 9, (2,))
 GRAPH = spaces.Graph(PAIR, spaces.Discrete(3))
@@ -129,6 +129,6 @@ def test_keys_are_selected_and_dropped_by_dotted_path():
 )
 def test_an_observation_that_does_not_fit_is_named(space, wrong, message):
     space.seed(0)
-    with pytest.raises(Misfit, match=message) as caught:
+    with pytest.raises(BadRow, match=message) as caught:
         Observations(space).from_list([space.sample(), wrong, space.sample()])
     assert caught.value.index == 1

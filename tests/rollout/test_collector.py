@@ -123,7 +123,7 @@ def test_memory_use_stays_flat_in_episodes_that_never_end(memory, space):
             return super().step(action)
 
     trainer = start(lambda: Endless(space, lengths=(10**9, 10**9)), steps=20, memory=memory)
-    streams = trainer.collector.tracks["default"].streams
+    streams = trainer.collector.actors["default"].streams
 
     def measure(iterations):
         for _ in range(iterations):

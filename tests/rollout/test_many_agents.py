@@ -37,7 +37,7 @@ def test_an_action_earns_all_that_is_paid_until_the_agents_next_turn(steps, trun
         ends = by_agent(tapes, "truncated" if truncates else "terminated", agent)[:count]
         assert np.flatnonzero(ends).tolist() == [len(rewards) - 1, count - 1]
     assert_counts_its_own_steps(trainer)
-    assert sorted(trainer.collector.tracks["default"].finished[:3]) == [(13, 1), (18, 5), (19, 3)]
+    assert sorted(trainer.collector.actors["default"].finished[:3]) == [(13, 1), (18, 5), (19, 3)]
 
 
 @pytest.mark.parametrize("memory", MEMORIES)

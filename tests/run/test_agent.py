@@ -13,9 +13,9 @@ from gymnasium import spaces
 from support.runs import KINDS, Chain, History, Items, Mixed, Viewer, pushed, small, wander
 
 import memtape as mt
-from memtape.run import spaces as saved_spaces
-from memtape.run.trees import read_tree, write_tree
 from memtape.state.tree import count_bytes
+from memtape.store import spaces as saved_spaces
+from memtape.store.trees import read_tree, write_tree
 
 MEMORIES = {kind: kind for kind in [*KINDS, "stack+lstm|attention"]} | {
     "learned": {"kind": "graph", "size": 8, "edges": ["first", "salient:2", "nearest:1"]},

@@ -5,7 +5,7 @@ import torch
 from support.runs import Chain, History, Items, Mixed, Viewer, pushed, small, wander
 
 import memtape as mt
-from memtape.run.export.onnx import export
+from memtape.agent.export.onnx import export
 
 GRAPH = {"kind": "graph", "size": 8}
 #: Each memory, and whether its state grows without bound.

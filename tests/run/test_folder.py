@@ -11,7 +11,7 @@ from support.runs import Counter, History, contents, edit_settings, rows, small
 
 import memtape as mt
 from memtape.errors import Fallback
-from memtape.run.checkpoint import read_checkpoint
+from memtape.store.checkpoint import read_checkpoint
 
 
 def steps(run, which="latest"):

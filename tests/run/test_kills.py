@@ -51,7 +51,7 @@ for kill in range(30):
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     mt.load(run).act([0, 0]), mt.load(run, checkpoint="best").act([0, 0])
     ppo = mt.PPO.resume(run)
-    saved = ppo._trainer.tally.iteration
+    saved = ppo._trainer.stats.iteration
     logged = (run / "metrics.jsonl").read_bytes().count(b"\\n")
     ppo.train(32 * (saved + 1))
     counts = [[row["iteration"], row["steps"]] for row in rows(run)]

@@ -9,8 +9,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import memtape as mt
 from memtape.learn.team import Team
-from memtape.run.checkpoint import read_checkpoint
 from memtape.run.trainer import Trainer
+from memtape.store.checkpoint import read_checkpoint
 
 
 def test_training_without_a_folder_writes_nothing(tmp_path, monkeypatch, capsys):

@@ -180,7 +180,7 @@ def test_many_views_store_nothing_twice():
         trainer = start(env, **watchers(asked, [])["Memory"])
         tape = collect(trainer, 3)[-1]
         return count_bytes(tape.columns), count_bytes(
-            trainer.collector.tracks["default"].streams.state
+            trainer.collector.actors["default"].streams.state
         )
 
     assert stored(-9) == stored(-9, "-9:0", [-4, -2], -1)

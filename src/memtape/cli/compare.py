@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from memtape.analysis.intervals import mean_and_margin
 from memtape.cli.flags import add_config, add_settings, given_settings
 from memtape.cli.output import add_output_flags, reporting, say, table
 from memtape.errors import Error
-from memtape.run.intervals import mean_and_margin
-from memtape.run.layout import slug
 from memtape.settings.saved import merge
 from memtape.settings.variants import resolve_variants
+from memtape.store.layout import slug
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from memtape.run.compare import plan, run_jobs
+    from memtape.analysis.compare import plan, run_jobs
 
     values = given_settings(args)
     if args.seeds < 1 or (args.jobs is not None and args.jobs < 1):
@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace, out: Path, finished: Sequence[Any], title: str) -> None:
-    from memtape.run.plots.curves import plot_curves
+    from memtape.analysis.plots.curves import plot_curves
 
     if not finished:
         return

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     settings = resolve(given_settings(args))
     with reporting(args) as report:
-        from memtape.run.explain.report import explain
+        from memtape.analysis.explain.report import explain
 
         sections = explain(settings)
         blocks = []

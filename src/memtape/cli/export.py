@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> None:
     name = "policy.onnx" if args.policy is None else f"policy-{Path(args.policy).name}.onnx"
     path = output_path(args.out, [args.run], name, [".onnx"])
     with reporting(args) as report:
-        from memtape.run.agent import load
-        from memtape.run.export.onnx import export
-        from memtape.run.export.verify import EPISODES
+        from memtape.agent.agent import load
+        from memtape.agent.export.onnx import export
+        from memtape.agent.export.verify import EPISODES
 
         policy = load(args.run, args.policy, checkpoint=args.checkpoint)._policy
         exported = export(policy, path, mask=args.mask, noise=args.noise)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from memtape.cli.output import say
 from memtape.errors import Error
-from memtape.run.atomic import write_whole
 from memtape.settings.names import find
 from memtape.settings.saved import from_json, require_saved, to_json
+from memtape.store.atomic import write_whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

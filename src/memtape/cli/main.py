@@ -16,7 +16,7 @@ from memtape import __version__
 from memtape.cli.flags import admit_settings
 from memtape.cli.output import plain_warnings, say
 from memtape.errors import Error, suggest
-from memtape.run.layout import is_run
+from memtape.store.layout import is_run
 
 COMMANDS = [
     "train",

@@ -9,10 +9,10 @@ from pathlib import Path
 from memtape.cli.output import add_output_flags, reporting
 from memtape.cli.saved import add_playing, add_policy, output_path, to_play
 from memtape.errors import Error
-from memtape.run.layout import SETTINGS, is_run, seed_runs, slug
 from memtape.settings.files import read_settings
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
+from memtape.store.layout import SETTINGS, is_run, seed_runs, slug
 
 _FOR_CURVES = {"metric": "mean_return", "x": "steps"}
 _FOR_READS = {"first": 1000, "policy": None, "greedy": False, "checkpoint": "latest"}
@@ -48,13 +48,13 @@ def run(args: argparse.Namespace) -> None:
 def _draw_reads(args: argparse.Namespace, path: Path) -> None:
     if len(args.runs) > 1 or args.first < 1:
         raise Error("--reads draws 1 or more steps of one run; give one RUN, and --first above 0")
-    from memtape.run.plots.reads import plot_reads
+    from memtape.analysis.plots.reads import plot_reads
 
     plot_reads(to_play(args.runs[0], args), path, args.policy, args.first, args.greedy)
 
 
 def _draw_curves(args: argparse.Namespace, path: Path) -> None:
-    from memtape.run.plots.curves import plot_curves
+    from memtape.analysis.plots.curves import plot_curves
 
     groups: dict[str, list[Path]] = {}
     for folder in map(Path, args.runs):

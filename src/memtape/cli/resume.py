@@ -21,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with reporting(args) as report:
         from memtape import PPO
-        from memtape.run.checkpoint import read_checkpoint
         from memtape.run.start import changed_settings
+        from memtape.store.checkpoint import read_checkpoint
 
         saved = read_checkpoint(args.run)
         settings = changed_settings(saved.settings, args.settings)

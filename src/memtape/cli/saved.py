@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from memtape.cli.flags import add_settings
 from memtape.cli.output import say
 from memtape.errors import Error
-from memtape.run.layout import CHECKPOINTS
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge
+from memtape.store.layout import CHECKPOINTS
 
 if TYPE_CHECKING:
-    from memtape.run.checkpoint import Checkpoint
+    from memtape.store.checkpoint import Checkpoint
 
 _USED = {"env", "env_args", "seed", "threads"}
 _USED |= {"rollout.envs", "rollout.processes", "rollout.native"}
@@ -48,7 +48,7 @@ def add_playing(parser: argparse.ArgumentParser) -> None:
 
 def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
     """The checkpoint under the flags' settings. Its environment is named before it is built."""
-    from memtape.run.checkpoint import read_checkpoint
+    from memtape.store.checkpoint import read_checkpoint
 
     saved = read_checkpoint(run, args.checkpoint)
     settings = resolve(merge(saved.settings, args.settings))

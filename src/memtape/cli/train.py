@@ -13,10 +13,10 @@ from typing import Any
 from memtape.cli.flags import add_config, add_settings, given_settings
 from memtape.cli.output import add_output_flags, reporting, say, summary
 from memtape.errors import Error
-from memtape.run.atomic import writing
-from memtape.run.layout import slug
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
+from memtape.store.atomic import writing
+from memtape.store.layout import slug
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

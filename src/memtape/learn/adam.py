@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from memtape.compiler import kernel
 from memtape.errors import Error
-from memtape.kernels.jit import Floats, Indices, serves
+from memtape.ops.kernels.jit import Floats, Indices, on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
@@ -39,7 +39,7 @@ class Adam(nn.Module):
         steps = self.steps.item() + 1
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
         rate, epsilon = lr * second / first, _EPSILON * second
-        if serves(gradient):
+        if on_kernels(gradient):
             return _step(*self._arrays, gradient.numpy(), max_norm, rate, epsilon)
         norm = float(torch.linalg.vector_norm(gradient))
         if math.isfinite(norm):

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtape.compiler import kernel
-from memtape.tape.columns import Columns
+from memtape.state.columns import Columns
 
 Doubles = NDArray[np.float64]
 

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.kernels.jit import tensors
-from memtape.kernels.score import score_backward, score_forward
 from memtape.learn.guards import Gaps
 from memtape.learn.loss import fused_loss
 from memtape.learn.objective import Objective
+from memtape.ops.kernels.jit import tensors
+from memtape.ops.kernels.score import score_backward, score_forward
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.state.indexing import Indices, offsets_of, ranges

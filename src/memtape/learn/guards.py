@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from memtape.errors import Error
-from memtape.kernels.jit import Floats
 from memtape.learn.team import Team
+from memtape.ops.kernels.jit import Floats
 from memtape.policy.policy import Output
+from memtape.state.columns import Columns
 from memtape.state.indexing import Indices
-from memtape.tape.columns import Columns
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memtape.compiler import kernel
-from memtape.kernels.jit import Floats, host, serves
+from memtape.ops.kernels.jit import Floats, host, on_kernels
 
 #: What `ppo_loss` measures, each summed over the steps.
 MEASURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction")
@@ -26,7 +26,7 @@ def ppo_loss(
 ) -> tuple[Tensor, Tensor]:
     """The loss summed over the steps, and the `MEASURES`. Every input is `[N]`."""
     old, advantage, target = batch["log_prob"], batch["advantage"], batch["target"]
-    if serves(log_prob):
+    if on_kernels(log_prob):
         return _Loss.apply(log_prob, entropy, values, (old, advantage, target), weights)
     log_ratio = log_prob - old
     ratio = log_ratio.exp()

@@ -81,7 +81,7 @@ class Objective:
             gaps = replay.log_prob.detach() - replay.batch["log_prob"]
             self.gaps = Gaps(replay.tape, replay.rows, gaps.cpu().numpy())
         shared = first and self.policy.critic is None and output.recalled.requires_grad
-        watched = [output.recalled, output.judged] if shared else []
+        watched = [output.recalled, output.value_input] if shared else []
         parts = torch.autograd.grad(loss / steps, [*self.trained, *watched], materialize_grads=True)
         if watched:
             parts, (both, value) = parts[:-2], parts[-2:]

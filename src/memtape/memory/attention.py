@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.kernels import gtrxl
-from memtape.kernels.banded import attend, attend_once
-from memtape.kernels.dense import Dense
-from memtape.kernels.jit import host, parameter_arrays, serves
 from memtape.memory.contract import Memory
+from memtape.ops.kernels import gtrxl
+from memtape.ops.kernels.banded import attend, attend_once
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.jit import host, on_kernels, parameter_arrays
 from memtape.state.indexing import Indices, owners, ranges, send
 from memtape.state.log import Log
 from memtape.state.tree import Tree
@@ -85,7 +85,7 @@ class Attention(Memory):
         acting = (
             len(steps) == len(segments) and segments.reads is None and not torch.is_grad_enabled()
         )
-        if acting and serves(row) and (stored := before.storage()):
+        if acting and on_kernels(row) and (stored := before.storage()):
             high = stored[1] + steps
             return attend_once(queries, row, size, stored[0], high - earlier, high)
         rows = after.rows()
@@ -146,7 +146,7 @@ class _Layer(nn.Module):
 
     def _arrays(self, x: Tensor) -> Any:
         """The parameters in their order above, if the acting kernels serve this call."""
-        fits = not torch.is_grad_enabled() and serves(x) and x.shape[1:] == (self.size,)
+        fits = not torch.is_grad_enabled() and on_kernels(x) and x.shape[1:] == (self.size,)
         return parameter_arrays(self) if fits else None
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import ContractError, Error
-from memtape.kernels.lanes import plan
 from memtape.memory.contract import Memory
+from memtape.ops.kernels.lanes import plan
 from memtape.state.indexing import take
 from memtape.state.tree import (
     PerEpisode,

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.dense import Dense
-from memtape.kernels.scan import scan_pairs
 from memtape.memory.contract import Memory
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.scan import scan_pairs
 from memtape.state.indexing import take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.recurrent import Kind, recur
 from memtape.memory.contract import Memory
+from memtape.ops.kernels.recurrent import Kind, recur
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 

@@ -10,12 +10,12 @@ from gymnasium import spaces
 from torch import Tensor
 
 from memtape.memory.contract import Memory, call
+from memtape.spaces.observations import Observations
+from memtape.state.columns import to_device
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.leaf import Leaf
 from memtape.state.tree import PerEpisode, Tree, describe, named_leaves, select
-from memtape.tape.columns import to_device
 from memtape.tape.history import History
-from memtape.tape.observations import Observations
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, gather_views
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from memtape.compiler import kernel
-from memtape.kernels.jit import Floats, Indices
-from memtape.kernels.score import score_actions
-from memtape.policy.actions import Actions
-from memtape.tape.columns import Misfit
+from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.score import score_actions
+from memtape.spaces.actions import Actions
+from memtape.state.columns import BadRow
 
 #: The logit of an illegal action. Recorded logits hold it, so they double as the mask.
 ILLEGAL = -1e9
@@ -26,7 +26,7 @@ def sample(
 ) -> tuple[Floats, Floats, Floats]:
     """Stored actions, their features, and the masked parameters. With no generator, the likeliest.
 
-    Parameters or critic's `values` that are not finite raise a `Misfit`.
+    Parameters or critic's `values` that are not finite raise a `BadRow`.
     """
     uniform = normal = _NO_NOISE
     if generator is not None:
@@ -39,7 +39,7 @@ def sample(
         parameters, values, legal, uniform, normal, actions.offsets, actions.bounds
     )
     if broken >= 0:
-        raise Misfit(
+        raise BadRow(
             broken,
             "the model's output is NaN or infinite; look for a division, logarithm or unbounded "
             "sum in a custom encoder or memory, or lower ppo.lr",

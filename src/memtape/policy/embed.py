@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.dense import Dense
-from memtape.kernels.jit import exact_cudnn
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.jit import exact_cudnn
 from memtape.policy.scaler import Scaler
+from memtape.spaces.parts import Part
+from memtape.state.columns import Columns
 from memtape.state.indexing import owners, send
 from memtape.state.ragged import Ragged
-from memtape.tape.columns import Columns
 from memtape.tape.history import RaggedFrames
-from memtape.tape.parts import Part
 
 _WIDTH = 32
 _IMAGE_FEATURES = 128

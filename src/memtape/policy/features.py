@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 
 from memtape.policy.scaler import Scaler
+from memtape.spaces.observations import Observations
+from memtape.spaces.parts import Part
+from memtape.state.columns import Columns
 from memtape.state.indexing import offsets_of, send
-from memtape.tape.columns import Columns
-from memtape.tape.observations import Observations
-from memtape.tape.parts import Part
 
 FLAT = ("real", "binary", "category")
 

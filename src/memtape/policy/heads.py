@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.dense import Dense
+from memtape.ops.kernels.dense import Dense
 from memtape.settings.names import construct, find_class
 
 _FIRST_LOG_DEVIATION = -0.5

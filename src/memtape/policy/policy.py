@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.policy.actions import Actions
 from memtape.policy.heads import build_head
 from memtape.policy.scaler import Scaler
 from memtape.policy.trunk import Trunk
 from memtape.settings.memory import MemorySettings
 from memtape.settings.sections import ModelSettings
+from memtape.spaces.actions import Actions
+from memtape.spaces.observations import Observations
+from memtape.state.columns import Columns
 from memtape.state.tree import Tree
-from memtape.tape.columns import Columns
 from memtape.tape.history import Frames, History
-from memtape.tape.observations import Observations
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 
@@ -28,7 +28,7 @@ class Output(NamedTuple):
     values: Tensor
     #: The output of the actor's memory, and the input of the value head.
     recalled: Tensor
-    judged: Tensor
+    value_input: Tensor
     state: Tree
 
 
@@ -106,14 +106,20 @@ class Policy(nn.Module):
         scaler, critic, value_head = self.scaler, self.critic, self.value_head
         recalled, after["actor"] = self.actor(inputs, segments, state["actor"], scaler, read)
         # A view has a gradient of its own, which tells the value head's pull apart.
-        judged = recalled.view_as(recalled) if recalled.requires_grad else recalled
+        value_input = recalled.view_as(recalled) if recalled.requires_grad else recalled
         if critic is not None:
-            judged, after["critic"] = critic(inputs, segments, state["critic"], scaler, read)
+            value_input, after["critic"] = critic(inputs, segments, state["critic"], scaler, read)
         parameters = _checked(self.policy_head, recalled, self.actions.parameter_size)
         if value_head is None:
-            return Output(parameters, torch.zeros_like(parameters[:, 0]), recalled, judged, after)
+            return Output(
+                parameters, torch.zeros_like(parameters[:, 0]), recalled, value_input, after
+            )
         return Output(
-            parameters, _checked(value_head, judged, 1).squeeze(1), recalled, judged, after
+            parameters,
+            _checked(value_head, value_input, 1).squeeze(1),
+            recalled,
+            value_input,
+            after,
         )
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memtape.spaces.observations import Observations
+from memtape.state.columns import Columns
 from memtape.state.ragged import Ragged
-from memtape.tape.columns import Columns
-from memtape.tape.observations import Observations
 
 CLIP = 10.0
 _CHUNK = 1 << 22  # Values turned into float64 at a time.

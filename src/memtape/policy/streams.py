@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from memtape.kernels.jit import Floats, host
+from memtape.ops.kernels.jit import Floats, host
 from memtape.policy.distribution import sample
 from memtape.policy.policy import Policy
+from memtape.state.columns import Columns, to_device
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, put, select
-from memtape.tape.columns import Columns, to_device
 from memtape.tape.segments import Reads, Segments
 
 _ALL = slice(None)

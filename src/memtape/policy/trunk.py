@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from memtape.errors import Error
 from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.contract import call
-from memtape.policy.actions import Actions
 from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
 from memtape.policy.features import flat_features, flat_size
@@ -19,10 +18,11 @@ from memtape.policy.viewer import present, view_sizes
 from memtape.settings.memory import MemorySettings
 from memtape.settings.names import construct, find_class
 from memtape.settings.sections import ModelSettings
+from memtape.spaces.actions import Actions
+from memtape.spaces.observations import Observations
+from memtape.state.columns import Columns
 from memtape.state.tree import Tree
-from memtape.tape.columns import Columns
 from memtape.tape.history import Frames
-from memtape.tape.observations import Observations
 from memtape.tape.segments import Segments
 from memtape.tape.views import View, gather_views
 

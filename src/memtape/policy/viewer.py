@@ -8,8 +8,8 @@ import torch
 from memtape.errors import Error
 from memtape.policy.features import FLAT, flat_features, flat_size
 from memtape.policy.scaler import Scaler
+from memtape.spaces.observations import Observations
 from memtape.tape.history import Frames
-from memtape.tape.observations import Observations
 from memtape.tape.views import SOURCES, View
 
 

@@ -18,9 +18,9 @@ from memtape.ray.backend import MeetInFile
 from memtape.ray.cluster import on_loopback, require_room, resources
 from memtape.ray.mailbox import Mailbox
 from memtape.ray.worker import DRIVER, FAILED, ITERATED, pack, unpack, work
-from memtape.run.checkpoint import State
 from memtape.settings.given import given_in
 from memtape.settings.sections import Settings
+from memtape.store.checkpoint import State
 
 _POLL_SECONDS = 0.2
 #: How long idle workers get to close their environments, and Ray Train to wind up.

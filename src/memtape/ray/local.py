@@ -22,7 +22,7 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from memtape.errors import Error
-from memtape.kernels.threads import available_cores
+from memtape.ops.kernels.threads import available_cores
 
 _SWITCHES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

@@ -9,9 +9,9 @@ from typing import Any
 from memtape.errors import Diagnostic, Error
 from memtape.ray.cluster import connected
 from memtape.ray.crew import Crew, WorkerLost
-from memtape.run.checkpoint import State
 from memtape.run.trainer import Trainer
 from memtape.settings.sections import Settings
+from memtape.store.checkpoint import State
 
 #: Launches in a row that may die without finishing an iteration.
 _ATTEMPTS = 3
@@ -34,7 +34,7 @@ class RayTrainer:
         self._copy.close()
         rollout = dataclasses.replace(settings.rollout, envs=self._copy.settings.rollout.envs)
         self.settings = dataclasses.replace(settings, rollout=rollout)
-        self.spaces, self.tally = self._copy.spaces, self._copy.tally
+        self.spaces, self.stats = self._copy.spaces, self._copy.stats
         self._connection: contextlib.ExitStack | None = None
         self._crew: Crew | None = None
 
@@ -61,7 +61,7 @@ class RayTrainer:
                 self._dismiss()
                 cause = str(lost)
             if attempt < _ATTEMPTS:
-                message = f"a worker died; all start again from step {self.tally.steps:,}"
+                message = f"a worker died; all start again from step {self.stats.steps:,}"
                 warnings.warn(message, Diagnostic, stacklevel=2)
         raise Error(
             f"workers died {_ATTEMPTS} times in a row; look for a crash in the environment, or for "

@@ -9,10 +9,10 @@ from ray import tune
 
 from memtape.errors import Error
 from memtape.ray.cluster import resources
-from memtape.run.checkpoint import read_checkpoint
 from memtape.run.ppo import PPO
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge
+from memtape.store.checkpoint import read_checkpoint
 
 
 class Trainable(tune.Trainable):
@@ -31,8 +31,8 @@ class Trainable(tune.Trainable):
     def step(self) -> dict[str, Any]:
         ppo, settings = self._ppo, self._ppo.settings
         ppo._iterate()
-        tally = ppo._trainer.tally
-        finished = tally.steps >= settings.steps or tally.reached(settings.until_return)
+        stats = ppo._trainer.stats
+        finished = stats.steps >= settings.steps or stats.reached(settings.until_return)
         # Schedulers cannot compare None, which is the mean return until an episode has ended.
         metrics = {key: float("nan") if v is None else v for key, v in ppo.metrics.items()}
         return metrics | {"done": finished}
@@ -44,7 +44,7 @@ class Trainable(tune.Trainable):
         """The trial keeps its own settings, which population-based training may have changed."""
         saved = read_checkpoint(Path(checkpoint_dir))
         self._ppo._trainer.restore(saved.state)
-        self._ppo._keeper.seconds = saved.seconds
+        self._ppo._checkpointer.seconds = saved.seconds
 
     def cleanup(self) -> None:
         self._ppo.close()

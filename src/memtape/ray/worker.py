@@ -15,9 +15,9 @@ import torch
 from memtape.errors import Error
 from memtape.ray.backend import MeetInFile
 from memtape.ray.team import DistributedTeam, MemberLost
-from memtape.run.checkpoint import State
 from memtape.run.trainer import Trainer
 from memtape.settings import names
+from memtape.store.checkpoint import State
 
 DRIVER = "driver"
 #: What a worker tells the driver: that it is there, an iteration's results, or its error.

@@ -12,8 +12,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from memtape.policy.actions import Actions
-from memtape.tape.observations import leaves_of
+from memtape.spaces.actions import Actions
+from memtape.spaces.observations import leaves_of
 
 
 class _Leaf(NamedTuple):

@@ -85,7 +85,7 @@ class RLlibPPO(PPO):
         return own or {DEFAULT_POLICY: ("default_policy", 1)}
 
     def _episode_names(self) -> dict[str, Any]:
-        metrics, tally, agents = self.metrics, self._trainer.tally, self._agents()
+        metrics, stats, agents = self.metrics, self._trainer.stats, self._agents()
         names = {
             "training_iteration": metrics["iteration"],
             "time_total_s": metrics["seconds"],
@@ -95,7 +95,7 @@ class RLlibPPO(PPO):
             "env_runners/num_episodes_lifetime": metrics["episodes"],
             "env_runners/episode_len_mean": metrics["mean_length"],
         }
-        means: dict[str, Any] = tally.returns
+        means: dict[str, Any] = stats.returns
         for name, (theirs, _) in agents.items():
             names[f"env_runners/module_episode_return_mean/{theirs}"] = means[name]
             names[f"env_runners/policy_reward_mean/{theirs}"] = means[name]
@@ -103,7 +103,7 @@ class RLlibPPO(PPO):
         known = None not in means.values()
         returns = {"mean": sum(means[n] * agents[n][1] for n in means) if known else None}
         if sum(count for _, count in agents.values()) == 1:
-            totals = [total for recent in tally.recent.values() for total, _ in recent]
+            totals = [total for recent in stats.recent.values() for total, _ in recent]
             returns |= {"min": min(totals, default=None), "max": max(totals, default=None)}
         for word, value in returns.items():
             names[f"env_runners/episode_return_{word}"] = value

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 
 from memtape.errors import Error
+from memtape.rollout.actor import Actor
 from memtape.rollout.envs import Envs, Report
 from memtape.rollout.limit import StateLimit
-from memtape.rollout.track import Track
 from memtape.settings.sections import RolloutSettings
-from memtape.tape.columns import Misfit
+from memtape.state.columns import BadRow
 from memtape.tape.tape import Tape
 
 
 class Collector:
     def __init__(
-        self, envs: Envs, tracks: Mapping[str, Track], rollout: RolloutSettings, seed: int
+        self, envs: Envs, actors: Mapping[str, Actor], rollout: RolloutSettings, seed: int
     ) -> None:
-        self.envs, self.tracks, self._steps = envs, tracks, rollout.steps
-        self.limit = StateLimit(rollout.state_limit_bytes, tracks)
+        self.envs, self.actors, self._steps = envs, actors, rollout.steps
+        self.limit = StateLimit(rollout.state_limit_bytes, actors)
         self._seed: int | None = seed
         self._reports: dict[str, Report] = {}
 
@@ -27,8 +27,8 @@ class Collector:
     def collect(self) -> dict[str, Tape | None]:
         """One rollout, as a tape for each policy. Episodes that it cuts go on in the next."""
         envs = self.envs
-        for track in self.tracks.values():
-            track.streams.refresh()
+        for actor in self.actors.values():
+            actor.streams.refresh()
         if not envs.running:
             self._take(envs.reset(self._seed))
             self._seed = None
@@ -42,15 +42,15 @@ class Collector:
             }
             self.limit.check()
             self._take(envs.step(actions, restart=not whole))
-        return {name: self.tracks[name].cut(report) for name, report in self._reports.items()}
+        return {name: self.actors[name].cut(report) for name, report in self._reports.items()}
 
     def _act(self, name: str, report: Report) -> np.ndarray:
         try:
-            return self.tracks[name].act(report)
-        except Misfit as misfit:
-            raise Error(f"{self.envs.locate(name, misfit.index)}: {misfit}") from None
+            return self.actors[name].act(report)
+        except BadRow as bad:
+            raise Error(f"{self.envs.locate(name, bad.index)}: {bad}") from None
 
     def _take(self, reports: dict[str, Report]) -> None:
         self._reports = reports
         for name, report in reports.items():
-            self.tracks[name].settle(report)
+            self.actors[name].settle(report)

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from memtape.errors import EnvError
-from memtape.policy.masks import legal_actions
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT
+from memtape.spaces.masks import legal_actions
+from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
-from memtape.tape.columns import Columns, Misfit
 
 NO_SLOTS = np.zeros(0, np.int64)
 
@@ -77,8 +77,8 @@ def located(convert: Callable[[Any], Any], batch: Any, where: Callable[[int], st
     """`convert(batch)`, with a bad entry named by where it came from."""
     try:
         return convert(batch)
-    except Misfit as misfit:
-        raise EnvError(f"{where(misfit.index)}: {misfit}") from None
+    except BadRow as bad:
+        raise EnvError(f"{where(bad.index)}: {bad}") from None
 
 
 def request(
@@ -102,6 +102,6 @@ def as_rewards(values: Any) -> NDArray[np.float64]:
     for index, value in enumerate(values):
         number = np.ravel(value)
         if number.size != 1 or number.dtype.kind not in "biuf" or not abs(float(number[0])) < 1e30:
-            raise Misfit(index, f"the reward is {value}; return one finite number")
+            raise BadRow(index, f"the reward is {value}; return one finite number")
         numbers.append(number[0])
     return np.array(numbers, np.float64)

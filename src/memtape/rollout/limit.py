@@ -6,15 +6,15 @@ import optree
 from torch import Tensor
 
 from memtape.errors import Error
-from memtape.rollout.track import Track
+from memtape.rollout.actor import Actor
 from memtape.state.tree import count_bytes, named_leaves
 
 
 class StateLimit:
     """Counts the state of every running episode, and the snapshots of the current rollout."""
 
-    def __init__(self, limit: int, tracks: Mapping[str, Track]) -> None:
-        self._limit, self._tracks = limit, tracks.values()
+    def __init__(self, limit: int, actors: Mapping[str, Actor]) -> None:
+        self._limit, self._actors = limit, actors.values()
         #: The latest count, in bytes.
         self.used = 0
         self._live, self._slots, self._grows = 0, 0, True
@@ -22,11 +22,11 @@ class StateLimit:
     def check(self) -> None:
         """Raise if the state is past the limit, or one more such tick would take it there."""
         before, slots, snapshots = self._live, 0, 0
-        for track in self._tracks:
-            slots += len(track.streams.steps)
-            snapshots += track.snapshot_bytes
+        for actor in self._actors:
+            slots += len(actor.streams.steps)
+            snapshots += actor.snapshot_bytes
         if self._grows or slots != self._slots:
-            states = [track.streams.state for track in self._tracks]
+            states = [actor.streams.state for actor in self._actors]
             self._live = count_bytes(states)
             self._grows = not all(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(states))
         growth = max(self._live - before, 0) if slots == self._slots else 0
@@ -36,9 +36,9 @@ class StateLimit:
             raise Error(self._explain(growth))
 
     def _explain(self, growth: int) -> str:
-        leaves = [pair for track in self._tracks for pair in named_leaves(track.streams.state)]
+        leaves = [pair for actor in self._actors for pair in named_leaves(actor.streams.state)]
         path, leaf = max(leaves, key=lambda pair: count_bytes(pair[1]))
-        longest = max(track.streams.steps.max(initial=0) for track in self._tracks)
+        longest = max(actor.streams.steps.max(initial=0) for actor in self._actors)
         return (
             f"the recurrent state holds {self.used:,} bytes and grows by {growth:,} a step, which "
             f"passes rollout.state_limit_bytes = {self._limit:,}. The largest leaf is {path}, with "

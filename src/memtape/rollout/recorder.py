@@ -6,9 +6,9 @@ import numpy as np
 
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Situation, Step
+from memtape.state.columns import to_device
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
-from memtape.tape.columns import to_device
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 

@@ -12,13 +12,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
-from memtape.policy.masks import first_legal, legal_actions
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, find_mask
 from memtape.rollout.envs import NO_SLOTS, Envs, Report, as_rewards, located, place
 from memtape.rollout.host import blame
+from memtape.spaces.masks import first_legal, legal_actions
+from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
-from memtape.tape.columns import Columns, Misfit
 
 
 class VectorEnvs(Envs):
@@ -134,7 +134,7 @@ class VectorEnvs(Envs):
             self._sent = self._sent.copy()
         for slot in idle:
             # A final observation may allow nothing; the action after it is ignored.
-            with contextlib.suppress(Misfit):
+            with contextlib.suppress(BadRow):
                 self._sent[slot, : actions.choices] = first_legal(actions, masks[slot])
 
     def _observe(self, observations: Any, slots: Indices) -> Columns:

@@ -1,1 +1,1 @@
-"""Training runs, and what is made from them."""
+"""A training run: its loop, evaluation and diagnostics."""

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from memtape.policy.actions import Actions
 from memtape.settings.sections import Settings
+from memtape.spaces.actions import Actions
 
 #: Iterations in a row that a trend has to last. A new policy head's gradient is small by design.
 _PATIENCE = 10

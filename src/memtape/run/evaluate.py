@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from memtape.errors import Error
+from memtape.ops.context import TorchRandom, plan_threads, using_threads
+from memtape.policy.policies import Router, acting_policy, require_same_spaces
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import Envs, Report
 from memtape.rollout.make import DEFAULT_ENVS, open_envs
-from memtape.run.checkpoint import Checkpoint
-from memtape.run.context import TorchRandom, plan_threads, using_threads
-from memtape.run.policies import Router, acting_policy, require_same_spaces
 from memtape.run.progress import Progress
 from memtape.run.result import Result
 from memtape.settings.resolve import policies_of
 from memtape.settings.saved import require_saved
 from memtape.settings.sections import Settings
-from memtape.tape.columns import Misfit
+from memtape.state.columns import BadRow
+from memtape.store.checkpoint import Checkpoint
 from memtape.tape.segments import Reads
 
 #: Is told a policy's name, its report, and what its memory read in answering it.
@@ -112,8 +112,8 @@ def _play(
                 reads: Any = None if watcher is None else []
                 try:
                     actions[name] = players[name].act(report, greedy, forget, reads)
-                except Misfit as misfit:
-                    raise Error(f"{envs.locate(name, misfit.index)}: {misfit}") from None
+                except BadRow as bad:
+                    raise Error(f"{envs.locate(name, bad.index)}: {bad}") from None
                 acting.update(report.envs[report.envs < wanted].tolist())
                 if watcher is not None:
                     watcher(name, report, reads)

@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from memtape.errors import Diagnostic, Error
-from memtape.run.checkpoint import Checkpoint, read_checkpoint
+from memtape.policy.policies import acting_policy, choose_policy, require_same_spaces
+from memtape.run.checkpointer import Checkpointer
 from memtape.run.diagnostics import Diagnostics
-from memtape.run.keeper import Keeper
-from memtape.run.policies import acting_policy, choose_policy, require_same_spaces
 from memtape.run.progress import Progress
 from memtape.run.result import Result
 from memtape.run.signals import deferred
@@ -21,9 +20,10 @@ from memtape.run.start import changed_settings, start_trainer, take_first_weight
 from memtape.settings.convert import convert
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
+from memtape.store.checkpoint import Checkpoint, read_checkpoint
 
 if TYPE_CHECKING:
-    from memtape.run.agent import Agent
+    from memtape.agent.agent import Agent
 
 Place = str | os.PathLike[str]
 
@@ -45,7 +45,7 @@ class PPO:
         self._trainer = start_trainer(settings)
         self.settings = self._trainer.settings
         self.metrics: dict[str, Any] = {}
-        self._keeper = Keeper(self._trainer)
+        self._checkpointer = Checkpointer(self._trainer)
         self._diagnostics = Diagnostics(self.settings, self._trainer.spaces)
 
     @classmethod
@@ -65,7 +65,7 @@ class PPO:
         ppo._begin(settings)
         with ppo._closing_on_error():
             require_same_spaces(saved.spaces, ppo._trainer.spaces)
-            ppo._keeper.resume(run, saved)
+            ppo._checkpointer.resume(run, saved)
         return ppo
 
     def train(
@@ -91,35 +91,44 @@ class PPO:
         given = {key: value for key, value in given.items() if value is not None}
         valid = convert(given, Settings, "")
         goal = dataclasses.replace(self.settings, **{key: getattr(valid, key) for key in given})
-        keeper, trainer = self._keeper, self._trainer
+        checkpointer, trainer = self._checkpointer, self._trainer
 
         def unfinished() -> bool:
-            return trainer.tally.steps < goal.steps and not trainer.tally.reached(goal.until_return)
+            return trainer.stats.steps < goal.steps and not trainer.stats.reached(goal.until_return)
 
         if unfinished():
-            keeper.settings = goal
+            checkpointer.settings = goal
         with (
             deferred(progress) as signals,
-            keeper.keeping(out, overwrite),
-            Progress(progress and unfinished(), trainer.tally.steps, goal.steps, "steps") as bar,
+            checkpointer.keeping(out, overwrite),
+            Progress(progress and unfinished(), trainer.stats.steps, goal.steps, "steps") as bar,
         ):
             while unfinished() and not signals:
                 self._iterate()
-                bar.update(trainer.tally.steps, self.metrics["mean_return"])
+                bar.update(trainer.stats.steps, self.metrics["mean_return"])
                 for finding in self._diagnostics.review(self.metrics, goal.until_return):
                     warnings.warn(finding, Diagnostic, stacklevel=2)
                 if callback is not None and callback(self.metrics):
                     break
-        tally = trainer.tally
-        return Result(tally.steps, tally.episodes, tally.mean_return, keeper.seconds, tally.returns)
+        stats = trainer.stats
+        return Result(
+            stats.steps, stats.episodes, stats.mean_return, checkpointer.seconds, stats.returns
+        )
 
     def _iterate(self) -> None:
-        keeper, before, began = self._keeper, self._trainer.tally.steps, time.perf_counter()
+        checkpointer, before, began = (
+            self._checkpointer,
+            self._trainer.stats.steps,
+            time.perf_counter(),
+        )
         metrics = self._trainer.iterate()
         seconds = time.perf_counter() - began
-        keeper.seconds += seconds
+        checkpointer.seconds += seconds
         rate = (metrics["steps"] - before) / seconds
-        self.metrics = metrics = metrics | {"seconds": keeper.seconds, "steps_per_second": rate}
+        self.metrics = metrics = metrics | {
+            "seconds": checkpointer.seconds,
+            "steps_per_second": rate,
+        }
         every = self.settings.eval.every_steps
         try:
             if every is not None and metrics["steps"] // every > before // every:
@@ -128,9 +137,11 @@ class PPO:
                 if len(result.returns) > 1:
                     metrics |= {f"{name}/eval_return": r for name, r in result.returns.items()}
         finally:
-            keeper.record(metrics)
-        keeper.judge(self._trainer.tally.score if every is None else metrics.get("eval_return"))
-        keeper.save_if_due()
+            checkpointer.record(metrics)
+        checkpointer.keep_if_best(
+            self._trainer.stats.score if every is None else metrics.get("eval_return")
+        )
+        checkpointer.save_if_due()
 
     def evaluate(
         self, episodes: int | None = None, greedy: bool | None = None, *, forget: bool = False
@@ -143,7 +154,7 @@ class PPO:
 
         defaults = self.settings.eval
         return evaluate(
-            self._keeper.checkpoint(),
+            self._checkpointer.checkpoint(),
             defaults.episodes if episodes is None else episodes,
             greedy=defaults.greedy if greedy is None else greedy,
             forget=forget,
@@ -152,11 +163,11 @@ class PPO:
 
     def save(self, out: Place, *, overwrite: bool = False) -> None:
         """Write a run folder. It replaces another run only with `overwrite`."""
-        self._keeper.save(out, overwrite)
+        self._checkpointer.save(out, overwrite)
 
     def agent(self, policy: str | None = None, *, seed: int | None = None) -> "Agent":
         """An agent with a copy of the weights as they are now. The arguments are `mt.load`'s."""
-        from memtape.run.agent import Agent
+        from memtape.agent.agent import Agent
 
         name = choose_policy(self.settings, policy)
         spaces, tensors = self._trainer.spaces[name], self._trainer.state().tensors

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from memtape.errors import Error
-from memtape.run.checkpoint import read_checkpoint
-from memtape.run.policies import choose_policy, fitting, under
+from memtape.policy.policies import choose_policy, fitting, under
 from memtape.run.trainer import Trainer, Training
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge, require_saved
 from memtape.settings.sections import Settings
+from memtape.store.checkpoint import read_checkpoint
 
 
 def start_trainer(settings: Settings) -> Training:

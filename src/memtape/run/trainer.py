@@ -8,17 +8,17 @@ from torch import nn
 
 from memtape.learn.ppo import Learner
 from memtape.learn.team import Team
+from memtape.ops.context import TorchRandom, plan_threads, using_threads
+from memtape.policy.policies import Router, Spaces, build_policy, find_device, load_weights
+from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
 from memtape.rollout.make import open_envs
-from memtape.rollout.track import Track
-from memtape.run.checkpoint import State
-from memtape.run.context import TorchRandom, plan_threads, using_threads
-from memtape.run.policies import Router, Spaces, build_policy, find_device, load_weights
-from memtape.run.tally import Tally
+from memtape.run.stats import Stats
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
+from memtape.store.checkpoint import State
 
 
 class Training(Protocol):
@@ -27,12 +27,12 @@ class Training(Protocol):
     Attributes:
         settings: with `rollout.envs` filled in.
         spaces: each policy's observation and action space.
-        tally: the whole run's counts, current after `iterate` and `restore`.
+        stats: the whole run's counts, current after `iterate` and `restore`.
     """
 
     settings: Settings
     spaces: dict[str, Spaces]
-    tally: Tally
+    stats: Stats
 
     def iterate(self) -> dict[str, Any]: ...
 
@@ -75,7 +75,7 @@ class Trainer:
         self.generator = np.random.default_rng([settings.seed, self.team.rank])
         if self.team.rank:
             self._derive_random(0)
-        self.tally = Tally(list(self.policies), list(self.learners))
+        self.stats = Stats(list(self.policies), list(self.learners))
         self.threads = plan_threads(settings.threads, self.policies.values())
 
     @property
@@ -84,8 +84,8 @@ class Trainer:
         if self._collector is None:
             envs = self._envs = self._envs or open_envs(self.settings)
             envs.bind(self.policies, self.router)
-            tracks = {
-                name: Track(
+            actors = {
+                name: Actor(
                     policy,
                     self.generator,
                     records=name in self.learners,
@@ -95,7 +95,7 @@ class Trainer:
                 for name, policy in self.policies.items()
             }
             seed = int(self.generator.integers(2**30))
-            self._collector = Collector(envs, tracks, self.settings.rollout, seed)
+            self._collector = Collector(envs, actors, self.settings.rollout, seed)
         return self._collector
 
     def iterate(self) -> dict[str, Any]:
@@ -113,14 +113,14 @@ class Trainer:
         steps, episodes = envs.steps, envs.episodes
         tapes = collector.collect()
         learned = {
-            name: learner.update(tapes.get(name), self.tally.steps, self.generator)
+            name: learner.update(tapes.get(name), self.stats.steps, self.generator)
             for name, learner in self.learners.items()
         }
-        finished = {name: track.finished for name, track in collector.tracks.items()}
-        self.tally.add(envs.steps - steps, envs.episodes - episodes, finished, self.team)
+        finished = {name: actor.finished for name, actor in collector.actors.items()}
+        self.stats.add(envs.steps - steps, envs.episodes - episodes, finished, self.team)
         for episodes_of_policy in finished.values():
             episodes_of_policy.clear()
-        metrics = self.tally.metrics() | {"state_bytes": collector.limit.used}
+        metrics = self.stats.metrics() | {"state_bytes": collector.limit.used}
         for name, own in learned.items():
             prefix = f"{name}/" if len(self.policies) > 1 else ""
             metrics |= {prefix + key: value for key, value in own.items()}
@@ -135,7 +135,7 @@ class Trainer:
         }
         tensors |= {f"random.{i}": state for i, state in enumerate(self.torch_random.states)}
         data = {
-            "tally": self.tally.state(),
+            "tally": self.stats.state(),
             "generator": self.generator.bit_generator.state,
             "kl_penalty": self.settings.ppo.kl_penalty,
         }
@@ -148,10 +148,10 @@ class Trainer:
         if state.data["kl_penalty"] != self.settings.ppo.kl_penalty:
             for learner in self.learners.values():
                 learner.kl_weight.fill_(self.settings.ppo.kl_penalty)
-        self.tally.restore(state.data["tally"])
+        self.stats.restore(state.data["tally"])
         self._collector = None
         if self.team.rank:
-            self._derive_random(self.tally.iteration)
+            self._derive_random(self.stats.iteration)
             return
         self.generator.bit_generator.state = state.data["generator"]
         self.torch_random.states = [

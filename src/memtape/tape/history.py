@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from memtape.spaces.observations import Observations
+from memtape.state.columns import Columns
 from memtape.state.indexing import Indices, offsets_of, owners, ranges, send
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree, select
-from memtape.tape.columns import Columns
-from memtape.tape.observations import Observations
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 

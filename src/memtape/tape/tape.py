@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from memtape.state.columns import Columns
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import Tree, concat, select
-from memtape.tape.columns import Columns
 from memtape.tape.segments import Segments
 
 

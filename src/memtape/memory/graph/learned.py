@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.compiler import kernel
-from memtape.kernels.dense import Dense
-from memtape.kernels.jit import Floats
 from memtape.memory.graph.rule import Edges, Nodes, Rule, best, edges_of, scored_blocks
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.jit import Floats
 from memtape.state.indexing import Indices, ranges, send, take
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.dense import Dense
-from memtape.kernels.edges import join_neighbours
 from memtape.memory.contract import Memory
 from memtape.memory.graph.distance import pick_features
 from memtape.memory.graph.parse import parse_rules
 from memtape.memory.graph.rule import Edges, Nodes
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.edges import join_neighbours
 from memtape.state.indexing import send
 from memtape.state.log import Log
 from memtape.state.tree import Tree, concat

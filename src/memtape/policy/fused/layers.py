@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from torch import nn
 
-from memtape.kernels.dense import Dense, dense_backward, dense_forward
-from memtape.kernels.jit import Floats, host
+from memtape.ops.kernels.dense import Dense, dense_backward, dense_forward
+from memtape.ops.kernels.jit import Floats, host
 from memtape.policy.heads import AppendDeviations
 from memtape.policy.policy import Policy
 

@@ -1,8 +1,8 @@
 """Which policies can be fused, and a whole one."""
 
-from memtape.kernels.jit import Floats, serves
 from memtape.memory.identity import Identity
 from memtape.memory.recurrent import Recurrent
+from memtape.ops.kernels.jit import Floats, on_kernels
 from memtape.policy.encoder import Encoder
 from memtape.policy.fused.layers import Gradients, Heads
 from memtape.policy.fused.trunk import FusedTrunk
@@ -21,7 +21,7 @@ def can_fuse(policy: Policy) -> bool:
         and all(type(trunk.memory) in (Identity, Recurrent) for trunk in trunks)
         and not any(trunk.stack or trunk.embedders for trunk in trunks)
         and all(
-            serves(parameter) and parameter.requires_grad and not name.endswith(".start")
+            on_kernels(parameter) and parameter.requires_grad and not name.endswith(".start")
             for name, parameter in policy.named_parameters()
         )
     )

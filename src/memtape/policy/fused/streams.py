@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from memtape.kernels.jit import Floats, Indices
+from memtape.ops.kernels.jit import Floats, Indices
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
-from memtape.tape.columns import Columns
+from memtape.state.columns import Columns
 
 
 class FusedStreams(Streams):

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from memtape.compiler import kernel
-from memtape.kernels.jit import Floats, Indices
-from memtape.kernels.recurrent import Layer
+from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.recurrent import Layer
 from memtape.policy.fused.layers import Gradients, Layers
 from memtape.policy.scaler import Scaler
 from memtape.policy.trunk import Trunk
+from memtape.state.columns import Columns
 from memtape.state.indexing import offsets_of
-from memtape.tape.columns import Columns
 
 
 class FusedTrunk:

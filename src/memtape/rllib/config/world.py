@@ -8,14 +8,14 @@ import gymnasium as gym
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from memtape.errors import Error
-from memtape.policy.actions import Actions
 from memtape.rllib.config.keys import Keys
 from memtape.rllib.config.source import as_dict
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.make import open_envs
 from memtape.settings.names import find, name_of
 from memtape.settings.resolve import resolve
-from memtape.tape.observations import leaves_of
+from memtape.spaces.actions import Actions
+from memtape.spaces.observations import leaves_of
 
 #: A mapping that draws between two policies passes for a fixed one once in half a million.
 _DRAWS = 20

@@ -19,7 +19,7 @@ from memtape.rllib.models.observations import ObservationForm
 from memtape.rllib.models.requirements import Requirements
 from memtape.settings.names import find
 from memtape.settings.saved import require_saved
-from memtape.tape.observations import leaves_of
+from memtape.spaces.observations import leaves_of
 from memtape.tape.segments import Segments
 
 

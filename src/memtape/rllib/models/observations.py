@@ -10,8 +10,8 @@ from torch import Tensor
 
 from memtape.errors import Error
 from memtape.policy.features import FLAT
-from memtape.tape.observations import Observations
-from memtape.tape.parts import Part
+from memtape.spaces.observations import Observations
+from memtape.spaces.parts import Part
 from memtape.tape.views import View
 
 

@@ -22,9 +22,9 @@ from memtape.policy.policy import Output, Policy
 from memtape.rllib.actions import ActionLayout
 from memtape.rllib.module.steps import Entry, Segment, Step, gather, replay
 from memtape.settings import names
+from memtape.state.columns import to_device
 from memtape.state.indexing import take
 from memtape.state.tree import Tree, select
-from memtape.tape.columns import to_device
 from memtape.tape.segments import Segments
 
 #: The column in which each step is stored, and the one that tells a step what came before it.

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from memtape.policy.policy import Output, Policy
+from memtape.state.columns import to_device
 from memtape.state.tree import Tree, concat, map_contents, select
-from memtape.tape.columns import to_device
 from memtape.tape.segments import Segments
 
 #: A tree with an entry for each episode of one call, and the entry that is meant.

@@ -1,0 +1,1 @@
+"""Looking at runs: explanations, plots and comparisons."""

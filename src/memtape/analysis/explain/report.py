@@ -1,0 +1,70 @@
+"""The whole explanation, section by section."""
+
+import contextlib
+import json
+
+from memtape.analysis.explain import costs, segments, shapes
+from memtape.analysis.explain.text import Section
+from memtape.analysis.explain.watch import Seen, watch
+from memtape.run.trainer import Trainer
+from memtape.settings.memory import MemorySettings
+from memtape.settings.resolve import policies_of
+from memtape.settings.sections import PolicySettings, Settings
+
+
+def explain(settings: Settings) -> dict[str, Section]:
+    """It runs one iteration in this process, as one worker would, and writes nothing."""
+    sections: dict[str, Section] = {}
+    with contextlib.closing(Trainer(settings)) as trainer:
+        seen = watch(trainer)
+        for name, policy in policies_of(settings).items():
+            suffix = f" ({name})" if len(seen) > 1 else ""
+            own = _policy_sections(seen[name], policy, trainer.settings)
+            sections |= {title + suffix: section for title, section in own.items()}
+        sections["Memory use"] = costs.memory(trainer, seen)
+        sections["Fast paths"] = costs.fast_paths(trainer)
+    if settings.workers:
+        sections["Workers"] = [f"The figures above are for one of the {settings.workers} workers."]
+    return sections
+
+
+def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dict[str, Section]:
+    assert own.memory is not None and own.model is not None
+    policy = seen.policy
+    rows = [["environment", settings.env]]
+    rows += [
+        [part.name, f"{part.kind}: {_space(part.space)}"] for part in policy.observations.parts
+    ]
+    rows += [["action", _space(policy.actions.space)], *_memory("memory", own.memory)]
+    if policy.critic is not None:
+        rows += _memory("critic's memory", own.model.critic_memory or own.memory)
+    sections = {
+        "Policy": [rows, *(["It is frozen, so it acts and never learns."] if own.frozen else [])],
+        "Shapes": shapes.calls(seen),
+        "State": shapes.state(seen),
+    }
+    if seen.tape is not None:
+        sections["First rollout"] = segments.drawing(seen.tape)
+        sections["Learning"] = segments.learning(seen, seen.tape, settings)
+    return sections | {"Parameters": costs.parameters(seen)}
+
+
+def _space(space: object) -> str:
+    text = " ".join(str(space).split())
+    if len(text) > 60 and getattr(space, "shape", None):
+        return f"{type(space).__name__} of {space.dtype} {list(space.shape)}"  # type: ignore[attr-defined]
+    return text
+
+
+def _memory(title: str, memory: MemorySettings) -> list[list[str]]:
+    def keys(part: MemorySettings) -> str:
+        own = ", ".join(
+            f"{key} = {json.dumps(value, default=repr)}" for key, value in part._own().items()
+        )
+        return f"{part.kind} ({own})" if own else part.kind
+
+    return [
+        ["  beside" if place else "  then" if depth else title, keys(part)]
+        for depth, stage in enumerate(memory.stages())
+        for place, part in enumerate(stage)
+    ]

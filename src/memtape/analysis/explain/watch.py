@@ -1,0 +1,70 @@
+"""Running one iteration, and keeping what each policy was called with."""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from memtape.ops.context import using_threads
+from memtape.ops.kernels.jit import plain
+from memtape.policy.fused.policy import can_fuse
+from memtape.policy.policy import Output, Policy
+from memtape.run.trainer import Trainer
+from memtape.state.columns import Columns
+from memtape.state.tree import Tree, select
+from memtape.tape.segments import Segments
+from memtape.tape.tape import Tape
+
+
+class Call(NamedTuple):
+    inputs: Columns
+    segments: Segments
+    output: Output
+
+
+@dataclasses.dataclass
+class Seen:
+    """Attributes:
+    oldest: the state of the episode that got furthest, after `age` steps.
+    streams: how many episodes can run at once.
+    """
+
+    policy: Policy
+    acting: Call | None = None
+    learning: Call | None = None
+    tape: Tape | None = None
+    oldest: Tree = None
+    age: int = 0
+    streams: int = 0
+
+
+def watch(trainer: Trainer) -> dict[str, Seen]:
+    seen = {name: Seen(policy) for name, policy in trainer.policies.items()}
+    for own in seen.values():
+        own.policy.register_forward_hook(functools.partial(_note, own))
+    # A fused policy is never called as a module, so its shapes show only on the plain path.
+    path = plain() if any(map(can_fuse, trainer.policies.values())) else contextlib.nullcontext()
+    with path, trainer.torch_random.active(), using_threads(*trainer.threads):
+        tapes = trainer.collector.collect()
+        for name, own in seen.items():
+            own.tape = tapes.get(name)
+            own.streams = len(trainer.collector.actors[name].streams.steps)
+            if name in trainer.learners:
+                trainer.learners[name].update(own.tape, 0, trainer.generator)
+    return seen
+
+
+def _note(seen: Seen, policy: Policy, arguments: Any, output: Output) -> None:
+    call = Call(arguments[0], arguments[1], output)
+    if torch.is_grad_enabled():
+        seen.learning = seen.learning or call
+    if not call.segments.keep_state:  # Learning, or asking for a bootstrap value.
+        return
+    seen.acting = seen.acting or call
+    furthest = int(call.segments.starts.argmax())
+    if call.segments.starts[furthest] >= seen.age:
+        seen.age = int(call.segments.starts[furthest]) + 1
+        seen.oldest = select(output.state, np.array([furthest]))

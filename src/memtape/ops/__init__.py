@@ -1,0 +1,1 @@
+"""Differentiable operations on unpadded segments."""

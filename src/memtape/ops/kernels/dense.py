@@ -1,0 +1,112 @@
+"""A linear layer and its activation in one pass."""
+
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from memtape.compiler import kernel
+from memtape.ops.kernels.jit import Floats, host, on_kernels, parameter_arrays
+from memtape.ops.kernels.matmul import column_sums, matmul, multiply, pack
+from memtape.ops.kernels.simd import WIDTH, at_least, load, sigmoid, store, tanh, where_positive
+
+Activation = Literal["none", "tanh", "relu", "sigmoid"]
+# Numba would compile a kernel again for each plain number that another kernel passes it.
+NONE, TANH, RELU, SIGMOID = np.arange(4)
+_PLAIN: list[Any] = [lambda x: x, torch.tanh, torch.relu, torch.sigmoid]
+
+
+class Dense(nn.Linear):
+    """`activation(x @ weight.T + bias)`, with orthogonal weights scaled by `gain`."""
+
+    bias: nn.Parameter
+
+    def __init__(
+        self, inputs: int, outputs: int, activation: Activation = "none", gain: float = 1.0
+    ) -> None:
+        self._gain = gain
+        super().__init__(inputs, outputs)
+        self.code = get_args(Activation).index(activation)
+
+    def reset_parameters(self) -> None:
+        nn.init.orthogonal_(self.weight, self._gain)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        arrays = parameter_arrays(self) if on_kernels(x) else None
+        if arrays is None or x.shape[1:] != arrays[0].shape[1:]:
+            return _PLAIN[self.code](nn.functional.linear(x, self.weight, self.bias))
+        if torch.is_grad_enabled():
+            return _Dense.apply(x, self.weight, self.bias, self.code)
+        return torch.from_numpy(dense_forward(host(x), *arrays, self.code))
+
+
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, code: int) -> Tensor:
+        y = torch.from_numpy(dense_forward(host(x), host(weight), host(bias), code))
+        ctx.save_for_backward(x, weight, y)
+        ctx.code = code
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad[0]
+        dx, dweight, dbias = dense_backward(
+            *map(host, ctx.saved_tensors), host(dy), ctx.code, wanted
+        )
+        wrap = torch.from_numpy
+        return wrap(dx) if wanted else None, wrap(dweight), wrap(dbias), None
+
+
+@kernel
+def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
+    y = np.empty((len(x), len(weight)), np.float32)
+    if len(x) <= WIDTH < len(weight):  # Transposing a few rows is cheaper than the weights.
+        columns = np.empty((len(weight), WIDTH), np.float32)
+        multiply(weight, pack(x.T), columns, False)
+        for i in range(len(y)):
+            for j in range(len(weight)):
+                y[i, j] = columns[j, i]
+    else:
+        matmul(x, weight.T, y, False)
+    shift = bias.reshape(1, -1)
+    for i in range(len(y)):
+        for j in range(0, y.shape[1], WIDTH):
+            value = load(y, i, j) + load(shift, 0, j)
+            if code == TANH:
+                value = tanh(value)
+            elif code == RELU:
+                value = at_least(value, 0.0)
+            elif code == SIGMOID:
+                value = sigmoid(value)
+            store(y, i, j, value)
+    return y
+
+
+@kernel
+def dense_backward(
+    x: Floats, weight: Floats, y: Floats, dy: Floats, code: int, wants_dx: bool
+) -> tuple[Floats, Floats, Floats]:
+    dz = dy
+    if code:
+        dz = np.empty(dy.shape, np.float32)
+        for i in range(len(y)):
+            for j in range(0, y.shape[1], WIDTH):
+                out, grad = load(y, i, j), load(dy, i, j)
+                if code == TANH:
+                    grad = grad * (1.0 - out * out)
+                elif code == RELU:
+                    grad = where_positive(grad, out)
+                else:
+                    grad = grad * out * (1.0 - out)
+                store(dz, i, j, grad)
+    dx = np.empty((len(x) if wants_dx else 0, x.shape[1]), np.float32)
+    if wants_dx:
+        matmul(dz, weight, dx, False)
+    dweight = np.empty(weight.shape, np.float32)
+    matmul(dz.T, x, dweight, False)
+    return dx, dweight, column_sums(dz)

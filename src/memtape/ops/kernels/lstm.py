@@ -1,0 +1,117 @@
+"""The LSTM recurrence and its gradient, with PyTorch's gate order: i, f, g, o.
+
+The state is `[B, 2H]`: h, then c. `lanes.py` explains the visiting order.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from memtape.compiler import kernel
+from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.lanes import gather, input_gradient, scatter, weight_gradient
+from memtape.ops.kernels.matmul import add_row, copy_row, multiply, pack
+from memtape.ops.kernels.simd import WIDTH, flush, inline, load, sigmoid, store, tanh
+
+
+@inline
+def _quarters(gates: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    n = gates.shape[1] // 4
+    return gates[:, :n], gates[:, n : 2 * n], gates[:, 2 * n : 3 * n], gates[:, 3 * n :]
+
+
+@kernel
+def forward(
+    x: Floats,
+    state: Floats,
+    packed: tuple[Floats, ...],
+    order: tuple[Indices, Indices, Indices],
+    y: Floats,
+    final: Floats,
+) -> tuple[Floats, ...]:
+    """Fill the planned rows of `y` and `final`, and return what `backward` needs."""
+    input_panels, hidden_panels, bias = packed
+    lanes, times, rows = order
+    size = y.shape[1]
+    # The input beside the old h, so that one product gives both weights' gradient.
+    joined, live = np.empty((len(rows), x.shape[1] + size), np.float32), gather(state, lanes)
+    inputs, old_h = joined[:, : x.shape[1]], joined[:, x.shape[1] :]
+    for n in range(len(rows)):
+        copy_row(x, rows[n], inputs, n)
+    h, c = live[:, :size], live[:, size:]
+    gates = np.empty((len(rows), len(bias)), np.float32)
+    multiply(inputs, input_panels, gates, False)
+    gate_i, gate_f, gate_g, gate_o = _quarters(gates)
+    bias_i, bias_f, bias_g, bias_o = _quarters(bias.reshape(1, -1))
+    old_c, squashed = np.empty((2, len(rows), size), np.float32)
+    for t in range(len(times) - 1):
+        first, alive = times[t], times[t + 1] - times[t]
+        multiply(h[:alive], hidden_panels, gates[first : first + alive], True)
+        for lane in range(alive):
+            n = first + lane
+            # Two short loops, since one long one would spill its registers.
+            for j in range(0, size, WIDTH):
+                store(gate_i, n, j, sigmoid(load(gate_i, n, j) + load(bias_i, 0, j)))
+                store(gate_f, n, j, sigmoid(load(gate_f, n, j) + load(bias_f, 0, j)))
+                store(gate_g, n, j, tanh(load(gate_g, n, j) + load(bias_g, 0, j)))
+                store(gate_o, n, j, sigmoid(load(gate_o, n, j) + load(bias_o, 0, j)))
+            for j in range(0, size, WIDTH):
+                before = load(c, lane, j)
+                cell = load(gate_f, n, j) * before + load(gate_i, n, j) * load(gate_g, n, j)
+                bounded = tanh(cell)
+                out = load(gate_o, n, j) * bounded
+                store(old_h, n, j, load(h, lane, j))
+                store(old_c, n, j, before)
+                store(squashed, n, j, bounded)
+                store(c, lane, j, flush(cell))
+                store(h, lane, j, out)
+                store(y, rows[n], j, out)
+    scatter(live, lanes, final)
+    return joined, gates, old_c, squashed
+
+
+@kernel
+def backward(
+    dy: Floats,
+    dfinal: Floats,
+    weights: tuple[Floats, ...],
+    order: tuple[Indices, Indices, Indices],
+    saved: Any,
+    dx: Floats,
+    dstate: Floats,
+) -> tuple[Floats, ...]:
+    """Fill the planned rows of `dx` and `dstate`, and return the weights' gradients.
+
+    It overwrites the gates in `saved`. An empty `dstate` is not computed.
+    """
+    input_weight, hidden_weight, _ = weights
+    lanes, times, rows = order
+    joined, gates, old_c, squashed = saved
+    size = len(hidden_weight)
+    live = gather(dfinal, lanes)
+    dh, dc = live[:, :size], live[:, size:]
+    dgates, dbias = gates, np.zeros((1, gates.shape[1]), np.float32)
+    gate_i, gate_f, gate_g, gate_o = grad_i, grad_f, grad_g, grad_o = _quarters(gates)
+    panels = pack(hidden_weight.T)
+    for t in range(len(times) - 2, -1, -1):
+        first, alive = times[t], times[t + 1] - times[t]
+        for lane in range(alive):
+            n = first + lane
+            for j in range(0, size, WIDTH):
+                i, f, g = load(gate_i, n, j), load(gate_f, n, j), load(gate_g, n, j)
+                o, bounded = load(gate_o, n, j), load(squashed, n, j)
+                dout = flush(load(dh, lane, j) + load(dy, rows[n], j))
+                dcell = flush(load(dc, lane, j) + dout * o * (1.0 - bounded * bounded))
+                store(grad_i, n, j, flush(dcell * g * i * (1.0 - i)))
+                store(grad_f, n, j, flush(dcell * load(old_c, n, j) * f * (1.0 - f)))
+                store(grad_g, n, j, flush(dcell * i * (1.0 - g * g)))
+                store(grad_o, n, j, flush(dout * bounded * o * (1.0 - o)))
+                store(dc, lane, j, dcell * f)
+            add_row(dgates, n, dbias)
+        if t or len(dstate):
+            multiply(dgates[first : first + alive], panels, dh[:alive], False)
+    if len(dstate):
+        scatter(live, lanes, dstate)
+    input_gradient(input_weight, dgates, rows, dx)
+    dweights, split = weight_gradient(joined, dgates), len(input_weight)
+    return dweights[:split], dweights[split:], dbias.reshape(-1)

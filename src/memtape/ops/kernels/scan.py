@@ -1,0 +1,105 @@
+"""The linear recurrence h_t = a_t ⊙ h_{t−1} + b_t, restarted at each segment.
+
+Neither path divides or takes logarithms, so the error does not grow with the length.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from memtape.compiler import kernel
+from memtape.ops.kernels.jit import Indices, host, on_kernels, tensors
+
+
+def scan(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
+    """Every `h: [N, D]`, for `b: [N, D]`, `a: [N, D]` or `[1, D]`, and `first: [B, D]`.
+
+    `first` is the h before each segment. All three are real, or all three are complex.
+    """
+    rows, width = b.shape
+    if rows != offsets[-1] or first.shape != (len(offsets) - 1, width):
+        raise ValueError(
+            f"{rows} rows and a state of shape {list(first.shape)} do not fit {len(offsets) - 1} "
+            f"segments of {offsets[-1]} steps, {width} wide"
+        )
+    if rows == len(first):
+        return torch.addcmul(b, a, first)
+    if on_kernels(b.real) and a.dtype == b.dtype == first.dtype:
+        return _Scan.apply(a, b, first, offsets)
+    return _doubling(a, b, offsets, first)
+
+
+def scan_pairs(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
+    """`scan` with one `a: [D, 2]` for all rows, and complex numbers as pairs on a last axis."""
+    a, b, first = (torch.view_as_complex(pairs.contiguous()) for pairs in (a[None], b, first))
+    return torch.view_as_real(scan(a, b, offsets, first))
+
+
+def _doubling(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
+    """log₂ T passes, each joining a row with the one `span` rows before it in its segment."""
+    lengths = np.diff(offsets)
+    position = np.arange(len(b)) - np.repeat(offsets[:-1], lengths)
+    positions = torch.from_numpy(position).to(b.device, non_blocking=True)[:, None]
+    starts = torch.from_numpy(offsets[:-1]).to(b.device, non_blocking=True)
+    a = a.expand_as(b)
+    b = b.index_add(0, starts, a[starts] * first)
+    span = 1
+    while span < lengths.max():
+        # Selecting, unlike multiplying by zero, keeps a NaN inside its own segment.
+        inside = positions >= span
+        b = b + a * torch.where(inside, b.roll(span, 0), 0)
+        a = a * torch.where(inside, a.roll(span, 0), 1)
+        span *= 2
+    return b
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, first: Tensor, offsets: Indices) -> Tensor:
+        h = torch.from_numpy(_forward(host(a), host(b), host(first), offsets))
+        ctx.save_for_backward(a, first, h)
+        ctx.offsets = offsets
+        return h
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dh: Tensor) -> tuple[Tensor | None, ...]:
+        grads = _backward(*map(host, ctx.saved_tensors), host(dh.resolve_conj()), ctx.offsets)
+        return *tensors(*grads), None
+
+
+@kernel
+def _forward(a: NDArray[Any], b: NDArray[Any], first: NDArray[Any], offsets: Indices) -> Any:
+    h = np.empty_like(b)
+    for segment in range(len(first)):
+        before = first[segment]
+        for n in range(offsets[segment], offsets[segment + 1]):
+            decay, new, out = a[min(n, len(a) - 1)], b[n], h[n]
+            for j in range(len(out)):
+                out[j] = decay[j] * before[j] + new[j]
+            before = out
+    return h
+
+
+@kernel
+def _backward(
+    a: NDArray[Any], first: NDArray[Any], h: NDArray[Any], dh: NDArray[Any], offsets: Indices
+) -> Any:
+    da, db, dfirst = np.zeros_like(a), np.empty_like(h), np.zeros_like(first)
+    for segment in range(len(first)):
+        carried = dfirst[segment]
+        for n in range(offsets[segment + 1] - 1, offsets[segment] - 1, -1):
+            before = h[n - 1] if n > offsets[segment] else first[segment]
+            row = min(n, len(a) - 1)
+            decay, ddecay, given, dnew = a[row], da[row], dh[n], db[n]
+            for j in range(len(dnew)):
+                dnew[j] = given[j] + carried[j]
+            for j in range(len(dnew)):
+                ddecay[j] += dnew[j] * np.conj(before[j])
+            for j in range(len(dnew)):
+                carried[j] = dnew[j] * np.conj(decay[j])
+    return da, db, dfirst

@@ -1,0 +1,64 @@
+"""Sharing a kernel's rows between cores.
+
+Kernels are serial and release the GIL. Numba's own parallel mode would change PyTorch's thread
+count and break forked children.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from memtape.ops.kernels.jit import Indices
+
+T = TypeVar("T")
+
+# With fewer multiply-adds than this, a thread gains less than it costs to wake.
+_LEAST_WORK = 40_000_000
+_count = 1
+
+
+def available_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def use(count: int) -> Iterator[None]:
+    """Let kernels use up to `count` threads inside the block."""
+    global _count
+    before, _count = _count, count
+    try:
+        yield
+    finally:
+        _count = before
+
+
+@functools.cache
+def _pool(_process: int, workers: int) -> ThreadPoolExecutor:
+    """Keyed by process, since a fork does not inherit threads."""
+    return ThreadPoolExecutor(workers, "memtape")
+
+
+def split(offsets: Indices, work: int) -> list[slice]:
+    """Runs of segments with about equal row counts, as many as `work` multiply-adds pay for."""
+    parts = min(_count, work // _LEAST_WORK)
+    if parts < 2:
+        return [slice(0, len(offsets) - 1)]
+    targets = np.linspace(0, offsets[-1], parts + 1)
+    middles = (offsets[:-1] + offsets[1:]) / 2
+    cuts = np.unique(np.searchsorted(middles, targets)).tolist()
+    return list(map(slice, cuts[:-1], cuts[1:]))
+
+
+def run(jobs: list[Callable[[], T]]) -> list[T]:
+    """The results of `jobs`, the first of which runs on this thread."""
+    if len(jobs) == 1:
+        return [jobs[0]()]
+    others = [_pool(os.getpid(), max(_count - 1, 1)).submit(job) for job in jobs[1:]]
+    return [jobs[0](), *(future.result() for future in others)]

@@ -1,0 +1,135 @@
+"""Which agent follows which policy, and building those policies."""
+
+import fnmatch
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memtape.errors import Error, suggest
+from memtape.ops.context import TorchRandom
+from memtape.policy.policy import Policy
+from memtape.settings.resolve import policies_of
+from memtape.settings.sections import Settings
+from memtape.store.spaces import encode
+
+Spaces = tuple[Any, Any]
+
+
+class Router:
+    """Gives an agent the first policy with a pattern that matches its name."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.patterns = {name: policy.agents for name, policy in policies_of(settings).items()}
+
+    def find(self, agent: Any) -> str | None:
+        for name, patterns in self.patterns.items():
+            if any(p == str(agent) or fnmatch.fnmatchcase(str(agent), p) for p in patterns):
+                return name
+        return None
+
+    def __call__(self, agent: Any) -> str:
+        if (name := self.find(agent)) is not None:
+            return name
+        raise Error(
+            f"the agent {agent!r} matches no policy of {self.patterns}; add it to the agents of one"
+        )
+
+    def spaces(self, agents: Mapping[Any, Spaces]) -> dict[str, Spaces]:
+        """Each policy's observation and action space, from those of the agents."""
+        first: dict[str, Any] = {}
+        for agent, own in agents.items():
+            other = first.setdefault(self(agent), agent)
+            if agents[other] != own:
+                raise Error(
+                    f"the agents {other!r} and {agent!r} share the policy {self(agent)!r}, but "
+                    f"have the spaces {agents[other]} and {own}; give each its own under "
+                    f'`policies`, as in policies.second.agents = ["{agent}"]'
+                )
+        for name, patterns in self.patterns.items():
+            if name not in first:
+                raise Error(
+                    f"policies.{name} would be ignored: {patterns} matches none of the agents that "
+                    f"are left among {list(agents)}; correct policies.{name}.agents"
+                )
+        return {name: agents[first[name]] for name in self.patterns}
+
+
+def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
+    policy = policies_of(settings)[name]
+    assert policy.model is not None and policy.memory is not None
+    return Policy(*spaces, policy.model, policy.memory)
+
+
+def acting_policy(
+    settings: Settings, name: str, spaces: Spaces, tensors: Mapping[str, Tensor]
+) -> Policy:
+    """A policy of its own on the CPU, with the weights in `tensors` and no critic."""
+    with TorchRandom(settings.seed, torch.device("cpu")).active():
+        policy = build_policy(settings, name, spaces)
+    load_weights(policy, tensors, f"{name}/policy.")
+    policy.drop_critic()
+    return policy.requires_grad_(False)
+
+
+def choose_policy(settings: Settings, wanted: str | None) -> str:
+    """The policy called `wanted`, or that of the agent so called, or else the only one."""
+    names = list(policies_of(settings))
+    if wanted is None and len(names) > 1:
+        raise Error(
+            f"the run has the policies {', '.join(names)}; say which one with --policy "
+            "(policy= in Python)"
+        )
+    if wanted is None or wanted in names:
+        return wanted or names[0]
+    if settings.policies and (name := Router(settings).find(wanted)):
+        return name
+    raise Error(f"the run has no policy {wanted!r}; {suggest(wanted, names)}")
+
+
+def require_same_spaces(saved: Mapping[str, Spaces], found: Mapping[str, Spaces]) -> None:
+    if saved.keys() != found.keys():
+        raise Error(f"the run has the policies {list(saved)}, not {list(found)}; keep their names")
+    for name in saved:
+        for kind, old, new in zip(("observation", "action"), saved[name], found[name], strict=True):
+            # An observation's bounds may change, since the model does not depend on them.
+            if encode(old, kind == "action") != encode(new, kind == "action"):
+                raise Error(
+                    f"the run was trained with the {kind} space {old}, but its environment now has "
+                    f"{new}; use an environment with the same spaces"
+                )
+
+
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str) -> None:
+    module.load_state_dict(fitting(module.state_dict(), under(prefix, tensors)))
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+
+
+def fitting(own: Mapping[str, Tensor], saved: dict[str, Tensor]) -> dict[str, Tensor]:
+    """`saved`, which has to have the names and shapes of `own`."""
+    for key in [*own, *saved]:
+        needed, found = (
+            list(side[key].shape) if key in side else "absent" for side in (own, saved)
+        )
+        if needed != found:
+            raise Error(
+                f"the saved weights do not fit the model: {key} is {found} in the checkpoint and "
+                f"{needed} in the model. Use the memory, model and spaces that trained them"
+            )
+    return saved
+
+
+def find_device(name: str) -> torch.device:
+    kind, _, index = name.lower().partition(":")
+    if kind not in ("cpu", "cuda") or (index and not index.isdecimal()):
+        raise Error(f"device is {name!r}; choose cpu, cuda or cuda:N")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise Error(
+            f"device is {name!r}, but PyTorch finds {torch.cuda.device_count()} CUDA devices; "
+            'install a CUDA build of it, or set device = "cpu"'
+        )
+    return torch.device(name.lower())

@@ -1,0 +1,87 @@
+"""A run's counts, and its latest episodes."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from memtape.learn.team import Team
+
+#: Episodes in the running mean.
+WINDOW = 100
+Episode = tuple[float, int]
+_COUNTS = "iteration", "steps", "episodes"
+
+
+class Stats:
+    """Attributes:
+    steps, episodes: those of the environments, however many agents act in them.
+    recent: the return and length of each policy's last `WINDOW` agent episodes.
+    """
+
+    def __init__(self, policies: Sequence[str], learning: Sequence[str]) -> None:
+        self.iteration = self.steps = self.episodes = 0
+        self.recent: dict[str, deque[Episode]] = {name: deque(maxlen=WINDOW) for name in policies}
+        self._learning = learning
+
+    def add(
+        self, steps: int, episodes: int, finished: Mapping[str, Sequence[Episode]], team: Team
+    ) -> None:
+        steps, episodes = team.sum(torch.tensor([steps, episodes])).tolist()
+        self.iteration += 1
+        self.steps += steps
+        self.episodes += episodes
+        for name, recent in self.recent.items():
+            # Each member fills its own column, so that the sum interleaves their latest episodes.
+            own = finished[name][-WINDOW:]
+            table = np.zeros((WINDOW, team.size, 2))
+            table[WINDOW - len(own) :, team.rank] = np.reshape(own, (-1, 2))
+            rows = team.sum(torch.from_numpy(table)).view(-1, 2).tolist()
+            recent.extend((total, int(length)) for total, length in rows if length)
+
+    @property
+    def mean_return(self) -> float | None:
+        """Over the policies that learn. None until an episode has ended."""
+        return _mean([episode for name in self._learning for episode in self.recent[name]], 0)
+
+    @property
+    def returns(self) -> dict[str, float | None]:
+        """Each policy's mean return."""
+        return {name: _mean(own, 0) for name, own in self.recent.items()}
+
+    @property
+    def score(self) -> float | None:
+        """The mean return, once it is over a full window of episodes."""
+        full = all(len(self.recent[name]) == WINDOW for name in self._learning)
+        return self.mean_return if full else None
+
+    def reached(self, target: float | None) -> bool:
+        return target is not None and (score := self.score) is not None and score >= target
+
+    def state(self) -> dict[str, Any]:
+        recent = {name: list(own) for name, own in self.recent.items()}
+        return {name: getattr(self, name) for name in _COUNTS} | {"recent": recent}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.iteration, self.steps, self.episodes = (int(state[name]) for name in _COUNTS)
+        for name in self.recent:
+            self.recent[name] = deque(map(tuple, state["recent"][name]), WINDOW)
+
+    def metrics(self) -> dict[str, Any]:
+        episodes = [episode for name in self._learning for episode in self.recent[name]]
+        metrics = {
+            "iteration": self.iteration,
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "mean_return": _mean(episodes, 0),
+            "mean_length": _mean(episodes, 1),
+        }
+        if len(self.recent) > 1:
+            metrics |= {f"{name}/mean_return": mean for name, mean in self.returns.items()}
+        return metrics
+
+
+def _mean(episodes: Sequence[Episode], field: int) -> float | None:
+    return sum(episode[field] for episode in episodes) / len(episodes) if episodes else None

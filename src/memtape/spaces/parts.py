@@ -1,0 +1,216 @@
+"""The leaves of an observation space, and how a batch of each becomes columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from memtape.errors import Error
+from memtape.spaces.paths import Path, dotted, leaves_of
+from memtape.state.columns import BadRow, Columns
+from memtape.state.indexing import offsets_of
+from memtape.state.ragged import Ragged
+
+Kind = Literal["real", "binary", "category", "image", "set", "graph"]
+_FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_LEAST_SIDE = 5
+
+
+@dataclass(frozen=True)
+class Part:
+    """A leaf of an observation space. `name` is its path, such as `observation.image`."""
+
+    name: str
+    path: Path
+    space: Any
+
+    @cached_property
+    def kind(self) -> Kind:
+        space = self.space
+        if isinstance(space, spaces.Box):
+            return "image" if _is_image(space) else "real"
+        if isinstance(space, spaces.MultiBinary):
+            return "binary"
+        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return "category"
+        if isinstance(space, spaces.Sequence) and _is_fixed(space.feature_space):
+            return "set"
+        if isinstance(space, spaces.Graph) and _is_fixed(space.node_space, space.edge_space):
+            return "graph"
+        key = dotted(self.path)
+        fix = f"leave it out with model.drop_keys = [{key!r}], or " if key else ""
+        raise Error(
+            f"{self.name} is a {type(space).__name__} space that memtape cannot encode; {fix}turn "
+            "it into Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple, Graph or a Sequence "
+            "of fixed-size items with a wrapper"
+        )
+
+    @cached_property
+    def columns(self) -> dict[str, int]:
+        """The name of each of its columns, with the width of a row once flattened."""
+        if self.kind == "graph":
+            edges = self.space.edge_space
+            return {
+                f"{self.name}.nodes": spaces.flatdim(self.space.node_space),
+                f"{self.name}.edges": 0 if edges is None else spaces.flatdim(edges),
+                f"{self.name}.edge_links": 2,
+            }
+        item = self.space.feature_space if self.kind == "set" else self.space
+        return {self.name: spaces.flatdim(item)}
+
+    @cached_property
+    def sizes(self) -> NDArray[np.int64]:
+        """How many values each category has."""
+        discrete = isinstance(self.space, spaces.Discrete)
+        return np.asarray(self.space.n if discrete else self.space.nvec, np.int64)
+
+    @cached_property
+    def channel_axis(self) -> int | None:
+        """An image's channel axis, counted without the batch."""
+        return _channel_axis(self.space.shape)
+
+    @cached_property
+    def _dtype(self) -> Any:
+        if self.kind == "category":
+            return np.int64
+        return np.uint8 if self.space.dtype == np.uint8 and self.kind == "image" else np.float32
+
+    def convert(self, values: Sequence[Any]) -> Columns:
+        """Copy a batch of this leaf's values into columns, checking each.
+
+        Fixed-size ones stay arrays, which a fused policy reads. `to_device` makes tensors of them.
+        """
+        if self.kind == "set":
+            return {self.name: self._items(self.space.feature_space, values, self.space.stack)}
+        if self.kind == "graph":
+            return dict(zip(self.columns, self._graphs(values), strict=True))
+        return {self.name: self._array(values)}
+
+    def _array(self, values: Sequence[Any]) -> NDArray[Any]:
+        shape = self.space.shape
+        try:
+            array = np.array(values, self._dtype if self._dtype is np.float32 else None, order="C")
+            fits = array.shape[1:] == shape and array.dtype.kind in "biuf"
+        except (TypeError, ValueError):
+            fits = False
+        if not fits:
+            self._blame_shape(values)
+        if array.dtype.kind == "f":
+            self._require_finite(array)
+        if self.kind == "category":
+            given, array = array, array.astype(np.int64) - self.space.start
+            outside = (array < 0) | (array >= self.sizes) | (array + self.space.start != given)
+            if outside.any():
+                index = int(np.argwhere(outside)[0, 0])
+                raise BadRow(index, f"{self.name} is {values[index]}, which is not in {self.space}")
+        elif array.dtype != self._dtype:
+            changed = (array.astype(np.uint8) != array).reshape(len(array), -1).any(1)
+            if changed.any():
+                raise BadRow(
+                    int(changed.argmax()),
+                    f"{self.name} holds {array.dtype} values that are no bytes, but its space is "
+                    "uint8; make the space and the observation agree",
+                )
+        return array.astype(self._dtype, copy=False)
+
+    def _blame_shape(self, values: Sequence[Any]) -> None:
+        for index, value in enumerate(values):
+            try:
+                found = f"has the shape {np.asarray(value, np.float64).shape}"
+            except (TypeError, ValueError):
+                found = f"is a {type(value).__name__} that is no array of numbers"
+            if value is None or found != f"has the shape {self.space.shape}":
+                raise BadRow(
+                    index,
+                    f"{self.name} {'is None' if value is None else found}, but its space has the "
+                    f"shape {self.space.shape}; make the space and the observation agree",
+                )
+        raise BadRow(0, f"{self.name} does not hold numbers; make it fit {self.space}")
+
+    def _require_finite(self, array: NDArray[Any]) -> None:
+        finite = np.isfinite(array)
+        if np.count_nonzero(finite) < array.size:
+            place = np.argwhere(~finite)[0]
+            raise BadRow(
+                int(place[0]),
+                f"{self.name} holds {array[tuple(place)]} (as float32); mend the environment, or "
+                "clip its observations with a wrapper",
+            )
+
+    def _items(self, item: Any, batches: Sequence[Any], stacked: bool) -> Ragged:
+        """A run of flat items for each of `batches`, with categories one-hot."""
+        parts = [Part(f"an item of {self.name}", *leaf) for leaf in leaves_of(item, ())]
+        runs = []
+        for index, batch in enumerate(batches):
+            try:
+                runs.append(np.concatenate([part._flat(batch, stacked) for part in parts], 1))
+            except BadRow as bad:
+                raise BadRow(index, str(bad)) from None
+            except (TypeError, ValueError, IndexError, KeyError) as error:
+                problem = f"the items of {self.name} do not fit {item} ({error!r})"
+                raise BadRow(index, f"{problem}; make the space and the items agree") from None
+        return Ragged(torch.from_numpy(np.concatenate(runs)), [len(run) for run in runs])
+
+    def _flat(self, items: Any, stacked: bool) -> NDArray[np.float32]:
+        """This leaf of each of `items`, as `[count, flatdim]`."""
+        values: Any = () if items is None else items
+        if len(values):
+            for key in self.path:
+                values = values[key] if stacked else [value[key] for value in values]
+        if not len(values):
+            return np.zeros((0, self.columns[self.name]), np.float32)
+        rows = self._array(values).reshape(len(values), -1)
+        if self.kind != "category":
+            return rows.astype(np.float32, copy=False)
+        flat = np.zeros((len(rows), self.columns[self.name]), np.float32)
+        np.put_along_axis(flat, rows + offsets_of(self.sizes.ravel())[:-1], 1, 1)
+        return flat
+
+    def _graphs(self, graphs: Sequence[Any]) -> tuple[Ragged, Ragged, Ragged]:
+        for index, graph in enumerate(graphs):
+            if not isinstance(graph, spaces.GraphInstance):
+                raise BadRow(index, f"{self.name} is a {type(graph).__name__}, not a GraphInstance")
+        nodes = self._items(self.space.node_space, [graph.nodes for graph in graphs], True)
+        runs = [np.asarray(() if g.edge_links is None else g.edge_links) for g in graphs]
+        counts = [run.size // 2 for run in runs]
+        edges = Ragged(torch.zeros(sum(counts), 0), counts)
+        if self.space.edge_space is not None:
+            edges = self._items(self.space.edge_space, [graph.edges for graph in graphs], True)
+        for index, (run, size, count) in enumerate(
+            zip(runs, nodes.lengths, edges.lengths, strict=True)
+        ):
+            if (run.size or count) and not (
+                run.shape == (count, 2) and 0 <= run.min() <= run.max() < size
+            ):
+                raise BadRow(
+                    index,
+                    f"{self.name} has {size} nodes and {count} edges, which its edge_links "
+                    f"{run.tolist()} do not fit; give a source and a target node for each edge",
+                )
+        links = np.concatenate([run.reshape(-1, 2) for run in runs]).astype(np.int64)
+        return nodes, edges, Ragged(torch.from_numpy(links), counts)
+
+
+def _is_fixed(*items: Any) -> bool:
+    leaves = (leaf for item in items if item is not None for _, leaf in leaves_of(item, ()))
+    return all(isinstance(leaf, _FIXED) for leaf in leaves)
+
+
+def _channel_axis(shape: tuple[int, ...]) -> int | None:
+    if len(shape) == 2:
+        return None
+    return len(shape) - (3 if shape[-3] < shape[-1] else 1)
+
+
+def _is_image(space: spaces.Box) -> bool:
+    """[height, width] of bytes; [height, width, channels] either way round; or frames of those."""
+    shape = space.shape
+    if len(shape) not in (2, 3, 4) or (len(shape) != 3 and space.dtype != np.uint8):
+        return False
+    sides = [n for axis, n in enumerate(shape) if axis != _channel_axis(shape)][-2:]
+    return min(sides) >= _LEAST_SIDE

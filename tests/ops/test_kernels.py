@@ -1,0 +1,132 @@
+"""Kernels against plain PyTorch, at sizes on both sides of every block boundary."""
+
+import numpy as np
+import pytest
+import torch
+from support.compare import assert_all_close, assert_same
+from support.references import linear_recurrence
+
+from memtape.learn.loss import Weights, ppo_loss
+from memtape.ops.kernels import banded, jit
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.recurrent import recur
+from memtape.ops.kernels.scan import scan
+from memtape.ops.kernels.score import score_actions
+
+
+def assert_as_plain(function, inputs):
+    assert_same(function, jit.plain()(function), inputs)
+
+
+def leaf(*shape, scale=1.0):
+    return (scale * torch.randn(*shape)).requires_grad_()
+
+
+@pytest.mark.parametrize("activation", ["none", "tanh", "relu", "sigmoid"])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [*((n, n + 2, 2 * n + 1) for n in range(15)), (97, 257, 513), (300, 530, 16), (5, 1, 1)],
+)
+def test_dense(rows, inputs, outputs, activation):
+    layer, x = Dense(inputs, outputs, activation), leaf(inputs, rows).T
+    torch.nn.init.normal_(layer.bias)
+    assert_as_plain(lambda: layer(x), [x, *layer.parameters()])
+
+
+@pytest.mark.parametrize("activation", ["tanh", "sigmoid", "relu"])
+def test_activations_hold_at_the_extremes(activation):
+    layer = Dense(1, 1, activation)
+    torch.nn.init.ones_(layer.weight)
+    x = torch.cat([torch.linspace(-100, 100, 20_001), torch.tensor([1e30, -1e30, torch.nan])])
+    found, expected = layer(x[:, None])[:, 0], getattr(torch, activation)(x)
+    torch.testing.assert_close(found, expected, rtol=0, atol=3e-7, equal_nan=True)
+
+
+def test_dense_refuses_rows_of_another_width():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        Dense(4, 2)(torch.zeros(3, 5))
+
+
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("size", [1, 16, 30, 130])
+@pytest.mark.parametrize("lengths", [[1], [1] * 9, [2, 5], [40, 3, 3, 17, 1, 40, 9, 8]], ids=str)
+def test_recurrence_with_its_states(kind, size, lengths):
+    gates, offsets = (4 if kind == "lstm" else 3) * size, np.cumsum([0, *lengths])
+    x, state = leaf(sum(lengths), 7), leaf(len(lengths), size * (1 + (kind == "lstm")))
+    weights = [leaf(7, gates, scale=0.4), leaf(size, gates, scale=size**-0.5), leaf(gates)]
+    weights += [leaf(gates)] * (kind == "gru")
+    assert_as_plain(lambda: recur(kind, x, offsets, state, weights), [x, state, *weights])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_the_scan_stays_accurate_over_100_000_steps(dtype, device):
+    radii, offsets = torch.tensor([0.0, 0.5, 0.99, 0.9999]), np.array([0, 100_000, 100_010])
+    a = (torch.polar(radii, torch.rand(4)) if dtype.is_complex else radii)[None]
+    b = torch.randn(100_010, 4, dtype=dtype)
+    found = scan(a.to(device), b.to(device), offsets, torch.zeros(2, 4, dtype=dtype).to(device))
+    h, expected = np.zeros(4, complex), np.empty(b.shape, complex)
+    decay = a[0].numpy().astype(complex)
+    for n, new in enumerate(b.numpy()):
+        h = expected[n] = decay * h * (n != 100_000) + new
+    error = np.abs(found.cpu().numpy() - expected).max(0) / np.abs(expected).max(0)
+    assert error.max() < 2e-4
+
+
+def test_the_scan_passes_gradients_to_its_first_state(device):
+    a, b, first = (torch.rand(n, 3, device=device, requires_grad=True) for n in (9, 9, 2))
+
+    def slow():
+        runs = zip(a.split([4, 5]), b.split([4, 5]), first, strict=True)
+        runs = [(torch.cat([p[:1], p]), torch.cat([h[None], q])) for p, q, h in runs]
+        return torch.cat([linear_recurrence(*run)[1:] for run in runs])
+
+    assert_same(lambda: scan(a, b, np.array([0, 4, 9]), first), slow, [a, b, first])
+
+
+@pytest.mark.parametrize("window", [1, 7, 40, 1000])
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [3, 150, 26]], ids=str)
+def test_banded_attention_over_old_and_new_rows(window, lengths, monkeypatch):
+    monkeypatch.setattr(banded, "_PLAIN_ROWS", 200)
+    offsets, olds = np.cumsum([0, *lengths]), np.array([0, 35, 5])
+    starts = np.repeat(offsets[:-1] + np.cumsum(olds) - olds, lengths)
+    high = np.arange(offsets[-1]) + np.repeat(np.cumsum(olds), lengths) + 1
+    low = np.maximum(high - window, starts)
+    queries, rows = leaf(offsets[-1], 2, 21), leaf(high[-1], 21)
+
+    def slow():
+        spans = zip(queries, low, high, strict=True)
+        return torch.stack([(q @ rows[a:b].T).softmax(1) @ rows[a:b, :18] for q, a, b in spans])
+
+    def fast():
+        return banded.attend(queries, rows, 18, offsets, low, high)
+
+    assert_same(fast, slow, [queries, rows])
+    assert_same(jit.plain()(fast), slow, [queries, rows])
+
+
+def test_categories_match_torch_distributions():
+    logits, offsets = leaf(50, 8, scale=3), np.array([0, 1, 3, 8])
+    masked = logits.masked_fill(torch.arange(8) == 4, -1e9).detach().requires_grad_()
+    chosen = torch.tensor([[0.0, n % 2, 2 + n % 3] for n in range(50)])
+
+    def slow():
+        parts = [torch.distributions.Categorical(logits=x) for x in masked.split([1, 2, 5], 1)]
+        log_prob = sum(part.log_prob(index) for part, index in zip(parts, chosen.T, strict=True))
+        return log_prob, sum(part.entropy() for part in parts)
+
+    assert_same(lambda: score_actions(masked, chosen, offsets), slow, [masked])
+    assert_same(jit.plain()(lambda: score_actions(masked, chosen, offsets)), slow, [masked])
+
+
+def test_the_fused_loss():
+    inputs = [leaf(200, scale=0.3) for _ in range(3)]
+    batch = {name: 0.3 * torch.randn(200) for name in ("log_prob", "advantage", "target")}
+    assert_as_plain(lambda: ppo_loss(*inputs, batch, Weights(0.2, 0.5, 0.01)), inputs)
+
+
+def test_the_loss_of_one_clipped_step(device):
+    step = {"log_prob": 0.0, "advantage": 2.0, "target": 3.0}
+    batch = {name: torch.tensor([value], device=device) for name, value in step.items()}
+    one = torch.ones(1, device=device)
+    loss, _ = ppo_loss(one, one, one, batch, Weights(clip=0.2, value=0.5, entropy=0.1))
+    assert_all_close([loss], [torch.tensor(-1.2 * 2 + 0.5 * 4 - 0.1)])
