@@ -6,6 +6,8 @@ from typing import Any, Literal
 from memtape.settings.fields import Count, Natural, Positive, Schedule, Share, Weight, setting
 from memtape.settings.memory import MemorySettings
 
+Layout = Literal["auto", "channels_first", "channels_last", "flat"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
@@ -25,6 +27,9 @@ class ModelSettings:
     critic_keys: list[str] = setting(list, "observation keys that only a separate critic sees")
     keys: list[str] | None = setting(None, "the observation keys to use; all if not set")
     drop_keys: list[str] = setting(list, "observation keys to leave out")
+    layout: Layout | dict[str, Layout] = setting(
+        "auto", "how to read a Box: auto, channels_first, channels_last or flat; or a table by key"
+    )
     previous_action: bool = setting(True, "give the encoder the previous action")
     previous_reward: bool = setting(False, "give the encoder the previous reward")
     normalize: bool = setting(True, "scale observations by their running statistics")
@@ -37,7 +42,12 @@ class RolloutSettings:
         128, "steps per environment between updates, or episode for one whole episode each"
     )
     processes: Natural = setting(0, "subprocesses that step the environments; 0 for none")
-    native: bool = setting(True, "use an id's native vector environment, if it has one")
+    native: bool | Literal["always"] = setting(
+        True, "use an id's native vector environment if it is known to be the same task, or always"
+    )
+    masks: Literal["auto", "observation", "info", "method", "none"] = setting(
+        "auto", "where action masks come from: auto, observation, info, method or none"
+    )
     state_limit_bytes: Count = setting(2 * 2**30, "stop before recurrent state outgrows this")
 
 
