@@ -1,0 +1,115 @@
+"""SOAP (Vyas et al. 2024, arXiv 2409.11321): Adam along the axes on which gradients vary.
+
+The gradient G of each matrix is turned into the eigenbases of the running means of G Gᵀ and Gᵀ G.
+Adam's moments are kept in those bases, and its step is turned back. Vectors get plain Adam.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from memtape.errors import Diagnostic
+from memtape.learn.adam import Adam
+
+_BETAS, _EPSILON = (0.9, 0.99), 1e-7
+#: Steps between two additions to the covariances, and between two renewals of the bases.
+_OBSERVE, _RENEW = 2, 20
+#: A longer side of a matrix is not turned, since the cost grows with its cube.
+_LONGEST = 256
+
+
+class Soap(Adam):
+    def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
+        super().__init__(parameters)
+        self.matrices: Any = nn.ModuleList()
+        start = 0
+        for parameter in self.trained:
+            if parameter.ndim > 1 and min(parameter.flatten(1).shape) > 1:
+                self.matrices.append(_Matrix(start, parameter.flatten(1)))
+            start += parameter.numel()
+
+    def step(self, gradient: Tensor, lr: float, max_norm: float) -> float:
+        norm = float(torch.linalg.vector_norm(gradient))
+        if not math.isfinite(norm):
+            return norm
+        steps = int(self.steps.add_(1))
+        gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
+        for matrix in self.matrices:
+            if steps % _OBSERVE == 0 or steps == 1:
+                matrix.observe(gradient)
+            if steps % _RENEW == 0 or steps in (2, 4, 8):
+                matrix.renew(self.mean, self.square)
+            matrix.turn(gradient)
+        self.mean.lerp_(gradient, 1 - _BETAS[0])
+        self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
+        if steps % _RENEW == 0:  # Unused moments would fade into denormals, which are very slow.
+            for moment in (self.mean, self.square):
+                moment.masked_fill_(moment.abs() < 1e-30, 0)
+        first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
+        change = self.mean / self.square.sqrt().add_(_EPSILON * second)
+        for matrix in self.matrices:
+            matrix.turn(change, back=True)
+        self.weights.sub_(change, alpha=lr * second / first)
+        return norm
+
+
+class _Matrix(nn.Module):
+    """The covariance and the basis of each side of one matrix, which lies in a flat tensor."""
+
+    def __init__(self, start: int, like: Tensor) -> None:
+        super().__init__()
+        self.start, self.shape = start, like.shape
+        self.axes = [axis for axis in (0, 1) if like.shape[axis] <= _LONGEST]
+        for axis in self.axes:
+            eye = torch.eye(like.shape[axis], device=like.device)
+            self.register_buffer(f"covariance{axis}", torch.zeros_like(eye))
+            self.register_buffer(f"basis{axis}", eye)
+
+    def _sides(self, flat: Tensor) -> list[tuple[Tensor, Any, Any]]:
+        """For each side: the matrix with that side as its rows, the covariance, and the basis."""
+        x, own = flat.as_strided(self.shape, (self.shape[1], 1), self.start), self._buffers
+        return [(x.T if i else x, own[f"covariance{i}"], own[f"basis{i}"]) for i in self.axes]
+
+    def observe(self, gradient: Tensor) -> None:
+        for x, covariance, _ in self._sides(gradient):
+            covariance.addmm_(x, x.T, beta=_BETAS[1] ** _OBSERVE)
+
+    def turn(self, flat: Tensor, back: bool = False) -> None:
+        for x, _, basis in self._sides(flat):
+            x.copy_((basis if back else basis.T) @ x)
+
+    def renew(self, mean: Tensor, square: Tensor) -> None:
+        """One step of power iteration on each basis, which the moments follow."""
+        for (m, covariance, basis), (v, _, _) in zip(
+            self._sides(mean), self._sides(square), strict=True
+        ):
+            covariance.masked_fill_(covariance.abs() < 1e-30, 0)
+            renewed = _iterate(covariance, basis)
+            if renewed is None:
+                message = (
+                    f"SOAP could not factorise the covariance of a {list(self.shape)} matrix; it "
+                    "keeps the basis that it has, and training goes on"
+                )
+                warnings.warn(message, Diagnostic, stacklevel=1)
+                covariance.zero_()
+                continue
+            overlap = renewed.T @ basis
+            m.copy_(overlap @ m)
+            v.copy_(overlap.square() @ v)
+            basis.copy_(renewed)
+
+
+def _iterate(covariance: Tensor, basis: Tensor) -> Tensor | None:
+    """A basis nearer to the eigenvectors, largest first, or None if the factorisation fails."""
+    # A little of the old basis settles the directions in which no gradient has been seen.
+    product = covariance @ basis / (covariance.trace() + 1e-30) + 1e-6 * basis
+    order = (basis * product).sum(0).argsort(descending=True, stable=True)
+    try:
+        renewed = torch.linalg.qr(product[:, order])[0]
+    except torch.linalg.LinAlgError:
+        return None
+    return renewed if renewed.isfinite().all() else None
