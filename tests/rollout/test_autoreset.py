@@ -109,13 +109,21 @@ def test_the_native_task_fills_the_tape_of_the_plain_one():
     assert contents(native) == contents(plain)
 
 
-@pytest.mark.parametrize(
-    ("wrap", "settings", "message"),
-    [
-        (lambda env: env, {"envs": 3}, "rollout.envs is 3, but .* a vector of 2"),
-        (gym.wrappers.vector.DictInfoToList, {}, "info is a list"),
-    ],
-)
-def test_an_unusable_vector_environment_is_explained(wrap, settings, message):
-    with pytest.raises(mt.Error, match=message):
-        play(lambda: wrap(vector(Clock, 2, "NEXT_STEP")()), **settings)
+def test_a_vector_environment_keeps_its_own_count():
+    with pytest.raises(mt.Error, match=r"rollout.envs is 3, but .* a vector of 2"):
+        play(vector(Clock, 2, "NEXT_STEP"), envs=3)
+
+
+@every_mode
+def test_info_may_be_a_list(mode):
+    make = vector(functools.partial(Clock, (2,), True, copies_final=True), 2, mode)
+    listed = play(lambda: gym.wrappers.vector.DictInfoToList(make()))[0]
+    assert contents(listed) == contents(play(make)[0])
+
+
+@pytest.mark.parametrize("lengths", [(1,), (1, 3)])
+def test_a_wrapper_that_refuses_partial_resets_gets_none(lengths):
+    make = vector(functools.partial(Clock, lengths, by_seed=True), 2, "NEXT_STEP", "piped")
+    tapes, _ = play(lambda: gym.wrappers.vector.NormalizeObservation(make()), 4, steps="episode")
+    assert (column(tapes, "reward") == column(tapes, "step") + 1).all()
+    assert column(tapes, "terminated").sum() == 8

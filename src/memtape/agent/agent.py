@@ -1,23 +1,20 @@
 """A trained policy at work."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 
 from memtape.agent.graphs import Graphs
-from memtape.envs import MASK_KEY
 from memtape.errors import Error
 from memtape.policy.policies import acting_policy, choose_policy
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import as_rewards
-from memtape.spaces.masks import legal_actions
+from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
 from memtape.store.checkpoint import read_checkpoint
@@ -40,7 +37,8 @@ def load(
     """
     saved = read_checkpoint(run, checkpoint)
     name = choose_policy(saved.settings, policy)
-    return Agent(acting_policy(saved.settings, name, saved.spaces[name], saved.state.tensors), seed)
+    acting = acting_policy(saved.settings, name, saved.spaces[name], saved.state.tensors)
+    return Agent(acting, seed, saved.settings.rollout.masks)
 
 
 class Agent:
@@ -49,8 +47,8 @@ class Agent:
     It keeps a memory for each environment, numbered from 0. `act` serves environment 0.
     """
 
-    def __init__(self, policy: Policy, seed: int | None = None) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, seed: int | None = None, masks: str = "auto") -> None:
+        self._policy, self._reads_masks = policy, masks in ("auto", "observation")
         self._streams = Streams(policy, np.random.default_rng(seed))
         self._graphs = Graphs(policy)
         self._grow(1)
@@ -100,7 +98,7 @@ class Agent:
                 if rewards is None
                 else as_rewards(np.atleast_1d(np.array(rewards, object)))
             )
-            masks = _masks(observations, masks, count)
+            masks = masks_of_batch(observations, masks, count, self._reads_masks)
             for name, given in {"envs": slots, "rewards": rewards, "masks": masks}.items():
                 if len(given) != count:
                     raise Error(f"got {count} observations but {len(given)} {name}; give one each")
@@ -181,26 +179,3 @@ class Agent:
             with torch.no_grad():
                 self._streams.grow(count)
             self._graphs.grow(count)
-
-
-def _masks(observations: Any, given: Any, count: int) -> Sequence[Any]:
-    """A mask or None for each observation. One that is given comes before the observation's."""
-    if isinstance(observations, list):
-        found = [one.get(MASK_KEY) if isinstance(one, dict) else None for one in observations]
-    else:
-        found = _split(
-            observations.get(MASK_KEY) if isinstance(observations, dict) else None, count
-        )
-    given = given if isinstance(given, list) else _split(given, count)
-    if len(given) != count:
-        return given
-    return [own if mask is None else mask for mask, own in zip(given, found, strict=True)]
-
-
-def _split(batch: Any, count: int) -> list[Any]:
-    leaves, structure = optree.tree_flatten(batch)
-    return (
-        [structure.unflatten(row) for row in zip(*leaves, strict=True)]
-        if leaves
-        else [None] * count
-    )

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from memtape.store.checkpoint import Checkpoint
 
 _USED = {"env", "env_args", "seed", "threads"}
-_USED |= {"rollout.envs", "rollout.processes", "rollout.native"}
+_USED |= {"rollout.envs", "rollout.processes", "rollout.native", "rollout.masks"}
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:

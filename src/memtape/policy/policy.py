@@ -47,10 +47,11 @@ class Policy(nn.Module):
         for key in set(model.critic_keys) & set(model.drop_keys):
             raise Error(f"{key!r} is both dropped and among model.critic_keys; remove it from one")
         keys = model.keys and [*model.keys, *model.critic_keys]
-        self.observations = Observations(observation_space, keys, model.drop_keys)
+        self.observations = Observations(observation_space, keys, model.drop_keys, model.layout)
         self.actions = actions = Actions(action_space)
         self.scaler = Scaler(self.observations, model.normalize)
-        visible = Observations(observation_space, keys, [*model.drop_keys, *model.critic_keys])
+        hidden = [*model.drop_keys, *model.critic_keys]
+        visible = Observations(observation_space, keys, hidden, model.layout)
         self.actor = Trunk(visible, actions, model, memory)
         self.critic = None
         if model.critic == "separate":

@@ -1,17 +1,20 @@
 """One environment of any interface as a series of events. Nothing here imports PyTorch."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
-from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
+from memtape.rollout.infos import numbers_in
+from memtape.rollout.masking import MaskSource, plain_source
 
 #: What an event asks for: an action, nothing yet, or the end of the agent's episode.
 ACT, WAIT, TERMINATED, TRUNCATED = range(4)
-#: The agent, one of the above, the reward for its last action, its observation, its action mask.
+#: The agent, one of the above, the reward for its last action, its observation, and its
+#: action mask, or at an end the numbers in its last info.
 Event = tuple[Any, int, Any, Any, Any]
 
 
@@ -41,24 +44,17 @@ def explained(error: Exception) -> Exception:
     return error
 
 
-def find_mask(observation: Any, info: Any) -> Any:
-    if isinstance(observation, dict) and MASK_KEY in observation:
-        return observation[MASK_KEY]
-    return info.get(MASK_KEY) if info else None
-
-
-def _ending(agent: Any, reward: Any, terminated: bool, observation: Any) -> Event:
+def _ending(agent: Any, reward: Any, terminated: bool, observation: Any, info: Any) -> Event:
+    numbers = numbers_in(info) if info else None
     if terminated or observation is None:
-        return agent, TERMINATED, reward, None, None
+        return agent, TERMINATED, reward, None, numbers
     # The reset that follows may write into the same buffer.
-    return agent, TRUNCATED, reward, copy.deepcopy(observation), None
+    return agent, TRUNCATED, reward, copy.deepcopy(observation), numbers
 
 
 class GymDriver:
-    def __init__(self, env: Any) -> None:
-        self.env = env
-        has_method = env.has_wrapper_attr("action_masks")
-        self.masks = env.get_wrapper_attr("action_masks") if has_method else None
+    def __init__(self, env: Any, masks: str) -> None:
+        self.env, self.masks = env, plain_source(env, masks)
 
     def spaces(self) -> dict[Any, tuple[Any, Any]]:
         return {SOLE_AGENT: (self.env.observation_space, self.env.action_space)}
@@ -78,17 +74,17 @@ class GymDriver:
         """The events that follow, and whether the episode is over."""
         observation, reward, terminated, truncated, info = self.env.step(actions[SOLE_AGENT])
         if terminated or truncated:
-            return [_ending(SOLE_AGENT, reward, terminated, observation)], True
+            return [_ending(SOLE_AGENT, reward, terminated, observation, info)], True
         return [(SOLE_AGENT, ACT, reward, observation, self.mask(observation, info))], False
 
     def mask(self, observation: Any, info: Any) -> Any:
-        mask = find_mask(observation, info)
-        return self.masks() if mask is None and self.masks is not None else mask
+        masks = self.masks
+        return masks.find(observation, info) if masks.may_find(observation, bool(info)) else None
 
 
 class _ZooDriver:
-    def __init__(self, env: Any) -> None:
-        self.env = env
+    def __init__(self, env: Any, masks: str) -> None:
+        self.env, self.masks = env, MaskSource(masks)
 
     def spaces(self) -> dict[Any, tuple[Any, Any]]:
         env = self.env
@@ -119,14 +115,22 @@ class ParallelDriver(_ZooDriver):
             reward, observation = rewards.get(agent, 0.0), observations.get(agent)
             if agent not in present:
                 stopped = terminated.get(agent) or not truncated.get(agent)
-                events.append(_ending(agent, reward, stopped, observation))
+                events.append(_ending(agent, reward, stopped, observation, infos.get(agent)))
             elif observation is None:
                 events.append((agent, WAIT, reward, None, None))
             else:
-                mask = find_mask(observation, infos.get(agent))
-                events.append((agent, ACT, reward, observation, mask))
+                mask = self.masks.find(observation, infos.get(agent))
+                kind = WAIT if self._is_off_turn(agent, mask) else ACT
+                events.append((agent, kind, reward, observation, mask))
         self._present = present
         return events, not present
+
+    def _is_off_turn(self, agent: Any, mask: Any) -> bool:
+        """A game of turns that was made Parallel allows nothing to an agent that has to wait."""
+        if not isinstance(mask, np.ndarray) or mask.any():
+            return False
+        inner = getattr(self.env, "unwrapped", None)
+        return bool(getattr(inner, "agent_selection", agent) != agent)
 
 
 class TurnDriver(_ZooDriver):
@@ -151,27 +155,34 @@ class TurnDriver(_ZooDriver):
             observation, reward, terminated, truncated, info = self.env.last()
             if not (terminated or truncated):
                 self._playing[agent] = None
-                events.append((agent, ACT, reward, observation, find_mask(observation, info)))
+                events.append((agent, ACT, reward, observation, self.masks.find(observation, info)))
                 break
             self._playing.pop(agent, None)
-            events.append(_ending(agent, reward, terminated, observation))
+            events.append(_ending(agent, reward, terminated, observation, info))
             self.env.step(None)
         # An agent removed without its last turn would take its memory into the next episode.
         for agent in [agent for agent in self._playing if agent not in agents]:
             del self._playing[agent]
-            events.append(_ending(agent, 0.0, True, None))
+            events.append(_ending(agent, 0.0, True, None, None))
         return events, not agents
 
 
-def drive(env: Any) -> GymDriver | ParallelDriver | TurnDriver:
+def drive(make: Callable[[], Any], masks: str) -> GymDriver | ParallelDriver | TurnDriver:
+    """A new environment's driver. `masks` is the setting `rollout.masks`."""
+    env = make()
     if isinstance(env, gym.Env):
-        return GymDriver(env)
+        return GymDriver(env, masks)
     if isinstance(env, gym.vector.VectorEnv):
         raise EnvError("is a vector environment, which steps itself; set rollout.processes = 0")
     if hasattr(type(env), "agent_iter"):
-        return TurnDriver(env)
+        return TurnDriver(env, masks)
     if callable(getattr(env, "observation_space", None)):
-        return ParallelDriver(env)
+        return ParallelDriver(env, masks)
+    if hasattr(env, "step_wait") and hasattr(env, "num_envs"):
+        raise EnvError(
+            f"is a {type(env).__name__}, a vector environment of another library; return one "
+            "environment, which memtape makes rollout.envs of, or a gymnasium.vector.VectorEnv"
+        )
     if hasattr(env, "step") and hasattr(env, "reset"):
         raise EnvError(_OLD_GYM.format(f"{type(env).__name__} is no gymnasium.Env"))
     raise EnvError(f"is a {type(env).__name__}; return a Gymnasium or PettingZoo environment")

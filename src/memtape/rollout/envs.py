@@ -34,6 +34,9 @@ class Report(NamedTuple):
     envs: Indices = NO_SLOTS
     observations: Columns = {}
     legal: Any = None
+    #: The numbers in the last info of each slot in `terminated`, then in `truncated`, by names such
+    #: as "episode/r". It is empty if none of them has a number.
+    infos: list[dict[str, float]] = []
 
 
 class Envs(ABC):
@@ -89,6 +92,10 @@ def request(
     if set(map(type, masks)) != {NoneType}:
         fields["legal"] = located(functools.partial(legal_actions, policy.actions), masks, where)
     return fields
+
+
+def last_infos(numbers: Sequence[dict[str, float] | None]) -> list[dict[str, float]]:
+    return [own or {} for own in numbers] if any(numbers) else []
 
 
 def as_rewards(values: Any) -> NDArray[np.float64]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from memtape.errors import EnvError, Error
-from memtape.rollout.drivers import Event, drive, explained
+from memtape.rollout.drivers import Event, explained
 
 #: An environment's number, its events, and whether they ended an episode.
 Outcome = tuple[int, list[Event], bool]
@@ -19,13 +19,15 @@ def blame(error: Exception, who: str, when: str) -> EnvError:
 
 
 class Host:
+    """`make` gives a new environment's driver."""
+
     def __init__(self, make: Callable[[], Any], numbers: Sequence[int]) -> None:
         self.drivers: dict[int, Any] = {}
         self._steps = dict.fromkeys(numbers, 0)
         made = set()
         for number in numbers:
             try:
-                driver = self.drivers[number] = drive(make())
+                driver = self.drivers[number] = make()
                 inner = id(getattr(driver.env, "unwrapped", driver.env))
                 if inner in made:
                     raise EnvError(

@@ -2,22 +2,24 @@
 
 import functools
 import importlib
-import inspect
 import re
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
 
 from memtape.errors import Error, suggest
+from memtape.rollout.drivers import drive
 from memtape.rollout.envs import Envs
 from memtape.rollout.host import Host, blame
+from memtape.rollout.native import make_native, native_args
 from memtape.rollout.plain import PlainEnvs
 from memtape.rollout.processes import Processes
 from memtape.rollout.single import SingleEnvs
+from memtape.rollout.supersuit import as_vector
 from memtape.rollout.vector import VectorEnvs
 from memtape.settings import names
 from memtape.settings.given import carrying
@@ -28,28 +30,23 @@ DEFAULT_ENVS = 32
 
 def open_envs(settings: Settings) -> Envs:
     rollout, count = settings.rollout, settings.rollout.envs or DEFAULT_ENVS
-    source = _find_source(settings.env)
+    source, args = find_source(settings.env), settings.env_args
     make: Callable[[], Any] = (
-        functools.partial(source, **settings.env_args)
+        functools.partial(source, **args)
         if callable(source)
-        else (
-            functools.partial(gym.make, source, **{"disable_env_checker": True} | settings.env_args)
-        )
+        else functools.partial(gym.make, source, **{"disable_env_checker": True} | args)
     )
+    native = native_args(source, settings) if isinstance(source, EnvSpec) else None
     if rollout.processes:
         if rollout.processes > count:
             raise Error(
                 f"rollout.processes is {rollout.processes}, but there are only {count} "
                 "environments; lower it"
             )
-        return PlainEnvs(Processes(carrying(settings, make), count, rollout.processes), count)
-    native = (
-        isinstance(source, EnvSpec) and source.vector_entry_point and not source.additional_wrappers
-    )
+        driven = carrying(settings, functools.partial(drive, make, rollout.masks))
+        return PlainEnvs(Processes(driven, count, rollout.processes), count)
     try:
-        first = (
-            _make_native(source, count, settings.env_args) if native and rollout.native else make()
-        )
+        first = as_vector(make() if native is None else make_native(source, count, native))
     except Exception as error:
         raise blame(error, f"the environment {settings.env}", "while being made") from error
     if isinstance(first, VectorEnv):
@@ -59,26 +56,23 @@ def open_envs(settings: Settings) -> Envs:
                 f"rollout.envs is {rollout.envs}, but {settings.env} is a vector of "
                 f"{first.num_envs} environments; leave rollout.envs out"
             )
-        return VectorEnvs(first)
+        return VectorEnvs(first, rollout.masks)
     made = [first]
-    host = Host(lambda: made.pop() if made else make(), range(count))
+    host = Host(lambda: drive(made.pop if made else make, rollout.masks), range(count))
     return SingleEnvs(host) if isinstance(first, gym.Env) else PlainEnvs(host, count)
 
 
-def _make_native(spec: Any, count: int, args: dict[str, Any]) -> Any:
-    creator = spec.vector_entry_point
-    creator = creator if callable(creator) else load_env_creator(creator)
-    if "autoreset_mode" in inspect.signature(creator).parameters:
-        # Every slot then acts at every tick.
-        args = {"autoreset_mode": AutoresetMode.SAME_STEP} | args
-    return gym.make_vec(spec, count, "vector_entry_point", **args)
-
-
-def _find_source(env: str) -> EnvSpec | Callable[..., Any]:
-    """The registered environment or the function that `env` names."""
+def names_function(env: str) -> bool:
+    """Whether `env` is `module:function`, and not an id."""
     module, _, name = env.rpartition(":")
     is_path = all(part.isidentifier() for part in name.split(".")) or "<" in name
-    if env in names.given or (module and is_path and name not in gym.registry):
+    return env in names.given or bool(module and is_path and name not in gym.registry)
+
+
+def find_source(env: str) -> EnvSpec | Callable[..., Any]:
+    """The registered environment or the function that `env` names."""
+    module, _, name = env.rpartition(":")
+    if names_function(env):
         return names.find_function(env)
     if module:
         try:

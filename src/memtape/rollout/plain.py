@@ -7,7 +7,7 @@ import numpy as np
 
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED
-from memtape.rollout.envs import Envs, Report, as_rewards, located, place, request
+from memtape.rollout.envs import Envs, Report, as_rewards, last_infos, located, place, request
 from memtape.rollout.host import Outcome
 
 
@@ -25,7 +25,7 @@ class _Group:
 
     def clear(self) -> None:
         self.paid: list[Any] = []
-        self.terminated: list[int] = []
+        self.terminated: list[Any] = []
         self.truncated: list[Any] = []
         self.waiting: list[Any] = []
 
@@ -37,13 +37,17 @@ class _Group:
 
     def report(self) -> Report:
         convert = self.policy.observations.from_list
-        fields: dict[str, Any] = {"terminated": np.array(self.terminated, np.int64)}
+        fields: dict[str, Any] = {}
+        if self.terminated:
+            fields["terminated"] = np.array([event[0] for event in self.terminated], np.int64)
+        if ended := self.terminated + self.truncated:
+            fields["infos"] = last_infos([event[-1] for event in ended])
         if self.paid:
             slots, _, _, _, rewards = zip(*self.paid, strict=True)
             fields["paid"] = np.array(slots, np.int64)
             fields["rewards"] = located(as_rewards, rewards, _locator(self.paid))
         if self.truncated:
-            slots, *_, finals = zip(*self.truncated, strict=True)
+            slots, *_, finals, _ = zip(*self.truncated, strict=True)
             fields["truncated"] = np.array(slots, np.int64)
             fields["finals"] = located(convert, finals, _locator(self.truncated))
         if self.waiting:
@@ -96,7 +100,7 @@ class PlainEnvs(Envs):
             ages[env] = now = 0 if over else age + 1
             if over:
                 self.episodes += 1
-            for agent, kind, reward, observation, mask in events:
+            for agent, kind, reward, observation, extra in events:
                 if agent in streams:
                     group, slot = streams[agent]
                     group.paid.append((slot, env, agent, age, reward))
@@ -108,12 +112,10 @@ class PlainEnvs(Envs):
                 else:
                     continue
                 if kind == ACT:
-                    group.waiting.append((slot, env, agent, now, observation, mask))
+                    group.waiting.append((slot, env, agent, now, observation, extra))
                 elif kind in (TERMINATED, TRUNCATED):
-                    if kind == TERMINATED:
-                        group.terminated.append(slot)
-                    else:
-                        group.truncated.append((slot, env, agent, age + 1, observation))
+                    ended = group.terminated if kind == TERMINATED else group.truncated
+                    ended.append((slot, env, agent, age + 1, observation, extra))
                     group.free.append(slot)
                     del streams[agent]
         self._live = [env for env, _, over in outcomes if restart or not over]

@@ -13,8 +13,9 @@ import numpy as np
 
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, explained
-from memtape.rollout.envs import Envs, Report, as_rewards, located, place, request
+from memtape.rollout.envs import Envs, Report, as_rewards, last_infos, located, place, request
 from memtape.rollout.host import Host, blame
+from memtape.rollout.infos import numbers_in
 
 
 class SingleEnvs(Envs):
@@ -34,8 +35,9 @@ class SingleEnvs(Envs):
         *_, observations, masks = zip(
             *(events[0] for _, events, _ in self._host.reset(seed)), strict=True
         )
+        drivers = self._host.drivers.values()
         self._may_mask = any(isinstance(observation, dict) for observation in observations) or any(
-            driver.masks for driver in self._host.drivers.values()
+            driver.masks.may_find(None, False) for driver in drivers
         )
         return self._report(observations, masks, {})
 
@@ -53,7 +55,8 @@ class SingleEnvs(Envs):
         seen, rewards, stopped, cut, infos = zip(*results, strict=True)
         observations, masks = list(seen), [None] * len(acted)
         over = list(map(operator.or_, map(bool, stopped), map(bool, cut)))
-        if any(infos) or self._may_mask:
+        has_infos = any(infos)
+        if has_infos or self._may_mask:
             for i, env in enumerate(acted):
                 masks[i] = None if over[i] else self._mask(env, seen[i], infos[i])
         fields = {
@@ -65,6 +68,9 @@ class SingleEnvs(Envs):
         if ended := list(itertools.compress(range(len(over)), over)):
             finals = {acted[i]: seen[i] for i in ended if not stopped[i] and seen[i] is not None}
             fields |= self._end([acted[i] for i in ended], finals)
+            if has_infos:
+                order = sorted(ended, key=lambda i: acted[i] in finals)
+                fields["infos"] = last_infos([numbers_in(infos[i]) for i in order])
             if restart:
                 for i in ended:
                     *_, observations[i], masks[i] = self._host.restart(acted[i])[0]

@@ -13,9 +13,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
 from memtape.policy.policy import Policy
-from memtape.rollout.drivers import SOLE_AGENT, find_mask
-from memtape.rollout.envs import NO_SLOTS, Envs, Report, as_rewards, located, place
+from memtape.rollout.drivers import SOLE_AGENT
+from memtape.rollout.envs import Envs, Report, as_rewards, last_infos, located, place
 from memtape.rollout.host import blame
+from memtape.rollout.infos import info_of, is_bare, numbers_in
+from memtape.rollout.masking import vector_source
 from memtape.spaces.masks import first_legal, legal_actions
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
@@ -24,14 +26,14 @@ from memtape.state.indexing import Indices
 class VectorEnvs(Envs):
     """It cannot step a subset, so a slot with no stream is stepped too, and its result dropped."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, masks: str) -> None:
         self._env, self.count = env, env.num_envs
         self.spaces = {SOLE_AGENT: (env.single_observation_space, env.single_action_space)}
         # Gymnasium 1.2.2 shares `metadata` between environments, so the attribute comes first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._all = np.arange(self.count)
-        self._masks = _mask_method(env)
+        self._masks = vector_source(env, masks)
         #: The slots whose episodes ended at the latest step, and the actions that were sent.
         self._ended = np.zeros(self.count, bool)
         self._sent: Any = None
@@ -44,18 +46,12 @@ class VectorEnvs(Envs):
         self._ages = np.zeros(self.count, np.int64)
         self._live = np.ones(self.count, bool)
         self.running = True
-        waiting, options = self._all, None
+        waiting = self._all
         if self._ended.any() and _keeps_pending_resets(self._env, self._mode):
-            # Those slots reset themselves at the next step, and begin one tick late.
-            waiting, options = np.flatnonzero(~self._ended), {"reset_mask": ~self._ended}
-            if not len(waiting):
-                return self._report(NO_SLOTS, None, None)
-        observations, info = self._guarded(self._env.reset, seed=seed, options=options)
-        if not isinstance(info, dict):
-            raise EnvError(
-                f"the vector environment's info is a {type(info).__name__}; return one dict, "
-                "without the DictInfoToList wrapper"
-            )
+            # Those slots reset themselves once more at the next step, and begin one tick late.
+            waiting = np.flatnonzero(~self._ended)
+        observations, info = self._guarded(self._env.reset, seed=seed)
+        self._reset_keys = {key for slot in self._all for key in info_of(slot, info)}
         return self._report(waiting, observations, info)
 
     def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
@@ -94,21 +90,31 @@ class VectorEnvs(Envs):
         if len(fields["terminated"]) < len(slots):
             cut = fields["truncated"] = slots[~stopped]
             if self._mode is AutoresetMode.SAME_STEP:
-                finals = [info["final_obs"][slot] for slot in cut]
+                finals = [info_of(slot, info)["final_obs"] for slot in cut]
                 fields["finals"] = located(
                     self._policy.observations.from_list, finals, self._where(cut)
                 )
             else:
                 fields["finals"] = self._observe(observations, cut)
+        if not is_bare(info):
+            order = [*fields["terminated"], *fields.get("truncated", ())]
+            fields["infos"] = last_infos([self._last_numbers(slot, info) for slot in order])
         self.episodes += len(slots)
         self._ages[slots] = 0
         return fields
 
+    def _last_numbers(self, slot: int, info: Any) -> dict[str, float]:
+        own = info_of(slot, info)
+        if self._mode is AutoresetMode.SAME_STEP and "final_info" in own:
+            # The rest is the new episode's, but for what a vector wrapper has added.
+            last = own.pop("final_info")
+            added = own.keys() - self._reset_keys if self._env is not self._env.unwrapped else ()
+            own = {key: own[key] for key in added} | (last or {})
+        return numbers_in(own)
+
     def _reset_some(self, ended: Any, info: Any) -> tuple[Any, Any]:
         observations, fresh = self._guarded(self._env.reset, options={"reset_mask": ended.copy()})
-        masks = zip(ended, self._info_masks(fresh), self._info_masks(info), strict=True)
-        merged = np.fromiter((new if over else old for over, new, old in masks), object, self.count)
-        return observations, {MASK_KEY: merged}
+        return observations, [info_of(slot, fresh if ended[slot] else info) for slot in self._all]
 
     def _report(
         self, waiting: Indices, observations: Any, info: Any, fields: dict[str, Any] | None = None
@@ -116,47 +122,45 @@ class VectorEnvs(Envs):
         self._waiting, columns, legal = waiting, {}, None
         if len(waiting):
             columns = self._observe(observations, waiting)
-        if info is not None and (self._masks or find_mask(observations, info) is not None):
-            masks = self._all_masks(observations, info)
-            chosen = [masks[slot] for slot in waiting]
-            read = functools.partial(legal_actions, self._policy.actions)
-            legal = located(read, chosen, self._where(waiting))
-            self._keep_idle_legal(masks)
+        if self._masks.may_find(observations, not isinstance(info, dict) or MASK_KEY in info):
+            mask_of = self._mask_reader(observations, info)
+            masks = self._guarded(lambda: [mask_of(slot) for slot in waiting])
+            if any(mask is not None for mask in masks):
+                read = functools.partial(legal_actions, self._policy.actions)
+                legal = located(read, masks, self._where(waiting))
+            self._keep_idle_legal(mask_of)
         report = Report(
             **(fields or {}), waiting=waiting, envs=waiting, observations=columns, legal=legal
         )
         return {self._name: report}
 
-    def _keep_idle_legal(self, masks: list[Any]) -> None:
+    def _keep_idle_legal(self, mask_of: Callable[[int], Any]) -> None:
         """A slot that runs on off the tape still must not be sent an illegal action."""
         idle, actions = np.flatnonzero(~self._live), self._policy.actions
         if len(idle):
             self._sent = self._sent.copy()
         for slot in idle:
             # A final observation may allow nothing; the action after it is ignored.
-            with contextlib.suppress(BadRow):
-                self._sent[slot, : actions.choices] = first_legal(actions, masks[slot])
+            with contextlib.suppress(BadRow, EnvError):
+                self._sent[slot, : actions.choices] = first_legal(actions, mask_of(slot))
 
     def _observe(self, observations: Any, slots: Indices) -> Columns:
         chosen = None if slots is self._all else slots
         convert = functools.partial(self._policy.observations.from_batch, rows=chosen)
         return located(convert, observations, self._where(slots))
 
-    def _all_masks(self, observations: Any, info: Any) -> list[Any]:
-        masks = self._split(find_mask(observations, None))
-        if masks[0] is None:
-            masks = self._info_masks(info)
-        if self._masks is not None and all(mask is None for mask in masks):
-            return list(self._guarded(self._masks))
-        return masks
+    def _mask_reader(self, observations: Any, info: Any) -> Callable[[int], Any]:
+        source = self._masks
+        held = observations.get(MASK_KEY) if isinstance(observations, dict) else None
+        if isinstance(info, dict):
+            info = {key: info[key] for key in (MASK_KEY, f"_{MASK_KEY}") if key in info}
+        called = source.method and functools.cache(source.method)
 
-    def _info_masks(self, info: Any) -> list[Any]:
-        given = info.get(f"_{MASK_KEY}", np.ones(self.count, bool))
-        masks = self._split(info.get(MASK_KEY))
-        return [mask if has else None for mask, has in zip(masks, given, strict=True)]
+        def mask_of(slot: int) -> Any:
+            observed = {MASK_KEY: optree.tree_map(operator.itemgetter(slot), held)}
+            return source.find(observed, info_of(slot, info), called and (lambda: called()[slot]))
 
-    def _split(self, batch: Any) -> list[Any]:
-        return [optree.tree_map(operator.itemgetter(slot), batch) for slot in range(self.count)]
+        return mask_of
 
     def _guarded(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -187,14 +191,3 @@ def _keeps_pending_resets(env: Any, mode: AutoresetMode) -> bool:
     inner = env.unwrapped
     unshared = isinstance(inner, AsyncVectorEnv) and not inner.shared_memory
     return unshared and mode is AutoresetMode.NEXT_STEP
-
-
-def _mask_method(env: Any) -> Callable[[], Any] | None:
-    """What calls `action_masks()` on the vector environment, or on each environment inside it."""
-    inner = env.unwrapped
-    for owner in (env, inner):
-        if hasattr(owner, "action_masks"):
-            return owner.action_masks
-    if hasattr(inner, "call") and all(inner.call("has_wrapper_attr", "action_masks")):
-        return lambda: inner.call("action_masks")
-    return None

@@ -171,7 +171,8 @@ class PPO:
 
         name = choose_policy(self.settings, policy)
         spaces, tensors = self._trainer.spaces[name], self._trainer.state().tensors
-        return Agent(acting_policy(self.settings, name, spaces, tensors), seed)
+        acting = acting_policy(self.settings, name, spaces, tensors)
+        return Agent(acting, seed, self.settings.rollout.masks)
 
     def close(self) -> None:
         """Close the environments. The weights stay, and `train` would open them again."""

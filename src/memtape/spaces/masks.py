@@ -8,6 +8,7 @@ import numpy as np
 import optree
 from gymnasium import spaces
 
+from memtape.envs import MASK_KEY
 from memtape.spaces.actions import Actions, Array
 from memtape.state.columns import BadRow
 
@@ -22,7 +23,8 @@ def legal_actions(actions: Actions, masks: Sequence[Any]) -> Array:
             raise BadRow(
                 index,
                 f"the action mask {mask!r} does not fit {actions.space} ({error}); give it in the "
-                "form that the space's sample(mask=...) takes",
+                "form that the space's sample(mask=...) takes. If a wrapper has changed the "
+                'actions, choose another source with rollout.masks, or set it to "none"',
             ) from None
     if actions.choices:
         stuck = ~np.logical_or.reduceat(legal, actions.offsets[:-1], 1).all(1)
@@ -40,6 +42,30 @@ def first_legal(actions: Actions, mask: Any) -> list[int]:
     return [int(legal[low:high].argmax()) for low, high in pairwise(actions.offsets)]
 
 
+def masks_of_batch(observations: Any, given: Any, count: int, observed: bool) -> Sequence[Any]:
+    """A mask or None for each observation: the `given` one, or if `observed` the observation's."""
+    given = _split(given, count)
+    if len(given) != count or not observed:
+        return given
+    if isinstance(observations, list):
+        found = [one.get(MASK_KEY) if isinstance(one, dict) else None for one in observations]
+    else:
+        held = observations.get(MASK_KEY) if isinstance(observations, dict) else None
+        found = _split(held, count)
+    return [own if mask is None else mask for mask, own in zip(given, found, strict=True)]
+
+
+def _split(batch: Any, count: int) -> Sequence[Any]:
+    leaves, structure = optree.tree_flatten(batch)
+    # A tuple is the parts of one batch, or else a mask for each, as from `envs.call`.
+    if isinstance(batch, list) or (
+        isinstance(batch, tuple) and any(np.ndim(leaf) < 2 for leaf in leaves)
+    ):
+        return batch
+    rows = [structure.unflatten(row) for row in zip(*leaves, strict=True)]
+    return rows if leaves else [None] * count
+
+
 def _read_flat(actions: Actions, masks: Sequence[Any], legal: Array) -> bool:
     """The usual case at once: every mask is an array with a flag for each logit."""
     shape = (actions.logits,)
@@ -54,8 +80,8 @@ def _read_flat(actions: Actions, masks: Sequence[Any], legal: Array) -> bool:
 
 def _read_mask(actions: Actions, mask: Any, legal: Array) -> None:
     nested = isinstance(actions.space, spaces.Dict | spaces.Tuple)
-    if nested and isinstance(mask, np.ndarray) and mask.dtype != object:
-        legal[:] = _flags(mask, len(legal))
+    if nested and _is_flat(mask):
+        legal[:] = _flags(np.asarray(mask), len(legal))
         return
     for leaf in actions.leaves:
         part = mask
@@ -70,9 +96,16 @@ def _read_mask(actions: Actions, mask: Any, legal: Array) -> None:
             # 0 and 1 force the bit; 2 frees it.
             if not np.isin(flat, (0, 1, 2)).all():
                 raise ValueError("it holds something other than 0, 1 and 2")
-            flat = np.stack([flat != 1, flat != 0], 1)
+            # Booleans cannot say 2, so True frees the bit.
+            flat = np.stack([(flat != 1) | (flat.dtype == bool), flat != 0], 1)
         start, stop = actions.offsets[leaf.columns.start], actions.offsets[leaf.columns.stop]
         legal[start:stop] = _flags(flat, stop - start)
+
+
+def _is_flat(mask: Any) -> bool:
+    if isinstance(mask, list | tuple):
+        return all(map(np.isscalar, mask))
+    return hasattr(mask, "shape") and mask.dtype != object
 
 
 def _flags(mask: Array, count: int) -> Array:

@@ -1,6 +1,6 @@
 """An observation space as flat columns, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from memtape.envs import MASK_KEY
 from memtape.errors import Error, suggest
+from memtape.spaces.layouts import given_layouts
 from memtape.spaces.parts import Part
 from memtape.spaces.paths import Path, children_of, dotted, leaves_of
 from memtape.state.columns import BadRow, Columns
@@ -18,11 +19,15 @@ class Observations:
     """The parts of `space` that are used: those under `keys`, if given, and not under `drop`.
 
     A key is a dotted path, such as `sensors.lidar`, or `1` in a Tuple. The action mask is left out
-    unless `keys` names it.
+    unless `keys` names it. `layout` is the setting `model.layout`.
     """
 
     def __init__(
-        self, space: Any, keys: Sequence[str] | None = None, drop: Sequence[str] = ()
+        self,
+        space: Any,
+        keys: Sequence[str] | None = None,
+        drop: Sequence[str] = (),
+        layout: str | Mapping[str, str] = "auto",
     ) -> None:
         leaves = dict(leaves_of(space, ()))
         known = {dotted(path[:n]) for path in leaves for n in range(1, len(path) + 1)}
@@ -34,8 +39,9 @@ class Observations:
             raise Error(f"two parts of {space} have the same dotted path; rename a key")
         if keys is None:
             drop = [*drop, MASK_KEY]
+        layouts = given_layouts(space, layout)
         self.parts = [
-            Part(dotted(("observation", *path)), path, leaf)
+            Part(dotted(("observation", *path)), path, leaf, layouts.get(path, "auto"))
             for path, leaf in leaves.items()
             if (keys is None or _under(path, keys)) and not _under(path, drop)
         ]

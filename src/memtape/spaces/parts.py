@@ -11,6 +11,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from memtape.errors import Error
+from memtape.spaces.layouts import guess_layout
 from memtape.spaces.paths import Path, dotted, leaves_of
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import offsets_of
@@ -18,7 +19,6 @@ from memtape.state.ragged import Ragged
 
 Kind = Literal["real", "binary", "category", "image", "set", "graph"]
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-_LEAST_SIDE = 5
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,18 @@ class Part:
     name: str
     path: Path
     space: Any
+    given_layout: str = "auto"
+
+    @cached_property
+    def layout(self) -> str:
+        """A Box's: flat, channels_first or channels_last."""
+        return guess_layout(self.space) if self.given_layout == "auto" else self.given_layout
 
     @cached_property
     def kind(self) -> Kind:
         space = self.space
         if isinstance(space, spaces.Box):
-            return "image" if _is_image(space) else "real"
+            return "real" if self.layout == "flat" else "image"
         if isinstance(space, spaces.MultiBinary):
             return "binary"
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -72,7 +78,8 @@ class Part:
     @cached_property
     def channel_axis(self) -> int | None:
         """An image's channel axis, counted without the batch."""
-        return _channel_axis(self.space.shape)
+        axes = len(self.space.shape)
+        return None if axes == 2 else axes - (3 if self.layout == "channels_first" else 1)
 
     @cached_property
     def _dtype(self) -> Any:
@@ -199,18 +206,3 @@ class Part:
 def _is_fixed(*items: Any) -> bool:
     leaves = (leaf for item in items if item is not None for _, leaf in leaves_of(item, ()))
     return all(isinstance(leaf, _FIXED) for leaf in leaves)
-
-
-def _channel_axis(shape: tuple[int, ...]) -> int | None:
-    if len(shape) == 2:
-        return None
-    return len(shape) - (3 if shape[-3] < shape[-1] else 1)
-
-
-def _is_image(space: spaces.Box) -> bool:
-    """[height, width] of bytes; [height, width, channels] either way round; or frames of those."""
-    shape = space.shape
-    if len(shape) not in (2, 3, 4) or (len(shape) != 3 and space.dtype != np.uint8):
-        return False
-    sides = [n for axis, n in enumerate(shape) if axis != _channel_axis(shape)][-2:]
-    return min(sides) >= _LEAST_SIDE

@@ -2,14 +2,18 @@
 
 import contextlib
 import json
+import math
 
 from memtape.analysis.explain import costs, segments, shapes
 from memtape.analysis.explain.text import Section
 from memtape.analysis.explain.watch import Seen, watch
+from memtape.rollout.make import find_source
+from memtape.rollout.native import is_same_task, native_args
 from memtape.run.trainer import Trainer
 from memtape.settings.memory import MemorySettings
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import PolicySettings, Settings
+from memtape.spaces.parts import Part
 
 
 def explain(settings: Settings) -> dict[str, Section]:
@@ -31,10 +35,8 @@ def explain(settings: Settings) -> dict[str, Section]:
 def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dict[str, Section]:
     assert own.memory is not None and own.model is not None
     policy = seen.policy
-    rows = [["environment", settings.env]]
-    rows += [
-        [part.name, f"{part.kind}: {_space(part.space)}"] for part in policy.observations.parts
-    ]
+    rows = [["environment", settings.env + _form(settings)]]
+    rows += [row for part in policy.observations.parts for row in _part(part)]
     rows += [["action", _space(policy.actions.space)], *_memory("memory", own.memory)]
     if policy.critic is not None:
         rows += _memory("critic's memory", own.model.critic_memory or own.memory)
@@ -47,6 +49,28 @@ def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dic
         sections["First rollout"] = segments.drawing(seen.tape)
         sections["Learning"] = segments.learning(seen, seen.tape, settings)
     return sections | {"Parameters": costs.parameters(seen)}
+
+
+def _form(settings: Settings) -> str:
+    source = find_source(settings.env)
+    if not getattr(source, "vector_entry_point", None) or is_same_task(source):
+        return ""
+    if native_args(source, settings) is not None:
+        return ", in its native vector form, which may be another task than gym.make's"
+    return ', as gym.make gives it; rollout.native = "always" takes its native vector form'
+
+
+def _part(part: Part) -> list[list[str]]:
+    rows = [[part.name, f"{part.kind}: {_space(part.space)}"]]
+    if part.kind in ("real", "image") and len(part.space.shape) > 1:
+        text, shape = "flat", part.space.shape
+        if part.kind == "image":
+            height, width = [n for axis, n in enumerate(shape) if axis != part.channel_axis][-2:]
+            channels = math.prod(shape) // (height * width)
+            text = f"{part.layout}: {channels} channel{'s' * (channels > 1)} of {height} × {width}"
+        guessed = " (a guess; model.layout overrides it)" if part.given_layout == "auto" else ""
+        rows.append(["  layout", text + guessed])
+    return rows
 
 
 def _space(space: object) -> str:

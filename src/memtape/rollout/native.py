@@ -1,0 +1,72 @@
+"""When an id's native vector environment may stand for what `gym.make` gives.
+
+Nothing binds the two to be one task, and no trial could show that they are: ale-py's differs in its
+observations, and also in rewards that random play seldom earns. So only known pairs count.
+"""
+
+import inspect
+import numbers
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.vector import AutoresetMode
+
+from memtape.errors import Error
+from memtape.settings.sections import Settings
+
+_SAME_TASKS = [
+    (f"{module}:{plain}", f"{module}:{native}")
+    for module, plain, native in [
+        ("gymnasium.envs.classic_control.cartpole", "CartPoleEnv", "CartPoleVectorEnv"),
+        ("memtape.envs.cartpole", "StatelessCartPole", "VectorStatelessCartPole"),
+        ("memtape.envs.cue_recall", "CueRecall", "VectorCueRecall"),
+        ("memtape.envs.tmaze", "TMaze", "VectorTMaze"),
+    ]
+]
+_NO_LIMIT = 2**31 - 1
+
+
+def is_same_task(spec: Any) -> bool:
+    """Whether it makes no difference which form of `spec` is used, or it has only one."""
+    if not spec.vector_entry_point or not spec.entry_point or spec.additional_wrappers:
+        return True
+    return (spec.entry_point, spec.vector_entry_point) in _SAME_TASKS
+
+
+def native_args(spec: Any, settings: Settings) -> dict[str, Any] | None:
+    """The arguments for the native vector form of `spec`, or None if it is not to be used."""
+    rollout, args = settings.rollout, dict(settings.env_args)
+    if not spec.vector_entry_point or spec.additional_wrappers or not rollout.native:
+        return None
+    args.pop("disable_env_checker", None)
+    if (spec.entry_point, spec.vector_entry_point) not in _SAME_TASKS:
+        if spec.entry_point and rollout.native != "always":
+            return None
+        if rollout.processes:
+            raise Error(
+                f"the native vector form of {settings.env} steps itself, and its plain form may be "
+                "another task; set rollout.processes = 0, or rollout.native = false"
+            )
+        return args
+    # As in gym.make, None stands for the id's own limit, and -1 for none.
+    limit = args.get("max_episode_steps")
+    limit = (spec.max_episode_steps or -1) if limit is None else limit
+    args["max_episode_steps"] = limit = _NO_LIMIT if limit == -1 else limit
+    given, taken = spec.kwargs | args, _parameters(spec).keys() - {"num_envs"}
+    valid = isinstance(limit, numbers.Real) and limit >= 1 and limit % 1 == 0  # type: ignore[operator]
+    # For anything else gym.make adds a wrapper, or knows what to say.
+    same = valid and given.keys() <= taken and given.get("render_mode") in (None, "rgb_array")
+    return args if same else None
+
+
+def make_native(spec: Any, count: int, args: dict[str, Any]) -> Any:
+    if "autoreset_mode" in _parameters(spec):
+        # Every slot then acts at every tick.
+        args = {"autoreset_mode": AutoresetMode.SAME_STEP} | args
+    return gym.make_vec(spec, count, "vector_entry_point", **args)
+
+
+def _parameters(spec: EnvSpec) -> Any:
+    creator: Any = spec.vector_entry_point
+    return inspect.signature(creator if callable(creator) else load_env_creator(creator)).parameters
