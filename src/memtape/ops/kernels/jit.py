@@ -1,11 +1,15 @@
 """Choosing between kernels and plain PyTorch, and passing tensors to kernels."""
 
 import contextlib
+import contextvars
+import functools
 import os
+import threading
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
+import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,35 +17,78 @@ from torch import Tensor, nn
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-_enabled = os.environ.get("MEMTAPE_KERNELS", "1") != "0"
+# Vector instructions exist only in compiled code.
+_enabled = contextvars.ContextVar(
+    "kernels",
+    default=os.environ.get("MEMTAPE_KERNELS", "1") != "0" and not numba.config.DISABLE_JIT,
+)
 
 
 def on_kernels(x: Tensor) -> bool:
     """Whether the kernels take `x`. Anything else goes down the plain path."""
-    return _enabled and x.is_cpu and x.dtype is torch.float32
+    return _enabled.get() and x.is_cpu and x.dtype is torch.float32
 
 
 @contextlib.contextmanager
 def plain() -> Iterator[None]:
-    """Run plain PyTorch inside the block."""
-    global _enabled
-    before, _enabled = _enabled, False
+    """Run plain PyTorch inside the block, on this thread."""
+    before = _enabled.set(False)
     try:
         yield
     finally:
-        _enabled = before
+        _enabled.reset(before)
+
+
+def no_autocast(function: Function) -> Function:
+    """Under `torch.autocast`, call `function` without it, and with 16-bit tensors widened.
+
+    A state has to keep its dtype, and learning has to repeat what acting computed.
+    """
+
+    def widen(x: Any) -> Any:
+        return x.float() if getattr(x, "dtype", None) in (torch.float16, torch.bfloat16) else x
+
+    @functools.wraps(function)
+    def call(*args: Any, **keywords: Any) -> Any:
+        if not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+            return function(*args, **keywords)
+        with contextlib.ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            return function(*map(widen, args), **{k: widen(v) for k, v in keywords.items()})
+
+    return call  # type: ignore[return-value]
+
+
+class _Precision:
+    """cuDNN's switches belong to the process, so the last thread to leave puts them back."""
+
+    lock, users = threading.Lock(), 0
+    changed: list[Any] = []
 
 
 @contextlib.contextmanager
 def exact_cudnn() -> Iterator[None]:
     """cuDNN's default, TensorFloat-32, would make learning differ from acting by about 1e-3."""
-    cudnn = torch.backends.cudnn
-    before, cudnn.allow_tf32 = cudnn.allow_tf32, False
+    if not torch.cuda.is_initialized():
+        yield
+        return
+    cudnn: Any = torch.backends.cudnn
+    with _Precision.lock:
+        _Precision.users += 1
+        for switch in (cudnn.conv, cudnn.rnn):
+            if switch.fp32_precision == "tf32":
+                switch.fp32_precision = "ieee"
+                _Precision.changed.append(switch)
     try:
         yield
     finally:
-        cudnn.allow_tf32 = before
+        with _Precision.lock:
+            _Precision.users -= 1
+            while _Precision.changed and not _Precision.users:
+                _Precision.changed.pop().fp32_precision = "tf32"
 
 
 def host(x: Tensor) -> Any:

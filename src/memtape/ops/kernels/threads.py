@@ -5,6 +5,7 @@ count and break forked children.
 """
 
 import contextlib
+import contextvars
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ T = TypeVar("T")
 
 # With fewer multiply-adds than this, a thread gains less than it costs to wake.
 _LEAST_WORK = 40_000_000
-_count = 1
+_count = contextvars.ContextVar("threads", default=1)
 
 
 def available_cores() -> int:
@@ -30,13 +31,12 @@ def available_cores() -> int:
 
 @contextlib.contextmanager
 def use(count: int) -> Iterator[None]:
-    """Let kernels use up to `count` threads inside the block."""
-    global _count
-    before, _count = _count, count
+    """Let kernels use up to `count` threads inside the block, for calls from this thread."""
+    before = _count.set(count)
     try:
         yield
     finally:
-        _count = before
+        _count.reset(before)
 
 
 @functools.cache
@@ -47,7 +47,7 @@ def _pool(_process: int, workers: int) -> ThreadPoolExecutor:
 
 def split(offsets: Indices, work: int) -> list[slice]:
     """Runs of segments with about equal row counts, as many as `work` multiply-adds pay for."""
-    parts = min(_count, work // _LEAST_WORK)
+    parts = min(_count.get(), work // _LEAST_WORK)
     if parts < 2:
         return [slice(0, len(offsets) - 1)]
     targets = np.linspace(0, offsets[-1], parts + 1)
@@ -60,5 +60,5 @@ def run(jobs: list[Callable[[], T]]) -> list[T]:
     """The results of `jobs`, the first of which runs on this thread."""
     if len(jobs) == 1:
         return [jobs[0]()]
-    others = [_pool(os.getpid(), max(_count - 1, 1)).submit(job) for job in jobs[1:]]
+    others = [_pool(os.getpid(), max(_count.get() - 1, 1)).submit(job) for job in jobs[1:]]
     return [jobs[0](), *(future.result() for future in others)]
