@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from memtape.compiler import kernel
-from memtape.ops.kernels.jit import Floats, host, on_kernels, parameter_arrays
-from memtape.ops.kernels.matmul import column_sums, matmul, multiply, pack
+from memtape.ops.kernels.jit import Floats, host, no_autocast, on_kernels, parameter_arrays
+from memtape.ops.kernels.matmul import column_sums, matmul
 from memtape.ops.kernels.simd import WIDTH, at_least, load, sigmoid, store, tanh, where_positive
 
 Activation = Literal["none", "tanh", "relu", "sigmoid"]
@@ -18,28 +18,43 @@ NONE, TANH, RELU, SIGMOID = np.arange(4)
 _PLAIN: list[Any] = [lambda x: x, torch.tanh, torch.relu, torch.sigmoid]
 
 
+def activation_code(name: str) -> int:
+    names = get_args(Activation)
+    if name not in names:
+        raise ValueError(f"unknown activation {name!r}; give one of {', '.join(map(repr, names))}")
+    return names.index(name)
+
+
+def apply_dense(x: Tensor, weight: Tensor, bias: Tensor, code: int) -> Tensor:
+    if not (on_kernels(x) and on_kernels(weight) and x.shape[1:] == weight.shape[1:]):
+        return _PLAIN[code](nn.functional.linear(x, weight, bias))
+    if torch.is_grad_enabled():
+        return _Dense.apply(x, weight, bias, code)
+    return torch.from_numpy(dense_forward(host(x), host(weight), host(bias), code))
+
+
 class Dense(nn.Linear):
-    """`activation(x @ weight.T + bias)`, with orthogonal weights scaled by `gain`."""
+    """`ops.dense` as a module, with orthogonal weights scaled by `gain`."""
 
     bias: nn.Parameter
+    _work = "dense layers", "a fused product and activation", "PyTorch's linear"
 
     def __init__(
         self, inputs: int, outputs: int, activation: Activation = "none", gain: float = 1.0
     ) -> None:
         self._gain = gain
         super().__init__(inputs, outputs)
-        self.code = get_args(Activation).index(activation)
+        self.code = activation_code(activation)
 
     def reset_parameters(self) -> None:
         nn.init.orthogonal_(self.weight, self._gain)
         nn.init.zeros_(self.bias)
 
+    @no_autocast
     def forward(self, x: Tensor) -> Tensor:
-        arrays = parameter_arrays(self) if on_kernels(x) else None
+        arrays = parameter_arrays(self) if on_kernels(x) and not torch.is_grad_enabled() else None
         if arrays is None or x.shape[1:] != arrays[0].shape[1:]:
-            return _PLAIN[self.code](nn.functional.linear(x, self.weight, self.bias))
-        if torch.is_grad_enabled():
-            return _Dense.apply(x, self.weight, self.bias, self.code)
+            return apply_dense(x, self.weight, self.bias, self.code)
         return torch.from_numpy(dense_forward(host(x), *arrays, self.code))
 
 
@@ -65,14 +80,7 @@ class _Dense(torch.autograd.Function):
 @kernel
 def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
     y = np.empty((len(x), len(weight)), np.float32)
-    if len(x) <= WIDTH < len(weight):  # Transposing a few rows is cheaper than the weights.
-        columns = np.empty((len(weight), WIDTH), np.float32)
-        multiply(weight, pack(x.T), columns, False)
-        for i in range(len(y)):
-            for j in range(len(weight)):
-                y[i, j] = columns[j, i]
-    else:
-        matmul(x, weight.T, y, False)
+    matmul(x, weight.T, y, False)
     shift = bias.reshape(1, -1)
     for i in range(len(y)):
         for j in range(0, y.shape[1], WIDTH):

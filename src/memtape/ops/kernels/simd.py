@@ -19,6 +19,7 @@ WIDTH = 16
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTS = ir.VectorType(ir.IntType(32), WIDTH)
 _I32 = ir.IntType(32)
+_ZEROS = ir.Constant(_FLOATS, None)
 
 inline: Any = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
 
@@ -59,64 +60,143 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
 
-def _locate(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any, Any, Any]:
+def _unpack(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+    """The arguments, with arrays opened and integers of one width."""
+
+    def unpack(arg: Any, kind: Any) -> Any:
+        if isinstance(kind, types.Array):
+            return context.make_array(kind)(context, builder, arg)
+        whole = isinstance(kind, types.Integer)
+        return context.cast(builder, arg, kind, types.intp) if whole else arg
+
+    return list(map(unpack, args, signature.args))
+
+
+def _address(builder: Any, array: Any, *index: Any) -> Any:
+    """Of `array[*index]`, which may leave out the last axes."""
+    address = array.data
+    for axis, i in enumerate(index):
+        stride = builder.extract_value(array.strides, axis)
+        address = cgutils.pointer_add(builder, address, builder.mul(i, stride))
+    return address
+
+
+def _locate(builder: Any, matrix: Any, row: Any, column: Any) -> tuple[Any, Any, Any]:
     """The address of `matrix[row, column]`, whether 16 floats follow, and which of them do."""
-    kind = signature.args[0]
-    matrix = context.make_array(kind)(context, builder, args[0])
-    row, column = (context.cast(builder, args[i], signature.args[i], types.intp) for i in (1, 2))
-    stride = builder.extract_value(matrix.strides, 0)
-    start = cgutils.pointer_add(builder, matrix.data, builder.mul(row, stride))
-    address = builder.bitcast(builder.gep(start, [column]), _FLOATS.as_pointer())
+    address = builder.gep(_address(builder, matrix, row), [column])
     left = builder.sub(builder.extract_value(matrix.shape, 1), column)
     lanes = ir.Constant(_INTS, list(range(WIDTH)))
     mask = builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(left, _I32)))
-    return address, builder.icmp_signed(">=", left, left.type(WIDTH)), mask
+    whole = builder.icmp_signed(">=", left, left.type(WIDTH))
+    return builder.bitcast(address, _FLOATS.as_pointer()), whole, mask
+
+
+def _load(builder: Any, *place: Any) -> Any:
+    address, whole, mask = _locate(builder, *place)
+    result = cgutils.alloca_once(builder, _FLOATS)
+    with builder.if_else(whole, likely=True) as (then, otherwise):
+        with then:
+            builder.store(builder.load(address, align=4), result)
+        with otherwise:
+            name = "llvm.masked.load.v16f32.p0"
+            builder.store(_call(builder, name, _FLOATS, address, _I32(4), mask, _ZEROS), result)
+    return builder.load(result)
+
+
+def _store(builder: Any, matrix: Any, row: Any, column: Any, value: Any) -> None:
+    address, whole, mask = _locate(builder, matrix, row, column)
+    with builder.if_else(whole, likely=True) as (then, otherwise):
+        with then:
+            builder.store(value, address, align=4)
+        with otherwise:
+            name = "llvm.masked.store.v16f32.p0"
+            _call(builder, name, ir.VoidType(), value, address, _I32(4), mask)
+
+
+def _whole(builder: Any, address: Any) -> Any:
+    return builder.bitcast(address, _FLOATS.as_pointer())
+
+
+def _emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = emit(builder, *_unpack(context, builder, signature, args))
+        return context.get_dummy_value() if result is None else result
+
+    return generate
 
 
 @intrinsic
 def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
     """`matrix[row, column : column + 16]`, with zeros past the end of the row."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, whole, mask = _locate(context, builder, signature, args)
-        result = cgutils.alloca_once(builder, _FLOATS)
-        with builder.if_else(whole, likely=True) as (then, otherwise):
-            with then:
-                builder.store(builder.load(address, align=4), result)
-            with otherwise:
-                zeros = ir.Constant(_FLOATS, None)
-                name = "llvm.masked.load.v16f32.p0"
-                builder.store(_call(builder, name, _FLOATS, address, _I32(4), mask, zeros), result)
-        return builder.load(result)
-
-    return _vector(matrix, row, column), generate
-
-
-@intrinsic
-def load_whole(_: Any, matrix: Any, row: Any, column: Any) -> Any:
-    """`load` where the caller knows that 16 floats follow."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_locate(context, builder, signature, args)[0], align=4)
-
-    return _vector(matrix, row, column), generate
+    return _vector(matrix, row, column), _emitter(_load)
 
 
 @intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     """`matrix[row, column : column + 16] = value`, as far as the row goes."""
+    return types.none(matrix, row, column, value), _emitter(_store)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address, whole, mask = _locate(context, builder, signature, args)
-        with builder.if_else(whole, likely=True) as (then, otherwise):
-            with then:
-                builder.store(args[3], address, align=4)
-            with otherwise:
-                name = "llvm.masked.store.v16f32.p0"
-                _call(builder, name, ir.VoidType(), args[3], address, _I32(4), mask)
-        return context.get_dummy_value()
 
-    return types.none(matrix, row, column, value), generate
+@intrinsic
+def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
+    """`target[k : k + 16, :16] = source[i : i + 16, j : j + 16].T`, all of which has to exist."""
+
+    def emit(builder: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> None:
+        def row(matrix: Any, first: Any, n: int) -> Any:
+            return _address(builder, matrix, builder.add(first, first.type(n)))
+
+        starts = [builder.gep(row(source, i, n), [j]) for n in range(WIDTH)]
+        rows = [builder.load(_whole(builder, start), align=4) for start in starts]
+        for bit in (1, 2, 4, 8):  # Each round swaps one bit of the row with that of the column.
+            low = [WIDTH + (n ^ bit) if n & bit else n for n in range(WIDTH)]
+            high = [WIDTH + n if n & bit else n ^ bit for n in range(WIDTH)]
+            rows = [
+                builder.shuffle_vector(
+                    rows[n & ~bit], rows[n | bit], ir.Constant(_INTS, high if n & bit else low)
+                )
+                for n in range(WIDTH)
+            ]
+        for n, value in enumerate(rows):
+            builder.store(value, _whole(builder, row(target, k, n)), align=4)
+
+    return types.none(source, i, j, target, k), _emitter(emit)
+
+
+def make_tile(rows: int, count: int) -> Any:
+    """Multiplies `rows` rows of `a` by `count` panels, with every sum in a register."""
+
+    def emit(builder: Any, a: Any, i: Any, panels: Any, p: Any, out: Any, add: Any) -> None:
+        at = [builder.add(i, i.type(r)) for r in range(rows)]
+        of = [builder.add(p, p.type(c)) for c in range(count)]
+        sums = {(r, c): cgutils.alloca_once_value(builder, _ZEROS) for r in at for c in of}
+        with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
+            b = [_whole(builder, _address(builder, panels, c, loop.index)) for c in of]
+            b = [builder.load(address, align=4) for address in b]
+            for r in at:
+                factor = _repeat(builder, builder.load(_address(builder, a, r, loop.index)))
+                for c, vector in zip(of, b, strict=True):
+                    product = builder.fmul(vector, factor, flags=["contract"])
+                    value = builder.fadd(builder.load(sums[r, c]), product, flags=["contract"])
+                    builder.store(value, sums[r, c])
+        # A loop over a copy compiles far sooner than a masked store for each sum.
+        copy = cgutils.alloca_once(builder, _FLOATS, size=len(sums))
+        for n, value in enumerate(sums.values()):
+            builder.store(builder.load(value), builder.gep(copy, [_I32(n)]))
+        with cgutils.for_range(builder, i.type(len(sums))) as loop:
+            r, c = builder.udiv(loop.index, i.type(count)), builder.urem(loop.index, i.type(count))
+            place = out, builder.add(i, r), builder.mul(builder.add(p, c), i.type(WIDTH))
+            value = builder.load(builder.gep(copy, [loop.index]))
+            with builder.if_else(add) as (then, otherwise):
+                with then:
+                    _store(builder, *place, builder.fadd(value, _load(builder, *place)))
+                with otherwise:
+                    _store(builder, *place, value)
+
+    @intrinsic
+    def tile(_: Any, a: Any, i: Any, panels: Any, p: Any, out: Any, add: Any) -> Any:
+        return types.none(a, i, panels, p, out, add), _emitter(emit)
+
+    return tile
 
 
 def _unary(emit: Callable[..., Any], result: Any = _vector) -> Any:
@@ -152,8 +232,6 @@ _overload(operator.add, "fadd")
 _overload(operator.sub, "fsub")
 _overload(operator.mul, "fmul")
 _overload(operator.truediv, "fdiv")
-
-_ZEROS = ir.Constant(_FLOATS, None)
 
 
 def _sum(builder: Any, a: Any) -> Any:
