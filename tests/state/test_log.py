@@ -139,3 +139,11 @@ def test_ragged_regroups_and_pools():
     assert (swapped.lengths.tolist(), swapped.sum().tolist()) == ([2, 2, 1], [[3], [3], [4]])
     with pytest.raises(ValueError, match="3 rows but the lengths"):
         mt.Ragged(ragged.values, [1, 1])
+
+
+def test_sparse_entries_by_name_cannot_be_transposed():
+    entries = {"rows": [0, 1], "columns": [2, 0], "values": torch.tensor([5.0, 7.0])}
+    matrix = mt.Sparse(1).add_entries(**entries, lengths=[2]).to_torch(0)
+    assert matrix.to_dense().tolist() == [[0, 0, 5], [7, 0, 0]]
+    with pytest.raises(ValueError, match="one row and one column a value"):
+        mt.Sparse(1).add_entries(**entries | {"rows": [[0, 1], [2, 0]]}, lengths=[2])

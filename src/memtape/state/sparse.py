@@ -57,12 +57,15 @@ class Sparse(Leaf):
 
         `indices: [E, 2]` and `values: [E]` are back to back. Each matrix grows to hold its
         entries, and to at least `shapes[i]`.
+
+        `indices` holds a (row, column) pair for each entry, where `torch.sparse` takes `[2, E]`.
+        With two entries the shapes are the same, so prefer `add_entries`.
         """
         places, lengths = as_indices(indices), as_indices(lengths)
         if places.shape != (len(values), 2) or (places < 0).any():
             raise ValueError(
                 f"Sparse got {len(values)} values and indices of shape {list(places.shape)}; "
-                "give one (row, column) pair a value, none negative"
+                "give one (row, column) pair a value, none negative, or call add_entries"
             )
         logs = (
             self.indices.append(torch.tensor(places), lengths),
@@ -71,6 +74,18 @@ class Sparse(Leaf):
         grown = np.maximum(self.shapes, 0 if shapes is None else as_indices(shapes))
         np.maximum.at(grown, owners(lengths), places + 1)
         return self._of(*logs, grown)
+
+    def add_entries(
+        self, *, rows: Any, columns: Any, values: Tensor, lengths: Any, shapes: Any = None
+    ) -> Self:
+        """`add`, with entry `e` at row `rows[e]` and column `columns[e]`."""
+        rows, columns = as_indices(rows), as_indices(columns)
+        if not rows.shape == columns.shape == (len(values),):
+            raise ValueError(
+                f"Sparse got {len(values)} values, rows of shape {list(rows.shape)} and columns of "
+                f"shape {list(columns.shape)}; give one row and one column a value"
+            )
+        return self.add(np.stack([rows, columns], 1), values, lengths, shapes=shapes)
 
     def to_torch(self, episode: int) -> Tensor:
         """One episode's matrix as a coalesced COO tensor."""
