@@ -62,7 +62,7 @@ def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
 
 
 def test_every_public_name_loads():
-    assert all(getattr(mt, name).__name__ == name for name in mt.__all__)
+    assert all(getattr(mt, name).__name__.rpartition(".")[2] == name for name in mt.__all__)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from memtape.errors import ContractError, Diagnostic, EnvError, Error
 from memtape.startup import loading
 
 if TYPE_CHECKING:
+    from memtape import ops
     from memtape.agent.agent import Agent, load
     from memtape.learn.extra import Loss, Minibatch
     from memtape.memory.build import make_memory
@@ -68,7 +69,7 @@ __all__ = [
     "PPO", "Agent", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError", "Error",
     "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings",
     "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Segments", "Sparse",
-    "View", "check", "load", "make_memory", "preset",
+    "View", "check", "load", "make_memory", "ops", "preset",
 ]  # fmt: skip
 __version__ = "0.1.0"
 
@@ -76,6 +77,9 @@ register_tasks()
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        with loading():
+            return importlib.import_module("memtape.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'memtape' has no attribute {name!r}")
     with loading():

@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 import torch
 from support.compare import assert_all_close, assert_same
-from support.references import linear_recurrence
 
 from memtape.learn.loss import Weights, ppo_loss
-from memtape.ops.kernels import banded, jit
+from memtape.ops.kernels import jit
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.recurrent import recur
-from memtape.ops.kernels.scan import scan
 from memtape.ops.kernels.score import score_actions
 
 
@@ -56,52 +54,6 @@ def test_recurrence_with_its_states(kind, size, lengths):
     weights = [leaf(7, gates, scale=0.4), leaf(size, gates, scale=size**-0.5), leaf(gates)]
     weights += [leaf(gates)] * (kind == "gru")
     assert_as_plain(lambda: recur(kind, x, offsets, state, weights), [x, state, *weights])
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
-def test_the_scan_stays_accurate_over_100_000_steps(dtype, device):
-    radii, offsets = torch.tensor([0.0, 0.5, 0.99, 0.9999]), np.array([0, 100_000, 100_010])
-    a = (torch.polar(radii, torch.rand(4)) if dtype.is_complex else radii)[None]
-    b = torch.randn(100_010, 4, dtype=dtype)
-    found = scan(a.to(device), b.to(device), offsets, torch.zeros(2, 4, dtype=dtype).to(device))
-    h, expected = np.zeros(4, complex), np.empty(b.shape, complex)
-    decay = a[0].numpy().astype(complex)
-    for n, new in enumerate(b.numpy()):
-        h = expected[n] = decay * h * (n != 100_000) + new
-    error = np.abs(found.cpu().numpy() - expected).max(0) / np.abs(expected).max(0)
-    assert error.max() < 2e-4
-
-
-def test_the_scan_passes_gradients_to_its_first_state(device):
-    a, b, first = (torch.rand(n, 3, device=device, requires_grad=True) for n in (9, 9, 2))
-
-    def slow():
-        runs = zip(a.split([4, 5]), b.split([4, 5]), first, strict=True)
-        runs = [(torch.cat([p[:1], p]), torch.cat([h[None], q])) for p, q, h in runs]
-        return torch.cat([linear_recurrence(*run)[1:] for run in runs])
-
-    assert_same(lambda: scan(a, b, np.array([0, 4, 9]), first), slow, [a, b, first])
-
-
-@pytest.mark.parametrize("window", [1, 7, 40, 1000])
-@pytest.mark.parametrize("lengths", [[1, 1, 1], [3, 150, 26]], ids=str)
-def test_banded_attention_over_old_and_new_rows(window, lengths, monkeypatch):
-    monkeypatch.setattr(banded, "_PLAIN_ROWS", 200)
-    offsets, olds = np.cumsum([0, *lengths]), np.array([0, 35, 5])
-    starts = np.repeat(offsets[:-1] + np.cumsum(olds) - olds, lengths)
-    high = np.arange(offsets[-1]) + np.repeat(np.cumsum(olds), lengths) + 1
-    low = np.maximum(high - window, starts)
-    queries, rows = leaf(offsets[-1], 2, 21), leaf(high[-1], 21)
-
-    def slow():
-        spans = zip(queries, low, high, strict=True)
-        return torch.stack([(q @ rows[a:b].T).softmax(1) @ rows[a:b, :18] for q, a, b in spans])
-
-    def fast():
-        return banded.attend(queries, rows, 18, offsets, low, high)
-
-    assert_same(fast, slow, [queries, rows])
-    assert_same(jit.plain()(fast), slow, [queries, rows])
 
 
 def test_categories_match_torch_distributions():

@@ -169,3 +169,27 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path, settings, message)
     with pytest.raises(mt.Error, match=message):
         export(small(**settings).agent()._policy, tmp_path / "policy.onnx")
     assert not list(tmp_path.iterdir())
+
+
+class Frozen(mt.Encoder):
+    output_size = 8
+
+    def __init__(self, input_size):
+        super().__init__()
+        parts = torch.nn.Linear(input_size, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout()
+        self.backbone = torch.nn.Sequential(*parts).eval()
+
+    def forward(self, features, observation, views):
+        return self.backbone(features)
+
+
+def test_exporting_changes_no_mode_and_no_weight(tmp_path):
+    policy = small(model={"encoder": Frozen}).agent()._policy
+
+    def look():
+        weights = [tensor.tolist() for tensor in policy.state_dict().values()]
+        return [module.training for module in policy.modules()], weights
+
+    before = look()
+    export(policy, tmp_path / "policy.onnx")
+    assert look() == before

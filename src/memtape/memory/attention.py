@@ -14,16 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape import ops
 from memtape.errors import Error
 from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
 from memtape.ops.kernels import gtrxl
-from memtape.ops.kernels.banded import attend, attend_once
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.jit import host, on_kernels, parameter_arrays
-from memtape.state.indexing import Indices, owners, ranges, send
+from memtape.ops.kernels.jit import host, no_autocast, on_kernels, parameter_arrays
+from memtape.state.indexing import Indices, send
 from memtape.state.log import Log
 from memtape.state.tree import Tree
-from memtape.tape.segments import Reads, Segments
+from memtape.tape.segments import Segments
 
 _FREQUENCIES = 10_000.0 ** -(np.arange(16) / 16)
 _GATE_BIAS = 2.0
@@ -40,6 +41,9 @@ def position_code(steps: Indices, like: Tensor) -> Tensor:
 
 class Attention(Memory):
     """The state is a `Log` for each layer."""
+
+    _kinds = {"attention": {"size": 64, "layers": 1, "heads": 2, "window": 16}}
+    _work = "attention", "banded attention", "PyTorch's fused attention"
 
     def __init__(
         self,
@@ -63,44 +67,33 @@ class Attention(Memory):
     def initial_state(self, episodes: int) -> Tree:
         return [Log(episodes, window=self.past) for _ in self.layers]
 
+    @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         x, code = self.embed(x), position_code(segments.steps, x)
         finals = []
         for layer, log in zip(self.layers, state, strict=True):
             row, queries = layer.prepare(x, code)
-            finals.append(log.append(row, segments.lengths))
-            x = layer.finish(x, self._attend(queries, row, segments, log, finals[-1]))
+            means, after = ops.attend(queries, row, self.output_size, segments, log, scale=1)
+            if np.count_nonzero(log.lengths != segments.starts):
+                raise ValueError(
+                    f"the attention's state has seen {log.lengths} steps, but the segments start "
+                    f"at {segments.starts}; pass the state that belongs to them"
+                )
+            finals.append(after)
+            x = layer.finish(x, means)
         return x, finals
 
-    def _attend(
-        self, queries: Tensor, row: Tensor, segments: Segments, before: Log, after: Log
-    ) -> Tensor:
-        steps, size = segments.steps, self.output_size
-        earlier = steps if self.past is None else np.minimum(steps, self.past)
-        if np.count_nonzero(before.lengths != segments.starts):
-            raise ValueError(
-                f"the attention's state has seen {before.lengths} steps, but the segments start at "
-                f"{segments.starts}; pass the state that belongs to them"
-            )
-        acting = (
-            len(steps) == len(segments) and segments.reads is None and not torch.is_grad_enabled()
-        )
-        if acting and on_kernels(row) and (stored := before.storage()):
-            high = stored[1] + steps
-            return attend_once(queries, row, size, stored[0], high - earlier, high)
-        rows = after.rows()
-        high = steps + 1 + (rows.offsets[:-1] - after.first)[segments.index]
-        if segments.reads is not None:
-            segments.add_reads(*_reads(queries, rows.values, segments, high - 1 - earlier, high))
-        return attend(queries, rows.values, size, segments.offsets, high - 1 - earlier, high)
-
-
-def _reads(queries: Tensor, rows: Tensor, segments: Segments, low: Indices, high: Indices) -> Reads:
-    """Each step's weights, averaged over the heads."""
-    spans = zip(queries.detach(), low, high, strict=True)
-    weights = [(query @ rows[a:b].detach().T).softmax(1).mean(0) for query, a, b in spans]
-    counts = high - low
-    return Reads(owners(counts), ranges(segments.steps + 1 - counts, counts), torch.cat(weights))
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        # Whole turns come off in float64, since runtimes have a cosine for float32 only.
+        turns = carry.step.double() * torch.from_numpy(_FREQUENCIES / (2 * torch.pi))
+        angles = (turns - turns.floor()).float()[None] * (2 * torch.pi)
+        x, code = self.embed(x), torch.cat([angles.cos(), angles.sin()], 1)
+        for i, layer in enumerate(self.layers):
+            row, queries = layer.prepare(x, code)
+            rows = carry.append(f"{name}.{i}.rows", row, self.past)
+            scores = (queries[0] @ rows.T).masked_fill(carry.steps_of(rows) < 0, -1e30)
+            x = layer.finish(x, (scores.softmax(1) @ rows[:, : self.output_size])[None])
+        return x
 
 
 class _Layer(nn.Module):

@@ -10,20 +10,10 @@ from memtape.memory.cell import Cell, as_memory
 from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import Memory
 from memtape.memory.identity import Identity
-from memtape.memory.recurrent import Recurrent
 from memtape.settings.convert import convert
-from memtape.settings.memory import KINDS, MemorySettings, resolve_memory
+from memtape.settings.memory import CLASSES, KINDS, MemorySettings, resolve_memory
 from memtape.settings.names import construct, find_class
 from memtape.tape.views import View
-
-#: Each is imported when it is first built, which keeps the others out of a run's start-up.
-_CLASSES = {
-    "attention": "attention:Attention",
-    "graph": "graph.memory:Graph",
-    "ffm": "ffm:FFM",
-    "mingru": "mingru:MinGRU",
-    "lru": "lru:LRU",
-}
 
 #: What a user's class is offered besides `input_size`, given the views that it declares.
 Offer = Callable[[Mapping[str, View]], dict[str, Any]]
@@ -59,13 +49,10 @@ def stacked_view(settings: MemorySettings) -> View | None:
 
 
 def _build_part(part: MemorySettings, input_size: int, offer: Offer) -> Memory:
-    if part.kind == "none":
-        return Identity(input_size)
-    keys = {key: getattr(part, key) for key in KINDS.get(part.kind, ())}
-    if part.kind in ("lstm", "gru"):
-        return Recurrent("lstm" if part.kind == "lstm" else "gru", input_size, **keys)
-    if part.kind in _CLASSES:
-        return pkgutil.resolve_name(f"memtape.memory.{_CLASSES[part.kind]}")(input_size, **keys)
+    if part.kind in KINDS:  # Imported only now, which keeps the others out of a run's start-up.
+        keys = {key: getattr(part, key) for key in KINDS[part.kind]}
+        own = pkgutil.resolve_name(CLASSES[part.kind])
+        return construct(own, {"kind": part.kind, "input_size": input_size}, keys)
     custom = find_class(part.kind, Memory, Cell)
     args = dict(part.args or {})
     if part.size is not None:

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from memtape.errors import ContractError, Error
 from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
+from memtape.memory.export.cell import step_cell
 from memtape.ops.kernels.lanes import plan
 from memtape.state.indexing import take
 from memtape.state.tree import (
@@ -96,6 +98,9 @@ class _Steps(Memory):
                 f"return {list(wanted)}, or correct output_size"
             )
         return result
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        return step_cell(self.cell, x, views, carry, name)
 
 
 class _SingleSteps(_Steps):

@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from memtape.errors import ContractError
+from memtape.memory.export.carry import Carry, Views, refusal
 from memtape.state.tree import Tree, require_same_form
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -28,6 +30,13 @@ class Memory(nn.Module, ABC):
     views: Mapping[str, View] = {}
     reach: int | None = None
 
+    # A built-in memory declares two more things, and is then known everywhere.
+    #: Its kinds, each with the keys that it takes and their defaults, as a plain literal: the
+    #: settings read it from the source, so that they need no PyTorch.
+    _kinds: ClassVar[dict[str, dict[str, Any]]]
+    #: For `explain`: what it is, what its kernels do, and what runs in their place.
+    _work: ClassVar[tuple[str, str, str]]
+
     def initial_state(self, episodes: int) -> Tree:
         """The state before step 0: a tree of tensors `[episodes, ...]` and other leaves."""
         return None
@@ -39,6 +48,13 @@ class Memory(nn.Module, ABC):
         `state` is the state before each segment. It may be used again, so it must not be changed.
         If `segments.keep_state` is false, the returned state is not looked at.
         """
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        """One step for `x: [1, D]` in tensors alone, with the state in `carry` under `name`."""
+        raise refusal(
+            f"the memory {type(self).__name__}",
+            "an mt.Memory takes NumPy indices, which cannot be traced; write it as an mt.Cell",
+        )
 
 
 def call(memory: Memory, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
+from memtape.memory.lru import scan_pairs
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.scan import scan_pairs
-from memtape.state.indexing import take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -21,6 +21,9 @@ _CONTEXTS = 4
 
 class FFM(Memory):
     """The state holds `size / 2` traces in 4 contexts, as real and imaginary parts."""
+
+    _kinds = {"ffm": {"size": 64}}
+    _work = "scan", "a linear scan", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int) -> None:
         super().__init__()
@@ -51,5 +54,8 @@ class FFM(Memory):
         return torch.lerp(self.skip(x), z, self.output_gate(x))
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        h = scan_pairs(self.decay(), self.write(x), segments.offsets, state)
-        return self.read(h, x), take(h, segments.offsets[1:] - 1)
+        h, after = scan_pairs(self.decay(), self.write(x), segments, state)
+        return self.read(h, x), after
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        return self.read(carry.scan_pairs(f"{name}.h", self.decay(), self.write(x)[0]), x)

@@ -3,11 +3,13 @@
 from torch import Tensor
 
 from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
 
 class Identity(Memory):
+    _kinds = {"none": {}, "stack": {"frames": 4, "pad": "first"}}
     reach = 0
 
     def __init__(self, input_size: int) -> None:
@@ -16,3 +18,6 @@ class Identity(Memory):
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         return x, state
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        return x

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memtape import ops
 from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.scan import scan_pairs
-from memtape.state.indexing import take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -23,6 +23,9 @@ _RADII = 0.1, 0.99
 
 class LRU(Memory):
     """The state is `[size, 2]` for each layer: real and imaginary parts."""
+
+    _kinds = {"lru": {"size": 64, "layers": 1}}
+    _work = "scan", "a linear scan", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int, layers: int) -> None:
         super().__init__()
@@ -37,10 +40,23 @@ class LRU(Memory):
         finals = []
         for layer, before in zip(self.layers, state, strict=True):
             b = layer.write(x).view(len(x), -1, 2) * layer.gamma
-            h = scan_pairs(layer.decay(), b, segments.offsets, before)
-            finals.append(take(h, segments.offsets[1:] - 1))
+            h, after = scan_pairs(layer.decay(), b, segments, before)
+            finals.append(after)
             x = layer.read(h, x)
         return x, finals
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        for i, layer in enumerate(self.layers):
+            written = layer.write(x).view(-1, 2) * layer.gamma
+            x = layer.read(carry.scan_pairs(f"{name}.{i}.h", layer.decay(), written), x)
+        return x
+
+
+def scan_pairs(a: Tensor, b: Tensor, segments: Segments, state: Tensor) -> tuple[Tensor, Tensor]:
+    """`ops.scan` of complex numbers that are kept as pairs on a last axis."""
+    a, b, state = (torch.view_as_complex(pairs.contiguous()) for pairs in (a, b, state))
+    h, after = ops.scan(a, b, segments, state)
+    return torch.view_as_real(h), torch.view_as_real(after)
 
 
 class _Layer(nn.Module):

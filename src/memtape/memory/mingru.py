@@ -5,16 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memtape import ops
 from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.scan import scan
-from memtape.state.indexing import take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
 
 class MinGRU(Memory):
     """The recurrence is linear, so each layer ends in a tanh layer that reads h beside x."""
+
+    _kinds = {"mingru": {"size": 64, "layers": 1}}
+    _work = "scan", "a linear scan", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int, layers: int) -> None:
         super().__init__()
@@ -32,7 +35,15 @@ class MinGRU(Memory):
         layers = zip(self.gates, self.candidates, self.outputs, state, strict=True)
         for gate, candidate, output, before in layers:
             z = gate(x)
-            h = scan(1 - z, z * candidate(x), segments.offsets, before)
-            finals.append(take(h, segments.offsets[1:] - 1))
+            h, after = ops.scan(1 - z, z * candidate(x), segments, before)
+            finals.append(after)
             x = output(torch.cat([h, x], 1))
         return x, finals
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        layers = zip(self.gates, self.candidates, self.outputs, strict=True)
+        for i, (gate, candidate, output) in enumerate(layers):
+            before = carry.get(f"{name}.{i}.h", torch.zeros(self.output_size))
+            h = carry.after[f"{name}.{i}.h"] = torch.lerp(before, candidate(x)[0], gate(x)[0])
+            x = output(torch.cat([h[None], x], 1))
+        return x

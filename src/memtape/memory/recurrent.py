@@ -5,14 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memtape import ops
 from memtape.memory.contract import Memory
-from memtape.ops.kernels.recurrent import Kind, recur
+from memtape.memory.export.carry import Carry, Views
+from memtape.ops.kernels.recurrent import Kind
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
 
 class Recurrent(Memory):
     """The state is a tensor for each layer: h for a GRU, and h beside c for an LSTM."""
+
+    _kinds = {
+        "lstm": {"size": 64, "layers": 1, "learned_start": False},
+        "gru": {"size": 64, "layers": 1, "learned_start": False},
+    }
+    _work = "recurrence", "a fused {kind} over unpadded segments", "{library} packed {kind}"
 
     def __init__(
         self, kind: Kind, input_size: int, *, size: int, layers: int, learned_start: bool
@@ -28,9 +36,23 @@ class Recurrent(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
         for layer, before in zip(self.layers, state, strict=True):
-            x, after = recur(self.kind, x, segments.offsets, before, layer.weights())
+            x, after = self._recur(layer, x, segments, before)
             finals.append(after)
         return x, finals
+
+    def _recur(self, layer: Any, x: Tensor, segments: Any, state: Tensor) -> tuple[Tensor, Tensor]:
+        weights = layer.input_weight.T, layer.hidden_weight.T, layer.bias, layer.hidden_bias
+        return ops.recur(self.kind, x, segments, state, *weights)
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        for i, layer in enumerate(self.layers):
+            starts = layer.start[0].split(self.output_size)
+            names = [f"{name}.{i}.{part}" for part in "hc"[: len(starts)]]
+            before = torch.cat(list(map(carry.get, names, starts)))
+            x, after = self._recur(layer, x, [0, 1], before[None])
+            # The released order of the ports has c before h.
+            carry.after |= reversed(list(zip(names, after[0].chunk(len(names)), strict=True)))
+        return x
 
 
 class _Layer(nn.Module):

@@ -1,8 +1,11 @@
 """The settings of a memory, and which kind takes which."""
 
+import ast
 import dataclasses
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -10,26 +13,23 @@ import msgspec
 from memtape.errors import Error, suggest
 from memtape.settings.fields import Count, setting
 
-_RECURRENT = {"size": 64, "layers": 1, "learned_start": False}
-#: The keys that each kind takes, with their defaults.
-KINDS: dict[str, dict[str, Any]] = {
-    "none": {},
-    "stack": {"frames": 4, "pad": "first"},
-    "lstm": _RECURRENT,
-    "gru": _RECURRENT,
-    "attention": {"size": 64, "layers": 1, "heads": 2, "window": 16},
-    "graph": {
-        "size": 64,
-        "layers": 2,
-        "edges": ["back:1", "back:2"],
-        "aggregate": "sum",
-        "metric": None,
-        "features": None,
-    },
-    "ffm": {"size": 64},
-    "mingru": {"size": 64, "layers": 1},
-    "lru": {"size": 64, "layers": 1},
-}
+
+def _declared() -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each built-in kind with its class and keys. Importing their files would load PyTorch."""
+    package = Path(__file__).parents[1]
+    for path in (package / "memory").rglob("*.py"):
+        text = path.read_text("utf-8")
+        for found in re.finditer(r"^    _kinds = (\{.*\}$|\{$(?s:.*?)^    \})", text, re.MULTILINE):
+            module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
+            name = re.findall(r"^class (\w+)", text[: found.start()], re.MULTILINE)[-1]
+            for kind, keys in ast.literal_eval(found[1]).items():
+                yield kind, f"{module}:{name}", keys
+
+
+_DECLARED = sorted(_declared())
+#: Each kind's class, and the keys that it takes with their defaults.
+CLASSES = {kind: name for kind, name, _ in _DECLARED}
+KINDS = {kind: keys for kind, _, keys in _DECLARED}
 _CUSTOM = {"size": None, "args": None}
 
 

@@ -13,11 +13,11 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from memtape.agent.export.state import Carry, refusal
 from memtape.agent.export.step import blank_inputs, step
 from memtape.agent.export.verify import dtype_of, verify
 from memtape.envs import MASK_KEY
 from memtape.errors import Error
+from memtape.memory.export.carry import Carry, refusal
 from memtape.ops.kernels.jit import plain
 from memtape.policy.policy import Policy
 from memtape.store.atomic import write_whole
@@ -38,6 +38,7 @@ class _Step(nn.Module):
     def __init__(self, policy: Policy, inputs: list[str], state: list[str]) -> None:
         super().__init__()
         self.policy, self.inputs, self.state = policy, inputs, state
+        self.training = False  # Not `eval()`, which would change the mode of each of its parts.
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         carry = Carry(dict(zip(self.state, tensors[len(self.inputs) :], strict=True)))
@@ -75,7 +76,7 @@ def _trace(policy: Policy, inputs: dict[str, Tensor], outputs: list[str], carry:
     axes = [dict.fromkeys(carry.growing.get(name, ()), torch.export.Dim.DYNAMIC) for name in state]
     try:
         with _quiet():
-            module = _Step(policy, list(inputs), state).train(policy.training)
+            module = _Step(policy, list(inputs), state)
             program = torch.export.export(
                 module, (example,), dynamic_shapes=([{}] * len(inputs) + axes,), strict=False
             )

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.agent.export import memories
-from memtape.agent.export.state import Carry, refusal
 from memtape.envs import MASK_KEY
+from memtape.memory.export.carry import Carry, refusal
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Policy
 from memtape.policy.viewer import present
@@ -67,7 +66,7 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
         columns |= {name: frames.finish(rows) for name, rows in frames.columns.items()}
     segments: Any = SimpleNamespace(steps=[0], views=views)
     x = trunk.encode(columns, segments, policy.scaler)
-    parameters = policy.policy_head(memories.step(trunk.memory, x, views, carry, "memory"))[0]
+    parameters = policy.policy_head(trunk.memory._export(x, views, carry, "memory"))[0]
     if MASK_KEY in given:
         logits = parameters[: actions.logits].masked_fill(~given[MASK_KEY], ILLEGAL)
         parameters = torch.cat([logits, parameters[actions.logits :]])

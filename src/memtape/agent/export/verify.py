@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from memtape.agent.export.state import refusal
 from memtape.envs import MASK_KEY
+from memtape.memory.export.carry import refusal
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.spaces.parts import Part

@@ -8,27 +8,11 @@ from torch import nn
 from memtape.analysis.explain.shapes import growth
 from memtape.analysis.explain.text import Section, size
 from memtape.analysis.explain.watch import Seen
-from memtape.memory.attention import Attention
-from memtape.memory.ffm import FFM
-from memtape.memory.graph.memory import Graph
-from memtape.memory.lru import LRU
-from memtape.memory.mingru import MinGRU
-from memtape.memory.recurrent import Recurrent
-from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.jit import on_kernels
 from memtape.policy.fused.policy import can_fuse
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.trainer import Trainer
 from memtape.state.tree import count_bytes
-
-#: What each layer is, its Numba kernel, and what runs in its place.
-_PATHS: dict[type, tuple[str, str, str]] = {
-    Dense: ("dense layers", "a fused product and activation", "PyTorch's linear"),
-    Recurrent: ("recurrence", "a fused {kind} over unpadded segments", "{library} packed {kind}"),
-    Attention: ("attention", "banded attention", "PyTorch's fused attention"),
-    Graph: ("graph", "sums along sparse edges", "PyTorch's index_add"),
-    **dict.fromkeys((FFM, LRU, MinGRU), ("scan", "a linear scan", "a doubling scan in PyTorch")),
-}
 
 
 def parameters(seen: Seen) -> Section:
@@ -103,8 +87,8 @@ def _layer_paths(layers: list[nn.Module], kernels: bool, device: str) -> Iterato
     library = "cuDNN's" if device == "cuda" else "PyTorch's"
     for layer in layers:
         kind = type(layer)
-        if kind in _PATHS:
-            name, ours, theirs = _PATHS[kind]
+        if work := vars(kind).get("_work") if kind.__module__.startswith("memtape.") else None:
+            name, ours, theirs = work
             text = f"Numba: {ours}" if kernels else theirs
             yield name, text.format(kind=getattr(layer, "kind", "").upper(), library=library)
         elif isinstance(layer, nn.Conv2d):

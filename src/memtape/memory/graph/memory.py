@@ -15,11 +15,14 @@ import torch
 from torch import Tensor, nn
 
 from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
 from memtape.memory.graph.distance import pick_features
+from memtape.memory.graph.export import step_graph
 from memtape.memory.graph.parse import parse_rules
 from memtape.memory.graph.rule import Edges, Nodes
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.edges import join_neighbours
+from memtape.ops.kernels.jit import no_autocast
 from memtape.state.indexing import send
 from memtape.state.log import Log
 from memtape.state.tree import Tree, concat
@@ -31,6 +34,18 @@ _VIEW = "graph.observation"
 
 class Graph(Memory):
     """The state holds a `Log` of each layer's inputs, as long as the rules can reach."""
+
+    _kinds = {
+        "graph": {
+            "size": 64,
+            "layers": 2,
+            "edges": ["back:1", "back:2"],
+            "aggregate": "sum",
+            "metric": None,
+            "features": None,
+        }
+    }
+    _work = "graph", "sums along sparse edges", "PyTorch's index_add"
 
     def __init__(
         self,
@@ -61,6 +76,7 @@ class Graph(Memory):
             "rules": [rule.initial_state(episodes) for rule in self.rules],
         }
 
+    @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         features = state["features"]
         if features is not None:
@@ -80,6 +96,9 @@ class Graph(Memory):
             table = torch.cat([x, logs[depth].read(*old)]) if len(old[0]) else x
             x = layer(join_neighbours(table, x.shape[0], edges.rows, sources, edges.weights))
         return x, {"nodes": logs, "features": features, "rules": [kept for _, kept in results]}
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        return step_graph(self, x, views, carry, name)
 
     def _unite(self, found: list[Edges], x: Tensor) -> Edges:
         """An edge that several fixed rules make counts once. Learned edges add their weights."""

@@ -11,12 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils.checkpoint import checkpoint
 
 from memtape.compiler import kernel
 from memtape.ops.kernels import threads
-from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels, tensors
-from memtape.ops.kernels.matmul import matmul, multiply, pack
+from memtape.ops.kernels.jit import Floats, Indices, host, tensors
+from memtape.ops.kernels.matmul import copy_row, matmul, multiply, pack
 from memtape.ops.kernels.simd import (
     WIDTH,
     at_least,
@@ -31,94 +30,72 @@ from memtape.ops.kernels.simd import (
 )
 
 _BLOCK = 24  # Queries; a block computes this many scores beyond the window.
-_PLAIN_BLOCK = 64
-_PLAIN_ROWS = 1 << 20  # The plain path gathers at most about this many rows at a time.
 
 
 def attend(
-    queries: Tensor, rows: Tensor, size: int, offsets: Indices, low: Indices, high: Indices
+    queries: Tensor,
+    rows: Tensor,
+    size: int,
+    stored: Tensor,
+    offsets: Indices,
+    low: Indices,
+    high: Indices,
+    window: int | None,
 ) -> Tensor:
-    """Softmax-weighted means `[N, heads, size]` of the first `size` columns of `rows: [M, E]`.
+    """Weighted means `[N, heads, size]` for `queries: [N, heads, K]` and `rows: [N, (G,) E]`.
 
-    Query `n` of `queries: [N, heads, E]` scores `rows[low[n] : high[n]]` by a dot product, and
-    all heads share the rows. Inside a segment, neither bound ever falls.
+    A row begins with its value and ends with its key. Segment `i` follows the older rows
+    `stored[low[i] : high[i]]`, and a query reads its own row and up to `window` before it.
     """
-    if not (on_kernels(queries) and on_kernels(rows)):
-        return _fused(queries, rows, size, offsets, low, high)
-    return _Attend.apply(queries, rows, size, _blocks(offsets, _BLOCK), low, high)
+    band = low, high, 1 << 62 if window is None else min(window, 1 << 62)
+    old = _grouped(host(stored))
+    if torch.is_grad_enabled() or len(low) < rows.shape[0]:
+        return _Attend.apply(queries, rows, size, old, offsets, *band)
+    return torch.from_numpy(_once(host(queries), _grouped(host(rows)), size, old, low, high))
 
 
-def attend_once(
-    queries: Tensor, own: Tensor, size: int, rows: Tensor, low: Indices, high: Indices
-) -> Tensor:
-    """`attend` for acting: query `n` reads `rows[low[n] : high[n]]` in place, and then `own[n]`."""
-    return torch.from_numpy(_once(host(queries), host(own), size, host(rows), low, high))
+def _grouped(rows: Floats) -> Floats:
+    return rows if rows.ndim == 3 else rows[:, None]
 
 
-def _blocks(offsets: Indices, size: int) -> Indices:
-    """The offsets of blocks of at most `size` queries, none of which spans two segments."""
-    position = np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
-    return np.append(np.flatnonzero(position % size == 0), offsets[-1])
+def _by_group(rows: Floats, groups: int) -> Floats:
+    """`[N, heads, D]` as `[G, N, heads / G, D]`."""
+    shape = len(rows), groups, rows.shape[1] // groups, rows.shape[2]
+    return np.ascontiguousarray(rows.reshape(shape).swapaxes(0, 1))
 
 
-def _fused(
-    queries: Tensor, rows: Tensor, size: int, offsets: Indices, low: Indices, high: Indices
-) -> Tensor:
-    """The same on PyTorch's fused attention. Short blocks repeat their last query and row."""
-    blocks = _blocks(offsets, _PLAIN_BLOCK)
-    firsts, lasts = blocks[:-1], blocks[1:] - 1
-    span = int((high[lasts] - low[firsts]).max())
-    slots = firsts[:, None] + np.arange((lasts - firsts).max() + 1)
-    real, slots = slots <= lasts[:, None], np.minimum(slots, lasts[:, None])
-
-    def send(index: Any) -> Tensor:
-        return torch.from_numpy(index).to(rows.device, non_blocking=True)
-
-    def group(queries: Tensor, rows: Tensor, part: slice) -> Tensor:
-        lows, highs = send(low[slots[part]]), send(high[slots[part]])
-        read = lows[:, :1] + torch.arange(span, device=rows.device)
-        mask = (read[:, None] >= lows[..., None]) & (read[:, None] < highs[..., None])
-        keys = rows[torch.minimum(read, highs[:, -1:] - 1)]
-        keys = keys[:, None].expand(-1, queries.shape[1], -1, -1)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            queries[send(slots[part])].transpose(1, 2), keys, keys, mask[:, None], scale=1.0
-        )
-        return out.transpose(1, 2)[..., :size].flatten(0, 1)[send(np.flatnonzero(real[part]))]
-
-    step = max(_PLAIN_ROWS // span, 1)
-    if len(firsts) <= step:
-        return group(queries, rows, slice(None))
-    parts = [slice(start, start + step) for start in range(0, len(firsts), step)]
-    return torch.cat(
-        [checkpoint(group, queries, rows, part, use_reentrant=False) for part in parts]
-    )
+def _by_step(rows: Floats) -> Floats:
+    groups, count, heads, width = rows.shape
+    return rows.swapaxes(0, 1).reshape(count, groups * heads, width)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, queries: Tensor, rows: Tensor, size: int, blocks: Indices, *band: Indices
-    ) -> Tensor:
-        out = np.empty((*queries.shape[:2], size), np.float32)
-        work = int((band[1] - band[0]).sum()) * queries[0].numel()
+    def forward(ctx: Any, queries: Tensor, rows: Tensor, size: int, old: Floats, *band: Any) -> Any:
+        offsets, low, high, window = band
+        new = _grouped(host(rows))
+        asked = _by_group(host(queries), new.shape[1])
+        out = np.empty((*asked.shape[:3], size), np.float32)
+        read = np.minimum(high - low + np.diff(offsets) // 2, window) + 1
         ctx.parts = [
-            (blocks[part.start : part.stop + 1], *band) for part in threads.split(blocks, work)
+            (old, offsets[part.start : part.stop + 1], low[part], high[part], window)
+            for part in threads.split(offsets, int(read @ np.diff(offsets)) * queries[0].numel())
         ]
-        given = host(queries), host(rows), out
-        threads.run([functools.partial(_forward, *given, *part) for part in ctx.parts])
-        result = torch.from_numpy(out)
+        threads.run([functools.partial(_forward, asked, new, out, *part) for part in ctx.parts])
+        result = torch.from_numpy(_by_step(out))
         ctx.save_for_backward(queries, rows, result)
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        given = [*map(host, ctx.saved_tensors), host(dout)]
-        dqueries = np.empty_like(given[0])
-        drows = threads.run(
-            [functools.partial(_backward, *given, dqueries, *part) for part in ctx.parts]
-        )
-        return *tensors(dqueries, functools.reduce(np.add, drows)), None, None, None, None
+        queries, rows, out = map(host, ctx.saved_tensors)
+        new = _grouped(rows)
+        asked, *results = (_by_group(x, new.shape[1]) for x in (queries, out, host(dout)))
+        dasked, dnew = np.empty_like(asked), np.empty(new.shape, np.float32)
+        run = functools.partial(_backward, asked, new, *results, dasked, dnew)
+        threads.run([functools.partial(run, *part) for part in ctx.parts])
+        return *tensors(_by_step(dasked), dnew.reshape(rows.shape)), *[None] * 6
 
 
 @inline
@@ -155,86 +132,122 @@ def _softmax(scores: Floats, i: int, low: int, high: int) -> None:
 
 
 @inline
-def _weigh(
-    queries: Floats, keys: Floats, first: int, last: int, low: Indices, high: Indices
-) -> tuple[Floats, int, int]:
-    """A block's weights over the rows from `left` to `right`, which start at a panel."""
-    heads = queries.shape[1]
-    left, right = low[first] // WIDTH * WIDTH, high[last - 1]
+def _table(old: Floats, new: Floats) -> Floats:
+    table = np.empty((len(old) + len(new), new.shape[1]), np.float32)
+    for i in range(len(old)):
+        copy_row(old, i, table, i)
+    for i in range(len(new)):
+        copy_row(new, i, table, len(old) + i)
+    return table
+
+
+@inline
+def _weigh(queries: Floats, keys: Floats, first: int, window: int) -> tuple[Floats, int, int, int]:
+    """The weights of a block whose first query is at row `first`, over whole panels of rows.
+
+    Also gives the first of those rows, the first that is read, and the end of those read.
+    """
+    count, heads = queries.shape[:2]
+    start, right = max(first - window, 0), first + count
+    left = start // WIDTH * WIDTH
     panels = keys[left // WIDTH : -(-right // WIDTH)]
-    weights = np.empty(((last - first) * heads, len(panels) * WIDTH), np.float32)
-    multiply(queries[first:last].reshape(len(weights), -1), panels, weights, False)
+    weights = np.empty((count * heads, len(panels) * WIDTH), np.float32)
+    multiply(queries.reshape(len(weights), -1), panels, weights, False)
     for i in range(len(weights)):
         n = first + i // heads
-        _softmax(weights, i, low[n] - left, high[n] - left)
-    return weights, left, right
+        _softmax(weights, i, max(n - window, 0) - left, n + 1 - left)
+    return weights, left, start, right
 
 
 @kernel
 def _forward(
-    queries: Floats, rows: Floats, out: Floats, blocks: Indices, low: Indices, high: Indices
+    queries: Floats,
+    new: Floats,
+    out: Floats,
+    old: Floats,
+    offsets: Indices,
+    low: Indices,
+    high: Indices,
+    window: int,
 ) -> None:
-    keys, values = pack(rows.T), pack(rows[:, : out.shape[2]])
-    for block in range(len(blocks) - 1):
-        first, last = blocks[block], blocks[block + 1]
-        weights, left, right = _weigh(queries, keys, first, last, low, high)
-        band, read = weights[:, low[first] - left : right - left], values[:, low[first] : right]
-        multiply(band, read, out[first:last].reshape(len(band), -1), False)
+    for job in range(len(low) * len(queries)):
+        s, g = divmod(job, len(queries))
+        table = _table(old[low[s] : high[s], g], new[offsets[s] : offsets[s + 1], g])
+        keys, values = pack(table[:, -queries.shape[3] :].T), pack(table[:, : out.shape[3]])
+        for first in range(offsets[s], offsets[s + 1], _BLOCK):
+            last, at = min(first + _BLOCK, offsets[s + 1]), len(table) - offsets[s + 1] + first
+            weights, left, start, right = _weigh(queries[g, first:last], keys, at, window)
+            band, mean = weights[:, start - left : right - left], out[g, first:last]
+            multiply(band, values[:, start:right], mean.reshape(len(band), -1), False)
 
 
 @kernel
 def _backward(
     queries: Floats,
-    rows: Floats,
+    new: Floats,
     out: Floats,
     dout: Floats,
     dqueries: Floats,
-    blocks: Indices,
+    dnew: Floats,
+    old: Floats,
+    offsets: Indices,
     low: Indices,
     high: Indices,
-) -> Floats:
-    size = out.shape[2]
-    keys, values = pack(rows.T), pack(rows)
-    drows = np.zeros(rows.shape, np.float32)
-    for block in range(len(blocks) - 1):
-        first, last = blocks[block], blocks[block + 1]
-        weights, left, right = _weigh(queries, keys, first, last, low, high)
-        count, start = len(weights), low[first]
-        mean, dmean = out[first:last].reshape(count, -1), dout[first:last].reshape(count, -1)
-        dscores = np.empty(weights.shape, np.float32)
-        multiply(dmean, keys[left // WIDTH : -(-right // WIDTH), :size], dscores, False)
-        for i in range(count):
-            centre = _dot(mean, i, dmean, i)
-            for j in range(0, weights.shape[1], WIDTH):
-                store(dscores, i, j, flush(load(weights, i, j) * (load(dscores, i, j) - centre)))
-        band, dband = (
-            weights[:, start - left : right - left],
-            dscores[:, start - left : right - left],
-        )
-        multiply(dband, values[:, start:right], dqueries[first:last].reshape(count, -1), False)
-        matmul(dband.T, queries[first:last].reshape(count, -1), drows[start:right], True)
-        matmul(band.T, dmean, drows[start:right, :size], True)
-    return drows
+    window: int,
+) -> None:
+    size, width = out.shape[3], queries.shape[3]
+    for job in range(len(low) * len(queries)):
+        s, g = divmod(job, len(queries))
+        table = _table(old[low[s] : high[s], g], new[offsets[s] : offsets[s + 1], g])
+        keys, key_rows = pack(table[:, -width:].T), pack(table[:, -width:])
+        values = keys[:, :size] if width == table.shape[1] else pack(table[:, :size].T)
+        dtable, kept = np.zeros(table.shape, np.float32), high[s] - low[s]
+        for first in range(offsets[s], offsets[s + 1], _BLOCK):
+            last, at = min(first + _BLOCK, offsets[s + 1]), kept + first - offsets[s]
+            weights, left, start, right = _weigh(queries[g, first:last], keys, at, window)
+            count, dscores = len(weights), np.empty(weights.shape, np.float32)
+            asked = queries[g, first:last].reshape(count, -1)
+            mean, dmean = (
+                out[g, first:last].reshape(count, -1),
+                dout[g, first:last].reshape(count, -1),
+            )
+            multiply(dmean, values[left // WIDTH : -(-right // WIDTH)], dscores, False)
+            for i in range(count):
+                centre = _dot(mean, i, dmean, i)
+                for j in range(0, weights.shape[1], WIDTH):
+                    slope = load(weights, i, j) * (load(dscores, i, j) - centre)
+                    store(dscores, i, j, flush(slope))
+            dasked = dqueries[g, first:last].reshape(count, -1)
+            band = slice(start - left, right - left)
+            multiply(dscores[:, band], key_rows[:, start:right], dasked, False)
+            start = max(start, kept)  # Older rows get no gradient.
+            band = slice(start - left, right - left)
+            matmul(dscores[:, band].T, asked, dtable[start:right, -width:], True)
+            matmul(weights[:, band].T, dmean, dtable[start:right, :size], True)
+        for n in range(offsets[s], offsets[s + 1]):
+            copy_row(dtable, kept + n - offsets[s], dnew[:, g], n)
 
 
 @kernel
 def _once(
-    queries: Floats, own: Floats, size: int, rows: Floats, low: Indices, high: Indices
+    queries: Floats, new: Floats, size: int, old: Floats, low: Indices, high: Indices
 ) -> Floats:
-    """For one query, packing the rows would cost more than reading them."""
-    heads = queries.shape[1]
-    out = np.empty((len(queries), heads, size), np.float32)
-    for n in range(len(queries)):
-        query, read, mean = queries[n], rows[low[n] : high[n]], out[n]
-        weights = np.empty((heads, len(read) + 1), np.float32)
+    """For one query, packing the rows would cost more than reading them where they lie."""
+    count, heads, width = queries.shape
+    out = np.empty((count, heads, size), np.float32)
+    weights = np.empty((1, (high - low).max() + 1), np.float32)
+    for n in range(count):
         for head in range(heads):
-            for i in range(len(read)):
-                weights[head, i] = _dot(query, head, read, i)
-            weights[head, -1] = _dot(query, head, own, n)
-            _softmax(weights, head, 0, len(read) + 1)
+            query, g = queries[n], head * new.shape[1] // heads
+            read, own = old[low[n] : high[n], g], new[:, g]
+            keys, last = read[:, -width:], len(read)
+            for i in range(last):
+                weights[0, i] = _dot(query, head, keys, i)
+            weights[0, last] = _dot(query, head, own[:, -width:], n)
+            _softmax(weights[:, : last + 1], 0, 0, last + 1)
             for j in range(0, size, WIDTH):
-                even, odd = load(own, n, j) * weights[head, -1], splat(0.0)
-                for i in range(len(read)):  # Two sums in turn, so that neither waits for itself.
-                    even, odd = odd + load(read, i, j) * weights[head, i], even
-                store(mean, head, j, even + odd)
+                even, odd = load(own, n, j) * weights[0, last], splat(0.0)
+                for i in range(last):  # Two sums in turn, so that neither waits for itself.
+                    even, odd = odd + load(read, i, j) * weights[0, i], even
+                store(out[n], head, j, even + odd)
     return out

@@ -14,29 +14,18 @@ from torch.autograd.function import once_differentiable
 from memtape.compiler import kernel
 from memtape.ops.kernels.jit import Indices, host, on_kernels, tensors
 
+Rows = NDArray[Any]
 
-def scan(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
-    """Every `h: [N, D]`, for `b: [N, D]`, `a: [N, D]` or `[1, D]`, and `first: [B, D]`.
 
-    `first` is the h before each segment. All three are real, or all three are complex.
+def linear_scan(offsets: Indices, a: Tensor, b: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    """Every `h: [N, D]` and each segment's last, for `b: [N, D]` and `a: [N, D]` or `[1, D]`.
+
+    `first: [B, D]` is the h before each segment. All three are real, or all three are complex.
     """
-    rows, width = b.shape
-    if rows != offsets[-1] or first.shape != (len(offsets) - 1, width):
-        raise ValueError(
-            f"{rows} rows and a state of shape {list(first.shape)} do not fit {len(offsets) - 1} "
-            f"segments of {offsets[-1]} steps, {width} wide"
-        )
-    if rows == len(first):
-        return torch.addcmul(b, a, first)
-    if on_kernels(b.real) and a.dtype == b.dtype == first.dtype:
+    if on_kernels(b.real):
         return _Scan.apply(a, b, first, offsets)
-    return _doubling(a, b, offsets, first)
-
-
-def scan_pairs(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
-    """`scan` with one `a: [D, 2]` for all rows, and complex numbers as pairs on a last axis."""
-    a, b, first = (torch.view_as_complex(pairs.contiguous()) for pairs in (a[None], b, first))
-    return torch.view_as_real(scan(a, b, offsets, first))
+    h = _doubling(a, b, offsets, first)
+    return h, h[torch.from_numpy(offsets[1:] - 1).to(h.device, non_blocking=True)]
 
 
 def _doubling(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
@@ -59,21 +48,22 @@ def _doubling(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
 
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, first: Tensor, offsets: Indices) -> Tensor:
-        h = torch.from_numpy(_forward(host(a), host(b), host(first), offsets))
+    def forward(ctx: Any, a: Tensor, b: Tensor, first: Tensor, offsets: Indices) -> Any:
+        rows = _forward(host(a), host(b), host(first), offsets)
+        h, final = tensors(rows, rows[offsets[1:] - 1])
         ctx.save_for_backward(a, first, h)
         ctx.offsets = offsets
-        return h
+        return h, final
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dh: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _backward(*map(host, ctx.saved_tensors), host(dh.resolve_conj()), ctx.offsets)
+    def backward(ctx: Any, dh: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
+        grads = _backward(*map(host, ctx.saved_tensors), host(dh), host(dfinal), ctx.offsets)
         return *tensors(*grads), None
 
 
 @kernel
-def _forward(a: NDArray[Any], b: NDArray[Any], first: NDArray[Any], offsets: Indices) -> Any:
+def _forward(a: Rows, b: Rows, first: Rows, offsets: Indices) -> Any:
     h = np.empty_like(b)
     for segment in range(len(first)):
         before = first[segment]
@@ -86,10 +76,8 @@ def _forward(a: NDArray[Any], b: NDArray[Any], first: NDArray[Any], offsets: Ind
 
 
 @kernel
-def _backward(
-    a: NDArray[Any], first: NDArray[Any], h: NDArray[Any], dh: NDArray[Any], offsets: Indices
-) -> Any:
-    da, db, dfirst = np.zeros_like(a), np.empty_like(h), np.zeros_like(first)
+def _backward(a: Rows, first: Rows, h: Rows, dh: Rows, dfinal: Rows, offsets: Indices) -> Any:
+    da, db, dfirst = np.zeros_like(a), np.empty_like(h), dfinal.copy()
     for segment in range(len(first)):
         carried = dfirst[segment]
         for n in range(offsets[segment + 1] - 1, offsets[segment] - 1, -1):

@@ -1,23 +1,19 @@
 """One step of the graph memory. The edges into a node are a weight for each row of its logs."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memtape.agent.export.state import Carry, refusal
+from memtape.memory.export.carry import Carry, Views, refusal
 from memtape.memory.graph.distance import Nearest, Radius, pick_features
 from memtape.memory.graph.fixed import All, Hops
 from memtape.memory.graph.learned import Salient, TopK
-from memtape.memory.graph.memory import Graph
 
 _NEVER = -1e30
 
 
-def step_graph(
-    memory: Graph, x: Tensor, views: Mapping[str, Any], carry: Carry, name: str
-) -> Tensor:
+def step_graph(memory: Any, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
     nodes = carry.append(f"{name}.0.nodes", x, memory.window)
     features = None
     for view in memory.views:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from memtape.errors import Error
 
+Views = Mapping[str, Any]
+
 
 class Carry:
     """The state of one traced step. Asking for a tensor that is not `given` declares it.
@@ -41,6 +43,12 @@ class Carry:
         if window is None:
             self.growing[name] = [0]
         return rows
+
+    def scan_pairs(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        """h' = a h + b as `[1, D, 2]`, for complex numbers as `[D, 2]`, which ONNX lacks."""
+        (re, im), (a_re, a_im) = self.get(name, torch.zeros_like(b)).unbind(1), a.unbind(1)
+        h = self.after[name] = torch.stack([a_re * re - a_im * im, a_re * im + a_im * re], 1) + b
+        return h[None]
 
     def steps_of(self, rows: Tensor) -> Tensor:
         """The step of each row that `append` gave; negative before the episode."""

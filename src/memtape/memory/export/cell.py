@@ -8,12 +8,12 @@ import optree
 import torch
 from torch import Tensor
 
-from memtape.agent.export.state import Carry, refusal
+from memtape.memory.export.carry import Carry, refusal
 from memtape.state.tree import describe, named_leaves
 
 
-def step_cell(memory: Any, x: Tensor, views: Mapping[str, Any], carry: Carry, name: str) -> Tensor:
-    cell, start = memory.cell, memory.cell.initial_state()
+def step_cell(cell: Any, x: Tensor, views: Mapping[str, Any], carry: Carry, name: str) -> Tensor:
+    start = cell.initial_state()
     owner = f"the memory {type(cell).__name__}"
     starts = _dense_leaves(start, name, owner)
     # An empty tensor is taken to grow along its empty axes.

@@ -1,0 +1,143 @@
+"""Causal attention over the rows of a log."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from memtape.ops.arguments import offsets_from, require, require_alike
+from memtape.ops.kernels import banded
+from memtape.ops.kernels.jit import Indices, no_autocast, on_kernels
+
+Log = TypeVar("Log", bound=Any)
+_BLOCK = 64
+_ROWS = 1 << 20  # The plain path gathers at most about this many rows at a time.
+
+
+@no_autocast
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor | int,
+    segments: Any,
+    state: Log,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, Log]:
+    """Each step's softmax-weighted mean of its episode's values so far, as `[N, heads, V]`.
+
+    A step reads itself and the `state.window` steps before it, or all of them without a window.
+    Memory is linear in the steps. Gradients reach this call's keys and values, and older ones are
+    data. The weights are reported to `segments.add_reads`, if anyone is watching.
+
+    Args:
+        queries: `[N, heads, K]`.
+        keys: `[N, heads, K]`, or `[N, K]` for keys that the heads share. With `[N, G, K]`, each
+            of G equal runs of heads shares one.
+        values: shaped as the keys, but V wide. A number V takes the keys' first V columns as the
+            values, which are then stored only once.
+        segments: an `mt.Segments`, or its offsets.
+        state: an `mt.Log` of the earlier steps, at first `mt.Log(B, window=...)`. It is returned
+            with these steps added.
+        scale: what scores are multiplied by; 1 / √K by default.
+    """
+    offsets = offsets_from("attend", segments)
+    rows, size = _rows(queries, keys, values, offsets[-1])
+    if not hasattr(state, "storage") or len(state) != len(offsets) - 1:
+        found = f"of {len(state)} episodes" if hasattr(state, "storage") else type(state).__name__
+        raise ValueError(
+            f"attend got the state {found} for {len(offsets) - 1} segments; give "
+            f"mt.Log({len(offsets) - 1}, window=...), or the log that attend returned"
+        )
+    scale = queries.shape[2] ** -0.5 if scale is None else scale
+    queries = queries if scale == 1 else queries * scale
+    lengths = offsets[1:] - offsets[:-1]
+    after = state.append(rows, lengths)
+    watched = getattr(segments, "reads", None) is not None
+    if on_kernels(rows) and not watched:
+        stored, origins = state.storage() or (rows[:0], state.lengths)
+        band = offsets, origins + after.first, origins + state.lengths, state.window
+        return banded.attend(queries, rows, size, stored, *band), after
+    table, index = after.rows(), np.arange(len(lengths)).repeat(lengths)
+    places = (table.offsets[:-1] - after.first)[index]  # Of each episode's position 0.
+    positions = np.arange(offsets[-1]) + (state.lengths - offsets[:-1])[index]
+    first = after.first[index]
+    earliest = first if state.window is None else np.maximum(positions - state.window, first)
+    low, high = places + earliest, places + positions + 1
+    grouped = table.values if rows.ndim == 3 else table.values[:, None]
+    if watched:
+        segments.add_reads(*_reads(queries.detach(), grouped.detach(), low, high, earliest))
+    return _plain(queries, grouped, size, offsets, low, high), after
+
+
+def _rows(queries: Tensor, keys: Tensor, values: Tensor | int, count: int) -> tuple[Tensor, int]:
+    """The rows to store, which begin with the values and end with the keys, and V."""
+    require("attend", "queries", queries, (count, "heads", "K"), "a row for each step")
+    heads, width = queries.shape[1:]
+    groups = getattr(keys, "shape", ())[1:-1][:1]
+    require("attend", "keys", keys, (count, *groups, width), "as wide as the queries")
+    if 0 in (heads, width, *groups) or (groups and heads % groups[0]):
+        raise ValueError(
+            f"attend got queries {list(queries.shape)} and keys {list(keys.shape)}; give sizes of "
+            "1 or more, and as many heads of keys as of queries, or a divisor of that"
+        )
+    if isinstance(values, int):
+        if not 0 < values <= width:
+            raise ValueError(
+                f"attend got values = {values}; give 1 to {width} of the keys' columns"
+            )
+        require_alike("attend", queries=queries, keys=keys)
+        return keys, values
+    require("attend", "values", values, (count, *groups, "V"), "one for each key")
+    require_alike("attend", queries=queries, keys=keys, values=values)
+    return torch.cat([values, keys], -1), values.shape[-1]
+
+
+def _reads(queries: Tensor, rows: Tensor, low: Indices, high: Indices, first: Indices) -> Any:
+    """Each step's weights, averaged over the heads."""
+    keys, counts = rows[..., -queries.shape[2] :].permute(1, 2, 0), high - low
+    spans = zip(queries.unflatten(1, (len(keys), -1)), low, high, strict=True)
+    weights = [(query @ keys[..., a:b]).softmax(2).mean((0, 1)) for query, a, b in spans]
+    steps = np.arange(counts.sum()) + (first + counts - counts.cumsum()).repeat(counts)
+    return np.arange(len(counts)).repeat(counts), steps, torch.cat(weights)
+
+
+def _plain(
+    queries: Tensor, rows: Tensor, size: int, offsets: Indices, low: Indices, high: Indices
+) -> Tensor:
+    """Query `n` reads `rows[low[n] : high[n]]`, by PyTorch's fused attention on blocks of queries.
+
+    No block spans two segments, and a short one repeats its last query and row.
+    """
+    position = np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+    firsts = np.flatnonzero(position % _BLOCK == 0)
+    lasts = np.append(firsts[1:], offsets[-1]) - 1
+    span = int((high[lasts] - low[firsts]).max())
+    slots = firsts[:, None] + np.arange((lasts - firsts).max() + 1)
+    real, slots = slots <= lasts[:, None], np.minimum(slots, lasts[:, None])
+    # The fused attention wants keys and values of one width, so both are the whole row.
+    queries = torch.nn.functional.pad(queries, (rows.shape[2] - queries.shape[2], 0))
+
+    def send(index: Any) -> Tensor:
+        return torch.from_numpy(index).to(rows.device, non_blocking=True)
+
+    def group(queries: Tensor, rows: Tensor, part: slice) -> Tensor:
+        lows, highs = send(low[slots[part]]), send(high[slots[part]])
+        read = lows[:, :1] + torch.arange(span, device=rows.device)
+        mask = (read[:, None] >= lows[..., None]) & (read[:, None] < highs[..., None])
+        keys = rows[torch.minimum(read, highs[:, -1:] - 1)].transpose(1, 2)[:, :, None]
+        keys = keys.expand(-1, -1, queries.shape[1] // rows.shape[1], -1, -1).flatten(1, 2)
+        out = torch.nn.functional.scaled_dot_product_attention(
+            queries[send(slots[part])].transpose(1, 2), keys, keys, mask[:, None], scale=1.0
+        )
+        return out.transpose(1, 2)[..., :size].flatten(0, 1)[send(np.flatnonzero(real[part]))]
+
+    step = max(_ROWS // span, 1)
+    if len(firsts) <= step:
+        return group(queries, rows, slice(None))
+    parts = [slice(start, start + step) for start in range(0, len(firsts), step)]
+    return torch.cat(
+        [checkpoint(group, queries, rows, part, use_reentrant=False) for part in parts]
+    )
