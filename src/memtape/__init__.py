@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from memtape.memory.contract import Memory
     from memtape.policy.encoder import Encoder
     from memtape.policy.heads import Head
-    from memtape.run.ppo import PPO
+    from memtape.run.algorithms import PPO
     from memtape.run.result import Result
+    from memtape.run.run import Run
     from memtape.settings.memory import MemorySettings
     from memtape.settings.presets import preset
     from memtape.settings.sections import (
@@ -49,13 +50,14 @@ _HOMES = {
     "Memory": "memory.contract",
     "MemorySettings": "settings.memory",
     "Minibatch": "learn.extra",
-    "ModelSettings": "settings.sections",
-    "PPO": "run.ppo",
-    "PPOSettings": "settings.sections",
+    "ModelSettings": "settings.model",
+    "PPO": "run.algorithms",
+    "PPOSettings": "settings.ppo",
     "PolicySettings": "settings.sections",
     "Ragged": "state.ragged",
     "Result": "run.result",
     "RolloutSettings": "settings.sections",
+    "Run": "run.run",
     "Segments": "tape.segments",
     "Sparse": "state.sparse",
     "View": "tape.views",
@@ -68,8 +70,8 @@ _HOMES = {
 __all__ = [
     "PPO", "Agent", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError", "Error",
     "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings",
-    "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Segments", "Sparse",
-    "View", "check", "load", "make_memory", "ops", "preset",
+    "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Run", "Segments",
+    "Sparse", "View", "check", "load", "make_memory", "ops", "preset",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

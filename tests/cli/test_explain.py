@@ -35,7 +35,7 @@ def test_it_shows_a_real_rollout_and_what_follows_from_it(explain):
         "reach the whole episode",
         f"memory {(64 + 16 + 1) * 4 * 16:,}\n",
         "Numba: a fused LSTM",
-        "whole policy Numba: acting and learning",
+        "trunk Numba: acting and learning",
         "one vector environment",
     ]:
         assert line in text

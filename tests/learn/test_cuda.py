@@ -32,7 +32,7 @@ def test_a_tick_waits_for_the_device_once(memory):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            run.collector.collect()
+            run.collect()
         finally:
             torch.cuda.set_sync_debug_mode("default")
     waits = [

@@ -3,50 +3,15 @@
 import pytest
 import torch
 from support.compare import assert_all_close
+from support.tapes import collect, column, whole_batch
 from support.worlds import Flat
 
 import memtape as mt
 from memtape.learn.adam import Adam
 from memtape.ops.kernels import jit
-from memtape.policy.fused.policy import FusedPolicy, can_fuse
+from memtape.policy.fused.trunk import FusedTrunk
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
-
-MODELS = [
-    {},
-    {"env": "memtape/CueRecall-v0", "env_args": {"length": [2, 9]}},
-    {"memory": "none", "model": {"encoder": [], "normalize": False, "previous_action": False}},
-    {"memory": {"kind": "gru", "size": 21, "layers": 2}, "ppo": {"bptt_steps": 5, "entropy": 0.1}},
-    {"model": {"encoder": [9, 17], "policy_head": [5], "value_head": [4], "previous_reward": True}},
-    {"model": {"critic": "separate", "critic_memory": "gru", "critic_keys": ["card"]}},
-]
-
-
-def trainer(**settings):
-    return Trainer(resolve({"env": Flat, "rollout": {"envs": 3, "steps": 20}} | settings))
-
-
-@pytest.mark.parametrize("settings", MODELS, ids=str)
-def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
-    gradients, fused_calls, step, fused = [], [], Adam.step, FusedPolicy.backward
-    monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
-    monkeypatch.setattr(FusedPolicy, "backward", lambda *a: fused_calls.append(1) or fused(*a))
-
-    def results():
-        run, found = trainer(**settings), []
-        for _ in range(2):
-            tape = run.collector.collect()["default"]
-            columns = ("parameters", "value", "action", "bootstrap")
-            found += [torch.from_numpy(tape.columns[name]).clamp(min=-9) for name in columns]
-            metrics = run.learners["default"].update(tape, 0, run.generator)
-            found += [torch.tensor([metrics[name] for name in ("policy_loss", "kl", "entropy")])]
-            found += [torch.tensor(metrics.get("value_gradient_ratio", 1.0)).log()]
-        found += gradients
-        gradients.clear()
-        return found
-
-    assert_all_close(results(), jit.plain()(results)(), 1e-4)
-    assert len(fused_calls) >= 2 * 11
 
 
 class Doubled(mt.Head):
@@ -58,17 +23,94 @@ class Doubled(mt.Head):
         return 2 * self.linear(x)
 
 
+class Own(mt.Encoder):
+    output_size = 7
+
+    def __init__(self, input_size):
+        super().__init__()
+        self.linear, self.unused = (torch.nn.Linear(input_size, 7) for _ in range(2))
+
+    def forward(self, features, observation, views):
+        return self.linear(features).sin()
+
+
+class Small(mt.Loss):
+    def __init__(self, memory_size):
+        super().__init__()
+        self.linear = torch.nn.Linear(memory_size, 1)
+
+    def forward(self, batch):
+        weights = next(batch.policy.actor.parameters())
+        rest = batch.values.mean() + batch.parameters[:, 0].tanh().mean() + weights.square().mean()
+        return self.linear(batch.recalled).square().mean() + rest
+
+
+MODELS = [
+    {},
+    {"env": "memtape/CueRecall-v0", "env_args": {"length": [2, 9]}},
+    {"memory": "none", "model": {"encoder": [], "normalize": False, "previous_action": False}},
+    {"memory": {"kind": "gru", "size": 21, "layers": 2}, "ppo": {"bptt_steps": 5, "entropy": 0.1}},
+    {"model": {"encoder": [9, 17], "policy_head": [5], "value_head": [4], "previous_reward": True}},
+    {"model": {"critic": "separate", "critic_memory": "gru", "critic_keys": ["card"]}},
+    {"memory": {"learned_start": True, "layers": 2}},
+    {"memory": {"learned_start": True}, "ppo": {"kl_penalty": 0.1}},
+    {"model": {"encoder": Own}},
+    {"model": {"encoder": Own}, "memory": "none"},
+    {"model": {"encoder": Own, "value_head": Doubled}},
+    {"ppo": {"losses": [Small]}},
+    {"ppo": {"losses": [Small]}, "model": {"critic": "separate", "encoder": Own}},
+    {"ppo": {"context": 4}},
+    {"memory": "stack+lstm"},
+]
+
+
+def trainer(**settings):
+    return Trainer(resolve({"env": Flat, "rollout": {"envs": 3, "steps": 20}} | settings))
+
+
+@pytest.mark.parametrize("settings", MODELS, ids=str)
+def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
+    gradients, fused_calls, step, fused = [], [], Adam.step, FusedTrunk.backward
+    monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
+    monkeypatch.setattr(FusedTrunk, "backward", lambda *a: fused_calls.append(1) or fused(*a))
+
+    def results():
+        run, found = trainer(**settings), []
+        for _ in range(2):
+            (tape,) = collect(run)
+            columns = ("parameters", "value", "action")
+            found += [torch.from_numpy(column([tape], name)).clamp(min=-9) for name in columns]
+            metrics = run.learn({"default": tape})
+            found += [torch.tensor([metrics[name] for name in ("policy_loss", "kl", "entropy")])]
+            found += [torch.tensor(metrics.get("value_gradient_ratio", 1.0)).log()]
+        found += gradients
+        gradients.clear()
+        return found
+
+    assert_all_close(results(), jit.plain()(results)(), 1e-4)
+    assert len(fused_calls) >= 2 * 11
+
+
+@pytest.mark.parametrize("memory", ["lstm", "gru+gru"])
+def test_a_second_backward_pass_gives_the_same_gradient(memory):
+    run = trainer(memory=memory)
+    policy = run.policies["default"]
+    total = policy.replay(whole_batch(*collect(run), policy)).values.square().sum()
+    weights = list(policy.actor.parameters())
+    first, second = (torch.autograd.grad(total, weights, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"memory": "stack+lstm"},
-        {"memory": "lstm+gru"},
-        {"memory": {"learned_start": True}},
-        {"model": {"value_head": Doubled}},
-    ],
-    ids=str,
+    "name", ["", "actor", "actor.encoder", "actor.encoder.0", "actor.memory", "value_head"]
 )
-def test_other_policies_train_through_their_modules(settings):
-    run = trainer(**settings)
-    assert not can_fuse(run.policies["default"])
-    assert max(run.iterate()["replay_error"] for _ in range(2)) < 1e-5
+@pytest.mark.parametrize("kind", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hook_fires_when_acting_and_learning(name, kind):
+    run, calls = trainer(), []
+    run.iterate()
+    module = run.policies["default"].get_submodule(name)
+    hook = getattr(module, kind)(lambda *_: calls.append(torch.is_grad_enabled()))
+    metrics = run.iterate()
+    assert calls.count(False) >= 20 and calls.count(True) == metrics["updates"]
+    hook.remove()
+    assert max(metrics["replay_error"], run.iterate()["replay_error"]) < 1e-5

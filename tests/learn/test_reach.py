@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.tapes import whole_batch
 
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
@@ -19,9 +20,9 @@ def collect(edges, steps, rollouts, **ppo):
     }
     trainer = Trainer(resolve(settings))
     assert all(trainer.iterate()["replay_error"] < 1e-5 for _ in range(rollouts - 1))
-    tape, policy = trainer.collector.collect()["default"], trainer.policies["default"]
-    _, inputs, segments, state = tape.replay(np.arange(len(tape.lengths)), policy.initial_state)
-    return policy, inputs, segments, state
+    tape, policy = trainer.collect().tapes["default"], trainer.policies["default"]
+    batch = whole_batch(tape, policy)
+    return policy, batch.inputs, batch.segments, batch.state
 
 
 def test_step_999_reads_node_0_across_seven_cuts_and_updates():

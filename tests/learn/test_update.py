@@ -7,10 +7,10 @@ import torch
 from support.compare import assert_same
 
 import memtape as mt
+from memtape.learn import returns
 from memtape.learn.adam import Adam
-from memtape.learn.advantages import estimate
-from memtape.learn.batch import prepare
 from memtape.learn.minibatches import deal
+from memtape.learn.ppo.targets import prepare
 from memtape.learn.team import Team
 from memtape.policy.distribution import divergence, score
 from memtape.run.trainer import Trainer
@@ -30,9 +30,8 @@ def weights(run):
 
 
 def test_advantages_of_a_terminated_a_truncated_and_a_cut_episode():
-    marks = dict(zip(("terminated", "truncated", "cut"), np.eye(6, dtype=bool)[1::2], strict=True))
-    columns = marks | {"value": np.ones(6), "bootstrap": np.array([0, 0, 0, 4, 0, 6.0])}
-    advantages = estimate(columns, np.arange(6.0), gamma=0.5, gae_lambda=0.5)
+    last, bootstraps = np.arange(6) % 2 == 1, np.array([0, 0, 0, 4, 0, 6.0])
+    advantages = returns.advantages(np.arange(6.0), np.ones(6), bootstraps, last, 0.5, 0.5)
     deltas = [0 + 0.5 - 1, 1 - 1, 2 + 0.5 - 1, 3 + 2 - 1, 4 + 0.5 - 1, 5 + 3 - 1]
     assert advantages.tolist() == [
         d + 0.25 * deltas[n + 1] if n % 2 == 0 else d for n, d in enumerate(deltas)
@@ -43,7 +42,7 @@ def tape_of(*lengths):
     run, tapes = trainer("memtape/CueRecall-v0"), []
     for length in lengths:
         settings = {"env_args": {"length": length}, "rollout": {"envs": 1, "steps": "episode"}}
-        tapes.append(trainer("memtape/CueRecall-v0", **settings).collector.collect()["default"])
+        tapes.append(trainer("memtape/CueRecall-v0", **settings).collect().tapes["default"])
     return run, Tape.join(tapes)
 
 
@@ -60,17 +59,17 @@ def test_joining_tapes(order):
     run, tape = tape_of(1, 2)
     joined = Tape.join([tape, tape_of(3)[1]][::order])
     assert (len(joined), len(joined.lengths), joined.lengths.max()) == (6, 3, 3)
-    assert run.learners["default"].update(joined, 0, run.generator)["replay_error"] < 1e-5
+    assert run.learn({"default": joined})["replay_error"] < 1e-5
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_minibatches_hold_each_segment_once_and_about_equal_steps(seed):
     generator = np.random.default_rng(seed)
     lengths, count = generator.integers(1, 129, generator.integers(1, 80)), generator.integers(1, 9)
-    hands = deal(lengths, count, generator)
-    sizes = [lengths[hand].sum() for hand in hands]
-    assert sorted(np.concatenate(hands)) == list(range(len(lengths)))
-    assert len(hands) == min(count, len(lengths))
+    minibatches = deal(lengths, count, generator)
+    sizes = [lengths[one].sum() for one in minibatches]
+    assert sorted(np.concatenate(minibatches)) == list(range(len(lengths)))
+    assert len(minibatches) == min(count, len(lengths))
     assert min(sizes) > 0
     assert max(sizes) - min(sizes) <= lengths.max()
 
@@ -161,9 +160,9 @@ def test_observation_statistics_change_only_after_an_update():
     scaler, tapes = run.policies["default"].scaler, []
     for _ in range(3):
         before = copy.deepcopy(scaler.state_dict())
-        tapes.append(run.collector.collect()["default"])
+        tapes.append(run.collect().tapes["default"])
         torch.testing.assert_close(before, scaler.state_dict(), rtol=0, atol=0)
-        run.learners["default"].update(tapes[-1], 0, run.generator)
+        run.learn({"default": tapes[-1]})
     scaled = scaler.scale("observation", Tape.join(tapes).columns["inputs"]["observation"])
     torch.testing.assert_close(
         torch.std_mean(scaled, 0, correction=0), (torch.ones(2), torch.zeros(2))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support.compare import assert_all_close, assert_same
 
-from memtape.learn.loss import Weights, ppo_loss
+from memtape.learn.ppo.loss import Weights, ppo_loss
 from memtape.ops.kernels import jit
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.recurrent import recur

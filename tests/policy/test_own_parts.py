@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from support.tapes import collect, start
+from support.tapes import collect, start, whole_batch
 from support.worlds import Sampled
 from torch import nn
 
@@ -38,7 +38,8 @@ def test_the_actor_cannot_see_the_critics_keys(actor, critic, encoder):
         secretive, memory=actor, model=CRITIC | {"critic_memory": critic, "encoder": encoder}
     )
     policy, (tape,) = trainer.policies["default"], collect(trainer)
-    _, inputs, *rest = tape.replay(np.arange(2), policy.initial_state)
+    batch = whole_batch(tape, policy)
+    inputs, *rest = batch.inputs, batch.segments, batch.state
     output = policy(inputs, *rest)
     other = policy(inputs | {"observation.secret": -inputs["observation.secret"]}, *rest)
     assert torch.equal(output.parameters, other.parameters)

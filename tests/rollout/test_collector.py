@@ -22,7 +22,8 @@ from support.tapes import (
 )
 from support.worlds import Clock, Sampled
 
-from memtape.learn.advantages import estimate
+from memtape.learn import returns
+from memtape.learn.ppo.targets import bootstraps
 from memtape.state.tree import count_bytes
 from memtape.tape.segments import Segments
 
@@ -59,7 +60,10 @@ def test_asking_for_a_bootstrap_value_advances_no_state(memory):
     def play(steps, rollouts):
         env = functools.partial(Sampled, BOX, lengths=(7, 14))
         trainer = start(env, steps=steps, memory=memory, model={"critic": "separate"})
-        return collect(trainer, rollouts)
+        tapes = collect(trainer, rollouts)
+        for tape in tapes:
+            tape.columns["bootstrap"] = bootstraps(tape, trainer.policies["default"])[:, 0]
+        return tapes
 
     halves, whole = play(6, 2), play(12, 1)
     for name in ("value", "action", "reward"):
@@ -80,15 +84,17 @@ def test_the_last_target_bootstraps_from_the_final_observation_of_a_time_limit(t
         19,
         29,
     ]
-    advantages = estimate(columns, columns["reward"], 0.9, 0.8)
+    values, after = column([tape], "value"), bootstraps(tape, trainer.policies["default"])[:, 0]
+    advantages = returns.advantages(columns["reward"], values, after, tape.last, 0.9, 0.8)
     for episode, last in enumerate((9, 19, 29)):
         final = [episode, 10, columns["action"][last, 0] + 1]
         seen = np.vstack([observations[last - 9 : last + 1], final])
         following = values_of(trainer.policies["default"], seen)[-1]
         assert abs(following) > 1e-3
-        target = advantages[last] + columns["value"][last]
+        target = advantages[last] + values[last]
         assert target == pytest.approx(10 + 0.9 * following * truncates, abs=1e-5)
-    changed = estimate(columns, columns["reward"] + 100 * (np.arange(35) >= 10), 0.9, 0.8)
+    rewards = columns["reward"] + 100 * (np.arange(35) >= 10)
+    changed = returns.advantages(rewards, values, after, tape.last, 0.9, 0.8)
     assert (changed[:10] == advantages[:10]).all() and (changed[10:] != advantages[10:]).all()
 
 

@@ -10,7 +10,8 @@ from support.games import Turns, Visits
 from support.tapes import BARE, MEMORIES, Counter, collect, column, replay_gaps, sharpen, start
 
 import memtape as mt
-from memtape.learn.advantages import estimate
+from memtape.learn.ppo.targets import bootstraps
+from memtape.learn.returns import advantages
 
 
 def by_agent(tapes, name, agent):
@@ -37,7 +38,8 @@ def test_an_action_earns_all_that_is_paid_until_the_agents_next_turn(steps, trun
         ends = by_agent(tapes, "truncated" if truncates else "terminated", agent)[:count]
         assert np.flatnonzero(ends).tolist() == [len(rewards) - 1, count - 1]
     assert_counts_its_own_steps(trainer)
-    assert sorted(trainer.collector.actors["default"].finished[:3]) == [(13, 1), (18, 5), (19, 3)]
+    finished = [one[:2] for _ in range(20) for one in trainer.collect().finished["default"]]
+    assert set(finished) == {(13, 1), (18, 5), (19, 3)}
 
 
 @pytest.mark.parametrize("memory", MEMORIES)
@@ -50,7 +52,9 @@ def test_moving_the_cut_changes_no_output(memory):
         assert max(max(replay_gaps(trainer.policies["default"], t)) for t in tapes) < 1e-5
         # With λ = 0, an advantage shows which value each step goes on with.
         for tape in tapes:
-            tape.columns["delta"] = estimate(tape.columns, tape.columns["reward"], 0.9, 0.0)
+            values, after = column([tape], "value"), bootstraps(tape, trainer.policies["default"])
+            rewards = tape.columns["reward"]
+            tape.columns["delta"] = advantages(rewards, values, after[:, 0], tape.last, 0.9, 0.0)
         return [
             by_agent(tapes, name, agent)[:count]
             for name in ("value", "parameters", "action", "reward", "delta")

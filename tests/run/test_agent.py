@@ -52,11 +52,11 @@ def test_the_agent_gives_the_parameters_that_training_recorded():
     ppo = pushed(
         {"kind": Viewer}, model={"previous_reward": True}, rollout={"envs": 1, "steps": "episode"}
     )
-    agent, tape = ppo.agent(), ppo._trainer.collector.collect()["default"].columns
+    agent, tape = ppo.agent(), ppo._trainer.collect().tapes["default"].columns
     for n, observation in enumerate(tape["inputs"]["observation"].numpy()):
         # The reward that comes with an episode's first step belongs to the one before.
         action = agent.act(observation, tape["reward"][n - 1] if n else 99.0)
-        assert action == pytest.approx(tape["parameters"][n, :1], abs=1e-5)
+        assert action == pytest.approx(tape["outputs"]["parameters"][n, :1], abs=1e-5)
         agent.state = agent.state | {"previous_action": tape["action"][n : n + 1]}
 
 

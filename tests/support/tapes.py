@@ -5,9 +5,10 @@ import optree
 import torch
 
 import memtape as mt
-from memtape.policy.distribution import ILLEGAL, score
+from memtape.policy.distribution import score
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
+from memtape.tape.episodes import Episodes
 
 
 class Growing(mt.Cell):
@@ -59,13 +60,17 @@ def start(env, envs=2, steps=8, **settings):
 
 
 def collect(trainer, rollouts=1, policy="default"):
-    tapes = [trainer.collector.collect()[policy] for _ in range(rollouts)]
+    tapes = [trainer.collect().tapes[policy] for _ in range(rollouts)]
     return [tape for tape in tapes if tape is not None]
 
 
 def column(tapes, name):
-    """A column of several tapes, with `inputs` looked in first."""
-    found = [(t.columns["inputs"] if name in t.columns["inputs"] else t.columns) for t in tapes]
+    """A column of several tapes, or of their inputs or outputs."""
+    found = [
+        t.columns | {"value": t.columns["outputs"]["value"][:, 0]} | t.columns["inputs"]
+        for t in tapes
+    ]
+    found = [t.columns["outputs"] | columns for t, columns in zip(tapes, found, strict=True)]
     return np.concatenate([np.asarray(columns[name]) for columns in found])
 
 
@@ -75,15 +80,19 @@ def by_env(tapes, name):
     return [rows[envs == env] for env in np.unique(envs)]
 
 
+def whole_batch(tape, policy, **options):
+    episodes = Episodes()
+    episodes.add(tape)
+    return episodes.batch(np.arange(len(tape.lengths)), policy.initial_state, **options)
+
+
 @torch.no_grad()
 def replay_gaps(policy, tape):
     """How far learning's log-probabilities and values are from the recorded ones, at most."""
-    rows, *call = tape.replay(np.arange(len(tape.lengths)), policy.initial_state)
-    output = policy(*call)
-    old, actions, values = (
-        torch.tensor(tape.columns[name][rows]) for name in ("parameters", "action", "value")
-    )
-    new = output.parameters.masked_fill(old == ILLEGAL, ILLEGAL)
+    batch = whole_batch(tape, policy)
+    output, actions = policy.replay(batch), torch.tensor(batch["action"])
+    new, old = output.parameters, torch.tensor(batch["outputs"]["parameters"])
+    values = torch.tensor(batch["outputs"]["value"][:, 0])
     gap = score(policy.actions, new, actions)[0] - score(policy.actions, old, actions)[0]
     return float(gap.abs().max()), float((output.values - values).abs().max())
 

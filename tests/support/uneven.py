@@ -1,8 +1,11 @@
 """One update by two workers with very different episodes, against one learner with both tapes."""
 
+from unittest import mock
+
 import numpy as np
 from torch import distributed
 
+from memtape.learn.ppo import learner as ppo
 from memtape.ray.backend import MeetInFile
 from memtape.ray.team import DistributedTeam
 from memtape.run.trainer import Trainer
@@ -29,9 +32,10 @@ def _compare(minibatches, lengths, lopsided=False):
     )
     ours, alone = Trainer(settings, team), Trainer(settings)
     start = ours.state().tensors
-    tape, learner = ours.collector.collect()["default"], ours.learners["default"]
-    plan = learner._plan(tape, np.random.default_rng(0))
-    learner.update(tape, 0, np.random.default_rng(0))
+    tape = ours.collect().tapes["default"]
+    plan = ppo.plan(tape.lengths, minibatches, settings.ppo.epochs, np.random.default_rng(0), team)
+    ours.generator = np.random.default_rng(0)
+    ours.learn({"default": tape})
 
     shared = [None, None]
     distributed.all_gather_object(shared, (tape, plan))
@@ -44,9 +48,8 @@ def _compare(minibatches, lengths, lopsided=False):
         )
         for (a, _), (b, _) in zip(first_plan, second_plan, strict=True)
     ]
-    if minibatches > 1:
-        alone.learners["default"]._plan = lambda *_: joined
-    alone.learners["default"].update(Tape.join([first, second]), 0, np.random.default_rng(0))
+    with mock.patch.object(ppo, "plan", (lambda *_: joined) if minibatches > 1 else ppo.plan):
+        alone.learn({"default": Tape.join([first, second])})
 
     after, expected = ours.state().tensors, alone.state().tensors
     learned = [name for name in after if name.startswith("default/")]

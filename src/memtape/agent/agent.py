@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from memtape.agent.graphs import Graphs
+from memtape.agent.policies import acting_policy, choose_policy
 from memtape.errors import Error
-from memtape.policy.policies import acting_policy, choose_policy
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import as_rewards

@@ -127,16 +127,16 @@ def _run(index: int, job: Job) -> Outcome:
 
 
 def _train(job: Job, callback: Any) -> Outcome:
-    from memtape import PPO
+    from memtape import Run
 
     values, result, reached = vars(job.settings), None, False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Diagnostic)
         try:
             goals = {key: values[key] for key in _GOALS}
-            with PPO.resume(job.folder, **goals) if is_run(job.folder) else PPO(**values) as ppo:
-                result = ppo.train(out=job.folder, callback=callback)
-                reached = ppo._trainer.stats.reached(job.settings.until_return)
+            with Run.resume(job.folder, **goals) if is_run(job.folder) else Run(**values) as run:
+                result = run.train(out=job.folder, callback=callback)
+                reached = run._trainer.stats.reached(job.settings.until_return)
             failure = []
         except Error as error:
             failure = [f"failed: {error}"]

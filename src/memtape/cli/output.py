@@ -46,6 +46,7 @@ def reporting(args: argparse.Namespace) -> Iterator[Callable[[Any, str], None]]:
 
 def summary(result: Result, **extra: Any) -> tuple[dict[str, Any], str]:
     data = dataclasses.asdict(result) | extra
+    del data["episode_returns"]
     text = (
         f"mean return {number(result.mean_return)} after {result.steps:,} steps and "
         f"{result.episodes:,} episodes, in {result.seconds:.1f} s"

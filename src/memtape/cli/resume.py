@@ -20,16 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with reporting(args) as report:
-        from memtape import PPO
+        from memtape import Run
         from memtape.run.start import changed_settings
         from memtape.store.checkpoint import read_checkpoint
 
         saved = read_checkpoint(args.run)
         settings = changed_settings(saved.settings, args.settings)
         say(f"Environment: {settings.env}")
-        with PPO._resume(args.run, saved, settings) as ppo:
-            data, text = train(ppo, args.run, args)
-            if not ppo.metrics:
+        with Run._resume(args.run, saved, settings) as training:
+            data, text = train(training, args.run, args)
+            if not training.metrics:
                 more = "--steps" if data["steps"] >= settings.steps else "--until-return"
                 say(f"The run has already reached its goal; raise {more} to go on.")
             report(data, text)

@@ -36,22 +36,22 @@ def run(args: argparse.Namespace) -> None:
     if args.overwrite and args.out is None:
         raise Error("--overwrite would be ignored; name the folder to replace with --out")
     with reporting(args) as report:
-        from memtape import PPO
+        from memtape import Run
 
-        with PPO(**values) as ppo:
+        with Run(**values) as training:
             out = args.out or _new_folder(settings)
             say(f"Training on {settings.env} in {out}")
-            report(*train(ppo, out, args, out=out, overwrite=args.overwrite))
+            report(*train(training, out, args, out=out, overwrite=args.overwrite))
 
 
-def train(ppo: Any, folder: Any, args: argparse.Namespace, **options: Any) -> tuple[Any, str]:
+def train(training: Any, folder: Any, args: argparse.Namespace, **options: Any) -> tuple[Any, str]:
     try:
-        result = ppo.train(progress=not args.quiet, **options)
+        result = training.train(progress=not args.quiet, **options)
     except BaseException as stop:
         if not isinstance(stop, Exception):
             stop.add_note(f"Go on with: memtape resume {shlex.quote(str(folder))}")
         raise
-    target = ppo.settings.until_return
+    target = training.settings.until_return
     if target is not None and (result.mean_return is None or result.mean_return < target):
         say(f"The steps ran out before the return reached {target:g}.")
     return summary(result, run=str(folder))

@@ -1,1 +1,1 @@
-"""Advantages, minibatches and PPO."""
+"""What learners share, and a file or a folder for each learner."""

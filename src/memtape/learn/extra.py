@@ -1,11 +1,18 @@
 """Users' own loss terms."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
+from memtape.errors import Error
+from memtape.policy.policy import Output, Policy
+from memtape.state.indexing import offsets_of, send
+from memtape.state.tree import select
+from memtape.tape.episodes import Batch
 from memtape.tape.segments import Segments
 
 
@@ -23,22 +30,24 @@ class Minibatch:
         advantages: `[N]`, with mean 0 and deviation 1 over the rollout.
         targets: `[N]`, what `values` should be.
         policy: the whole model.
+
+    A learner that has no values, advantages or targets gives None for them.
     """
 
     segments: Segments
     observation: Any
     recalled: Tensor
     parameters: Tensor
-    values: Tensor
+    values: Any
     actions: Tensor
     rewards: Tensor
-    advantages: Tensor
-    targets: Tensor
+    advantages: Any = None
+    targets: Any = None
     policy: nn.Module
 
 
 class Loss(nn.Module, ABC):
-    """A term that is added to PPO's loss. Its own parameters are trained and saved too.
+    """A term that is added to the learner's loss. Its own parameters are trained and saved too.
 
     The constructor is passed those of `memory_size`, `observation_space` and `action_space` that
     it names.
@@ -47,3 +56,31 @@ class Loss(nn.Module, ABC):
     @abstractmethod
     def forward(self, batch: Minibatch) -> Tensor:
         """One number, on the scale of a mean over the steps."""
+
+
+def extra_loss(
+    terms: Iterable[nn.Module], policy: Policy, batch: Batch, output: Output, **own: Tensor
+) -> Any:
+    """The sum of `terms`, on the scale of a sum over the steps. `own` are the learner's fields."""
+    segments, inputs = batch.segments, batch.inputs
+    if batch.scored is not None:
+        segments = Segments(batch.lengths, batch["step"][offsets_of(batch.lengths)[:-1]])
+        inputs = select(inputs, batch.scored)
+    minibatch = Minibatch(
+        segments=segments,
+        observation=policy.observations.tree(inputs),
+        recalled=output.recalled,
+        parameters=output.parameters,
+        values=output.values if "value" in output.heads else None,
+        actions=send(batch["action"], policy.device),
+        rewards=send(batch["reward"].astype(np.float32), policy.device),
+        policy=policy,
+        **own,
+    )
+    total: Any = 0
+    for term in terms:
+        value = term(minibatch)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise Error(f"{type(term).__name__} returned {value!r}; return a tensor of one number")
+        total = total + value.sum() * len(batch.rows)
+    return total

@@ -1,9 +1,21 @@
 """Sharing a tape's segments between minibatches."""
 
 import numpy as np
+import torch
 
 from memtape.compiler import kernel
+from memtape.learn.team import Team
 from memtape.state.indexing import Indices
+
+
+def plan(
+    lengths: Indices, count: int, epochs: int, generator: np.random.Generator, team: Team
+) -> list[tuple[Indices, int]]:
+    """Every minibatch of every epoch: our segments in it, and the whole team's steps."""
+    none, dealt = np.zeros(0, np.int64), [deal(lengths, count, generator) for _ in range(epochs)]
+    minibatches = [one for epoch in dealt for one in epoch + [none] * (count - len(epoch))]
+    sizes = team.sum(torch.tensor([int(lengths[one].sum()) for one in minibatches])).tolist()
+    return [(one, size) for one, size in zip(minibatches, sizes, strict=True) if size]
 
 
 def deal(lengths: Indices, count: int, generator: np.random.Generator) -> list[Indices]:
@@ -13,17 +25,17 @@ def deal(lengths: Indices, count: int, generator: np.random.Generator) -> list[I
     # two leaves the deal random.
     order = order[np.argsort(-np.log2(lengths[order]).astype(int), kind="stable")]
     count = min(count, len(lengths))
-    hands = _lightest_first(lengths[order], count)
-    return [order[hands == hand] for hand in generator.permutation(count)]
+    owners = _lightest_first(lengths[order], count)
+    return [order[owners == minibatch] for minibatch in generator.permutation(count)]
 
 
 @kernel
 def _lightest_first(lengths: Indices, count: int) -> Indices:
     """The minibatch of each segment: the one with the fewest steps so far."""
-    totals, hands = np.zeros(count, np.int64), np.zeros(len(lengths), np.int64)
+    totals, owners = np.zeros(count, np.int64), np.zeros(len(lengths), np.int64)
     for i in range(len(lengths)):
-        for hand in range(count):
-            if totals[hand] < totals[hands[i]]:
-                hands[i] = hand
-        totals[hands[i]] += lengths[i]
-    return hands
+        for minibatch in range(count):
+            if totals[minibatch] < totals[owners[i]]:
+                owners[i] = minibatch
+        totals[owners[i]] += lengths[i]
+    return owners

@@ -1,5 +1,6 @@
 """The distribution that a policy head's parameters describe: logits, means, log deviations."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,45 +13,49 @@ from memtape.ops.kernels.score import score_actions
 from memtape.spaces.actions import Actions
 from memtape.state.columns import BadRow
 
-#: The logit of an illegal action. Recorded logits hold it, so they double as the mask.
+#: The logit of an illegal action.
 ILLEGAL = -1e9
 _NO_NOISE, _NO_MASK = np.zeros((0, 0)), np.zeros((0, 0), bool)
+#: How a learner turns its policy head's output into actions. `sample` is the usual one.
+Sampler = Callable[
+    [Actions, Floats, Any, np.random.Generator | None], tuple[Floats, Floats, Floats]
+]
 
 
 def sample(
     actions: Actions,
     parameters: Floats,
-    values: Floats,
     legal: Any,
     generator: np.random.Generator | None,
 ) -> tuple[Floats, Floats, Floats]:
     """Stored actions, their features, and the masked parameters. With no generator, the likeliest.
 
-    Parameters or critic's `values` that are not finite raise a `BadRow`.
+    Parameters that are not finite raise a `BadRow`.
     """
     uniform = normal = _NO_NOISE
     if generator is not None:
         if actions.choices:
-            uniform = generator.random((len(values), actions.choices))
+            uniform = generator.random((len(parameters), actions.choices))
         if actions.values:
-            normal = generator.standard_normal((len(values), actions.values))
+            normal = generator.standard_normal((len(parameters), actions.values))
     legal = _NO_MASK if legal is None else legal
-    broken, drawn = _draw(
-        parameters, values, legal, uniform, normal, actions.offsets, actions.bounds
-    )
+    broken, drawn = _draw(parameters, legal, uniform, normal, actions.offsets, actions.bounds)
     if broken >= 0:
-        raise BadRow(
-            broken,
-            "the model's output is NaN or infinite; look for a division, logarithm or unbounded "
-            "sum in a custom encoder or memory, or lower ppo.lr",
-        )
+        raise broken_output(broken)
     return drawn
+
+
+def broken_output(index: int) -> BadRow:
+    return BadRow(
+        index,
+        "the model's output is NaN or infinite; look for a division, logarithm or unbounded sum "
+        "in a custom encoder or memory, or lower the learning rate",
+    )
 
 
 @kernel
 def _draw(
     given: Floats,
-    values: Floats,
     legal: Any,
     uniform: Any,
     normal: Any,
@@ -62,7 +67,7 @@ def _draw(
     features, parameters = np.zeros((rows, logits + count), np.float32), np.empty_like(given)
     masses = np.empty(logits)
     for n in range(rows):
-        finite = np.isfinite(values[n])
+        finite = True
         for j in range(given.shape[1]):
             finite &= np.isfinite(given[n, j])
             parameters[n, j] = ILLEGAL if j < legal.shape[1] and not legal[n, j] else given[n, j]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memtape.errors import Error
 from memtape.ops.kernels.dense import Dense
 from memtape.settings.names import construct, find_class
 
@@ -53,3 +54,13 @@ def build_head(
     if deviations:
         layers.append(AppendDeviations(deviations))
     return layers[0] if len(layers) == 1 else nn.Sequential(*layers)
+
+
+def checked_output(head: nn.Module, x: Tensor, size: int) -> Tensor:
+    y = head(x)
+    if y.shape != (x.shape[0], size):
+        raise Error(
+            f"{type(head).__name__} returned the shape {list(y.shape)} for {len(x)} steps; "
+            f"return [{len(x)}, {size}]"
+        )
+    return y

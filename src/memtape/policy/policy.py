@@ -1,12 +1,15 @@
-"""The actor-critic."""
+"""The model: one or two trunks, and the heads that a learner asks for."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.policy.heads import build_head
+from memtape.policy.distribution import ILLEGAL, Sampler, sample
+from memtape.policy.heads import build_head, checked_output
 from memtape.policy.scaler import Scaler
 from memtape.policy.trunk import Trunk
 from memtape.settings.memory import MemorySettings
@@ -14,7 +17,9 @@ from memtape.settings.sections import ModelSettings
 from memtape.spaces.actions import Actions
 from memtape.spaces.observations import Observations
 from memtape.state.columns import Columns
+from memtape.state.indexing import send, take
 from memtape.state.tree import Tree
+from memtape.tape.episodes import Batch
 from memtape.tape.history import Frames, History
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
@@ -23,17 +28,27 @@ _POLICY_GAIN = 0.01  # A new policy is close to uniform.
 
 
 class Output(NamedTuple):
+    #: The policy head's output, and each other head's.
     parameters: Tensor
-    #: `[N]`, in units of the return scale.
-    values: Tensor
-    #: The output of the actor's memory, and the input of the value head.
+    heads: dict[str, Tensor]
+    #: The output of the actor's memory, and the input of the other heads.
     recalled: Tensor
-    value_input: Tensor
+    critic_input: Tensor
     state: Tree
+
+    @property
+    def values(self) -> Tensor:
+        """`[N]`, the value head's first output."""
+        return self.heads["value"][:, 0]
 
 
 class Policy(nn.Module):
-    """The state is a dict: `actor` and `critic` for their memories, `history` for the views."""
+    """The state is a dict: `actor` and `critic` for their memories, `history` for the views.
+
+    Args:
+        heads: the width of each head besides the policy's. They read the critic's trunk, if there
+            is one, and the head `NAME` is the module `NAME_head`.
+    """
 
     def __init__(
         self,
@@ -41,8 +56,11 @@ class Policy(nn.Module):
         action_space: Any,
         model: ModelSettings,
         memory: MemorySettings,
+        heads: Mapping[str, int] = {"value": 1},
+        sample: Sampler = sample,
     ) -> None:
         super().__init__()
+        self.heads, self.sample = dict(heads), sample
         self.observation_space = observation_space
         for key in set(model.critic_keys) & set(model.drop_keys):
             raise Error(f"{key!r} is both dropped and among model.critic_keys; remove it from one")
@@ -67,7 +85,9 @@ class Policy(nn.Module):
             _POLICY_GAIN,
             actions.values,
         )
-        self.value_head = build_head(model.value_head, offer(self.critic or self.actor, 1))
+        for name, size in heads.items():
+            head = build_head(model.value_head, offer(self.critic or self.actor, size))
+            self.add_module(f"{name}_head", head)
         self._plan_inputs()
 
     def _plan_inputs(self) -> None:
@@ -80,7 +100,9 @@ class Policy(nn.Module):
 
     def drop_critic(self) -> None:
         """Keep only what acting needs. Observations may then lack the critic's keys."""
-        self.critic = self.value_head = None  # type: ignore[assignment]
+        for name in self.heads:
+            delattr(self, f"{name}_head")
+        self.critic, self.heads = None, {}
         self.observations = self.actor.observations
         self._plan_inputs()
 
@@ -104,31 +126,29 @@ class Policy(nn.Module):
         def read(view: View) -> Frames:
             return self.history.read(view, after.get("history"), inputs, segments)
 
-        scaler, critic, value_head = self.scaler, self.critic, self.value_head
+        scaler, critic = self.scaler, self.critic
         recalled, after["actor"] = self.actor(inputs, segments, state["actor"], scaler, read)
-        # A view has a gradient of its own, which tells the value head's pull apart.
-        value_input = recalled.view_as(recalled) if recalled.requires_grad else recalled
+        # A view has a gradient of its own, which tells the other heads' pull apart.
+        critic_input = recalled.view_as(recalled) if recalled.requires_grad else recalled
         if critic is not None:
-            value_input, after["critic"] = critic(inputs, segments, state["critic"], scaler, read)
-        parameters = _checked(self.policy_head, recalled, self.actions.parameter_size)
-        if value_head is None:
-            return Output(
-                parameters, torch.zeros_like(parameters[:, 0]), recalled, value_input, after
-            )
-        return Output(
-            parameters,
-            _checked(value_head, value_input, 1).squeeze(1),
-            recalled,
-            value_input,
-            after,
-        )
+            critic_input, after["critic"] = critic(inputs, segments, state["critic"], scaler, read)
+        parameters = checked_output(self.policy_head, recalled, self.actions.parameter_size)
+        heads = {
+            name: checked_output(self.head(name), critic_input, size)
+            for name, size in self.heads.items()
+        }
+        return Output(parameters, heads, recalled, critic_input, after)
 
+    def head(self, name: str) -> Any:
+        return self._modules[f"{name}_head"]
 
-def _checked(head: nn.Module, x: Tensor, size: int) -> Tensor:
-    y = head(x)
-    if y.shape != (x.shape[0], size):
-        raise Error(
-            f"{type(head).__name__} returned the shape {list(y.shape)} for {len(x)} steps; "
-            f"return [{len(x)}, {size}]"
-        )
-    return y
+    def replay(self, batch: Batch) -> Output:
+        """The output at the steps that `batch` scores, with illegal actions masked."""
+        output = self(batch.inputs, batch.segments, batch.state)
+        if (scored := batch.scored) is not None:
+            output = optree.tree_map(lambda x: take(x, scored), output._replace(state=None))
+        if batch.tape.columns["legal"].size:
+            illegal = torch.zeros_like(output.parameters, dtype=torch.bool)
+            illegal[:, : self.actions.logits] = send(~batch["legal"], self.device)
+            output = output._replace(parameters=output.parameters.masked_fill(illegal, ILLEGAL))
+        return output

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from memtape.state.columns import Columns
 from memtape.state.ragged import Ragged
 
 CLIP = 10.0
+_UNSCALED = np.zeros(1, np.float32), np.ones(1, np.float32), math.inf
 _CHUNK = 1 << 22  # Values turned into float64 at a time.
 
 
@@ -67,9 +69,9 @@ class Scaler(nn.Module):
     def affine(self, name: str) -> tuple[Any, Any, float]:
         """The mean, gain and limit with which `scale` treats a flat column now."""
         if name not in self._by_name:
-            return 0.0, 1.0, math.inf
-        statistics = self._by_name[name]
-        return statistics.mean.numpy().ravel(), statistics.gain.numpy().ravel(), CLIP
+            return _UNSCALED
+        buffers = self._by_name[name]._buffers
+        return buffers["mean"].numpy().ravel(), buffers["gain"].numpy().ravel(), CLIP
 
     def update(self, inputs: Columns | None, combine: Callable[[Tensor], Tensor]) -> None:
         for name, statistics in self._by_name.items():

@@ -1,12 +1,14 @@
 """Acting for many running episodes, any of which may take the next step."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from memtape.ops.kernels.jit import Floats, host
-from memtape.policy.distribution import sample
+from memtape.policy.distribution import broken_output
+from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Policy
 from memtape.state.columns import Columns, to_device
 from memtape.state.indexing import Indices
@@ -16,20 +18,12 @@ from memtape.tape.segments import Reads, Segments
 _ALL = slice(None)
 
 
-class Situation(NamedTuple):
-    """All that the policy needs for one step of some streams."""
-
-    inputs: Columns
-    steps: Indices
-    state: Tree
-
-
 class Step(NamedTuple):
     inputs: Columns
     steps: Indices
     choices: list[Any]
-    parameters: Floats
-    values: Floats
+    #: Each head's, with the policy head's under `parameters` and masked.
+    outputs: dict[str, Floats]
     actions: Floats
 
 
@@ -49,6 +43,7 @@ class Streams:
             "previous_reward": np.zeros((0, 1), np.float32),
         }
         self._everyone = b""
+        self._fused: FusedPolicy | None = None
 
     def grow(self, count: int) -> None:
         """Have at least `count` slots."""
@@ -59,6 +54,8 @@ class Streams:
             self.steps = np.pad(self.steps, (0, extra))
             self.previous = {k: np.pad(v, ((0, extra), (0, 0))) for k, v in self.previous.items()}
             self._everyone = np.arange(count).tobytes()
+            if self._fused is not None:
+                self._fused.attach(self.state)
 
     def index(self, slots: Indices) -> Any:
         """`slots` as an index: a slice if they are all, which NumPy takes far more quickly."""
@@ -74,14 +71,14 @@ class Streams:
         if "previous_reward" in self.policy.extras:
             self.previous["previous_reward"][slots, 0] += rewards
 
-    def refresh(self) -> None:
-        """Call this when the weights have changed."""
+    def fuse(self) -> None:
+        """Act on kernels where the model allows, until its weights change; then call this again.
 
-    def situation(self, slots: Indices, observations: Columns) -> Situation:
-        """What the policy would see next in streams that are under way. Asking changes nothing."""
-        return Situation(
-            self._inputs(slots, observations), self.steps[slots], select(self.state, slots)
-        )
+        The tensors of `state` are overwritten from now on, so whoever keeps one has to copy it.
+        """
+        self._fused = FusedPolicy.of(self.policy)
+        if self._fused is not None and self.state is not None:
+            self._fused.attach(self.state)
 
     def act(
         self,
@@ -90,42 +87,61 @@ class Streams:
         legal: Any = None,
         *,
         greedy: bool = False,
+        forget: bool = False,
         reads: list[Reads] | None = None,
     ) -> Step:
-        """Take one step of the streams in `slots`. `legal` is `[n, logits]`, or None for all."""
-        inputs, steps = self._inputs(slots, observations), self.steps[slots]
-        parameters, values, choices = self._advance(slots, inputs, steps, reads)
-        actions, features, parameters = sample(
-            self.policy.actions, parameters, values, legal, None if greedy else self.generator
+        """Take one step of the streams in `slots`. `legal` is `[n, logits]`, or None for all.
+
+        To `forget` is to show the model every step as a first one.
+        """
+        policy, inputs, steps = self.policy, self.inputs(slots, observations), self.steps[slots]
+        shown = 0 * steps if forget else steps
+        fresh = slots[shown == 0] if np.count_nonzero(shown) < len(shown) else None
+        choices: list[Any] = []
+        if self._fused is None:
+            outputs, choices = self._advance(slots, inputs, shown, fresh, reads)
+        else:
+            outputs = self._fused.step(slots, inputs, fresh)
+        for name in policy.heads:
+            if not math.isfinite(outputs[name].sum()):
+                raise broken_output(int(np.isfinite(outputs[name]).all(1).argmin()))
+        actions, features, outputs["parameters"] = policy.sample(
+            policy.actions, outputs["parameters"], legal, None if greedy else self.generator
         )
         index = self.index(slots)
         self.steps[index] = steps + 1
-        for name in self.policy.extras:
+        for name in policy.extras:
             self.previous[name][index] = features if name == "previous_action" else 0
-        return Step(inputs, steps, choices, parameters, values, actions)
+        return Step(inputs, steps, choices, outputs, actions)
 
-    def _inputs(self, slots: Indices, observations: Columns) -> Columns:
+    def inputs(self, slots: Indices, observations: Columns) -> Columns:
+        """What the policy would see next in `slots`. Asking changes nothing."""
         inputs = observations.copy()
         for name in self.policy.extras:
             inputs[name] = self.previous[name].take(slots, 0)
         return inputs
 
     def _advance(
-        self, slots: Indices, inputs: Columns, steps: Indices, reads: list[Reads] | None
-    ) -> tuple[Floats, Floats, list[Any]]:
-        """Step the state of `slots`, and give the action parameters, values and choices."""
-        everyone = self.index(slots) is _ALL
-        state = self.state if everyone else select(self.state, slots)
-        if np.count_nonzero(steps) < len(steps):
-            new = (steps == 0).nonzero()[0]
-            state = put(state, new, self.policy.initial_state(len(new)))
+        self,
+        slots: Indices,
+        inputs: Columns,
+        steps: Indices,
+        fresh: Indices | None,
+        reads: list[Reads] | None,
+    ) -> tuple[dict[str, Floats], list[Any]]:
+        """Step the state of `slots` through the modules, and give the outputs and choices."""
+        everyone, whole = self.index(slots) is _ALL, self.state
+        if fresh is not None:
+            whole = put(whole, fresh, self.policy.initial_state(len(fresh)))
         segments = Segments._single(steps)
         segments.reads = reads
-        parameters, values, _, _, state = self.policy(
-            to_device(inputs, self._device), segments, state
+        output = self.policy(
+            to_device(inputs, self._device), segments, whole if everyone else select(whole, slots)
         )
-        self.state = state if everyone else put(self.state, slots, state)
-        if not values.is_cpu:  # One copy, since each waits for the device.
-            both = torch.cat([parameters, values[:, None]], 1).cpu()
-            parameters, values = both[:, :-1], both[:, -1]
-        return host(parameters), host(values), segments._choices
+        self.state = output.state if everyone else put(whole, slots, output.state)
+        outputs = {"parameters": output.parameters, **output.heads}
+        if not output.parameters.is_cpu:  # One copy, since each waits for the device.
+            widths = [x.shape[1] for x in outputs.values()]
+            parts = torch.cat(list(outputs.values()), 1).cpu().split(widths, 1)
+            outputs = dict(zip(outputs, parts, strict=True))
+        return {name: host(x) for name, x in outputs.items()}, segments._choices

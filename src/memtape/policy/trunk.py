@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from memtape.errors import Error
 from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.contract import call
+from memtape.ops.kernels.jit import on_kernels
 from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
-from memtape.policy.features import flat_features, flat_size
+from memtape.policy.features import FeatureKernel, flat_features, flat_size
+from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.heads import tanh_layers
 from memtape.policy.scaler import Scaler
 from memtape.policy.viewer import present, view_sizes
@@ -41,6 +43,7 @@ class Trunk(nn.Module):
         frames = memory.stages()[0][0].frames or 1
         extras = {"previous_action": actions.feature_size, "previous_reward": 1}
         self.extras = [name for name in extras if getattr(model, name)]
+        self.features = FeatureKernel(observations, frames, {n: extras[n] for n in self.extras})
         size = frames * flat_size(observations) + sum(extras[name] for name in self.extras)
         self.embedders: Any = nn.ModuleList()
         self.encoder: Any
@@ -86,19 +89,31 @@ class Trunk(nn.Module):
         if self.stack is not None:
             frames = read(self.stack)
             inputs = inputs | {name: frames.finish(rows) for name, rows in frames.columns.items()}
-        return call(self.memory, self.encode(inputs, segments, scaler), segments, state)
+        if torch.is_grad_enabled() and not segments.keep_state:
+            fused = FusedTrunk.of(self, scaler)
+            if fused is not None:
+                return fused.differentiable(inputs, segments, state), None
+        return call(self.memory, self.encode(inputs, segments.views, scaler), segments, state)
 
-    def encode(self, inputs: Columns, segments: Segments, scaler: Scaler) -> Tensor:
-        """The memory's input, from columns in which a stack's frames are already grouped."""
+    def encoder_input(self, inputs: Columns, scaler: Scaler) -> Tensor:
+        """From columns in which a stack's frames are already grouped."""
+        rows = len(inputs[next(iter(self.observations.columns))])
+        plain = self.embedders or any(getattr(x, "requires_grad", False) for x in inputs.values())
+        if not plain and on_kernels(scaler.empty):
+            return torch.from_numpy(self.features(inputs, scaler, rows))
         parts = flat_features(self.observations, inputs, scaler)
         parts += [embedder(inputs, scaler) for embedder in self.embedders]
         parts += [scaler.scale(name, inputs[name]) for name in self.extras]
-        encoder = self.encoder
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts, 1) if parts else scaler.empty.expand(rows, 0)
+
+    def encode(self, inputs: Columns, views: Mapping[str, Any], scaler: Scaler) -> Tensor:
+        """The memory's input."""
+        features, encoder = self.encoder_input(inputs, scaler), self.encoder
         if not isinstance(encoder, Encoder):
-            return encoder(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
-        rows = len(segments.steps)
-        features = torch.cat(parts, 1) if parts else scaler.empty.expand(rows, 0)
-        x = encoder(features, self.observations.tree(inputs), segments.views)
+            return encoder(features)
+        x, rows = encoder(features, self.observations.tree(inputs), views), len(features)
         if x.shape != (rows, self.encoded_size):
             raise Error(
                 f"{type(encoder).__name__} returned the shape {list(x.shape)} for {rows} steps; "

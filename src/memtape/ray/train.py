@@ -35,6 +35,7 @@ class RayTrainer:
         rollout = dataclasses.replace(settings.rollout, envs=self._copy.settings.rollout.envs)
         self.settings = dataclasses.replace(settings, rollout=rollout)
         self.spaces, self.stats = self._copy.spaces, self._copy.stats
+        self.policies = self._copy.policies
         self._connection: contextlib.ExitStack | None = None
         self._crew: Crew | None = None
 

@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ray import tune
 
 from memtape.errors import Error
 from memtape.ray.cluster import resources
-from memtape.run.ppo import PPO
+from memtape.run.run import Run
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge
-from memtape.store.checkpoint import read_checkpoint
 
 
 class Trainable(tune.Trainable):
@@ -26,28 +24,22 @@ class Trainable(tune.Trainable):
         return tune.PlacementGroupFactory([resources(resolve(_settings(config)))])
 
     def setup(self, config: Mapping[str, Any]) -> None:
-        self._ppo = PPO(**_settings(config))
+        self._run = Run(**_settings(config))
 
     def step(self) -> dict[str, Any]:
-        ppo, settings = self._ppo, self._ppo.settings
-        ppo._iterate()
-        stats = ppo._trainer.stats
-        finished = stats.steps >= settings.steps or stats.reached(settings.until_return)
         # Schedulers cannot compare None, which is the mean return until an episode has ended.
-        metrics = {key: float("nan") if v is None else v for key, v in ppo.metrics.items()}
-        return metrics | {"done": finished}
+        metrics = {key: float("nan") if v is None else v for key, v in self._run.iterate().items()}
+        return metrics | {"done": self._run.finished}
 
     def save_checkpoint(self, checkpoint_dir: str) -> None:
-        self._ppo.save(checkpoint_dir)
+        self._run.save(checkpoint_dir)
 
     def load_checkpoint(self, checkpoint_dir: Any) -> None:
         """The trial keeps its own settings, which population-based training may have changed."""
-        saved = read_checkpoint(Path(checkpoint_dir))
-        self._ppo._trainer.restore(saved.state)
-        self._ppo._checkpointer.seconds = saved.seconds
+        self._run.restore(checkpoint_dir)
 
     def cleanup(self) -> None:
-        self._ppo.close()
+        self._run.close()
 
 
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from memtape.errors import Diagnostic
 from memtape.rllib.config.translate import Translation, translate
 from memtape.rllib.models.modelv2 import ModelV2
-from memtape.run.ppo import PPO
+from memtape.run.algorithms import PPO
 from memtape.run.result import Result
 from memtape.settings.resolve import DEFAULT_POLICY
 
@@ -75,9 +75,10 @@ class RLlibPPO(PPO):
     def train(self, *args: Any, **options: Any) -> RLlibResult:
         return RLlibResult(**vars(super().train(*args, **options)), metrics=self.metrics)
 
-    def _iterate(self) -> None:
-        super()._iterate()
+    def iterate(self) -> dict[str, Any]:
+        super().iterate()
         self.metrics |= self._episode_names() | self._learner_names()
+        return self.metrics
 
     def _agents(self) -> dict[str, tuple[str, int]]:
         """By each policy's name here: its name in RLlib, and how many agents follow it."""
@@ -85,7 +86,7 @@ class RLlibPPO(PPO):
         return own or {DEFAULT_POLICY: ("default_policy", 1)}
 
     def _episode_names(self) -> dict[str, Any]:
-        metrics, stats, agents = self.metrics, self._trainer.stats, self._agents()
+        metrics, result, agents = self.metrics, self.result, self._agents()
         names = {
             "training_iteration": metrics["iteration"],
             "time_total_s": metrics["seconds"],
@@ -95,7 +96,7 @@ class RLlibPPO(PPO):
             "env_runners/num_episodes_lifetime": metrics["episodes"],
             "env_runners/episode_len_mean": metrics["mean_length"],
         }
-        means: dict[str, Any] = stats.returns
+        means: dict[str, Any] = result.returns
         for name, (theirs, _) in agents.items():
             names[f"env_runners/module_episode_return_mean/{theirs}"] = means[name]
             names[f"env_runners/policy_reward_mean/{theirs}"] = means[name]
@@ -103,7 +104,7 @@ class RLlibPPO(PPO):
         known = None not in means.values()
         returns = {"mean": sum(means[n] * agents[n][1] for n in means) if known else None}
         if sum(count for _, count in agents.values()) == 1:
-            totals = [total for recent in stats.recent.values() for total, _ in recent]
+            totals = result.episode_returns
             returns |= {"min": min(totals, default=None), "max": max(totals, default=None)}
         for word, value in returns.items():
             names[f"env_runners/episode_return_{word}"] = value
@@ -122,7 +123,7 @@ class RLlibPPO(PPO):
                     names[f"learners/{theirs}/{new}"] = value
                     names[f"info/learner/{theirs}/learner_stats/{old}"] = value
             # With workers, no model in this process has run.
-            policy = getattr(self._trainer, "policies", {}).get(name)
+            policy: Any = None if self.settings.workers else self.policies[name]
             if (
                 policy
                 and isinstance(policy.actor.memory, ModelV2)

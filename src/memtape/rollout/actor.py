@@ -1,25 +1,41 @@
 """One policy's side of a rollout: its streams, their returns, and where their segments begin."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from memtape.ops.kernels.jit import Floats
-from memtape.policy.fused.policy import can_fuse
-from memtape.policy.fused.streams import FusedStreams
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import Report
 from memtape.rollout.recorder import Recorder
+from memtape.state.columns import Columns
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, put, select
+from memtape.tape.segments import Reads
 from memtape.tape.tape import Tape
 
 _NEVER = -1
 
 
+class Finished(NamedTuple):
+    """One agent's episode."""
+
+    total: float
+    length: int
+    env: int
+
+
 class Actor:
     """Args:
-    records: false for a policy that does not learn, which then gets no tape.
+    records: whether to keep a tape.
     takes_turns: whether a stream can still await its reward when the rollout is cut.
+    segment_steps: the most steps in a segment, after which the state is kept again.
+    greedy, forget: as for `Streams.act`.
+
+    Attributes:
+    finished: the episodes that have ended.
+    reads: if set to a list, `act` adds to it what the memory read.
     """
 
     def __init__(
@@ -27,18 +43,23 @@ class Actor:
         policy: Policy,
         generator: np.random.Generator,
         *,
-        records: bool = True,
+        records: bool = False,
         takes_turns: bool = False,
-        bptt_steps: int | None = None,
+        segment_steps: int | None = None,
+        greedy: bool = False,
+        forget: bool = False,
     ) -> None:
-        self.streams = (FusedStreams if can_fuse(policy) else Streams)(policy, generator)
-        #: The return and length of each episode that has ended. Whoever reads them clears them.
-        self.finished: list[tuple[float, int]] = []
-        self._recorder = Recorder(policy) if records else None
-        self._takes_turns, self._bptt_steps = takes_turns and records, bptt_steps
+        self.streams = Streams(policy, generator)
+        self.finished: list[Finished] = []
+        self.reads: list[Reads] | None = None
+        self._recorder = Recorder(policy.device) if records else None
+        self._takes_turns, self._segment_steps = takes_turns and records, segment_steps
+        self._greedy, self._forget = greedy, forget
         self._returns = np.zeros(0)
-        #: Each slot's latest row, and the step at which its next segment has to begin.
-        self._rows, self._next_cut = np.zeros((2, 0), np.int64)
+        #: Each slot's environment, the number of its episode, its latest row, and the step at
+        #: which its next segment has to begin.
+        self._envs, self._episodes, self._rows, self._next_cut = np.zeros((4, 0), np.int64)
+        self._begun = 0
         #: Each slot's state before its latest step, if streams take turns.
         self._before: Tree = None
 
@@ -59,41 +80,58 @@ class Actor:
                 recorder.end(self._rows[report.terminated], "terminated")
             self._finish(report.terminated)
         if len(report.truncated):
-            if recorder is not None:
-                following = streams.situation(report.truncated, report.finals)
-                recorder.end(self._rows[report.truncated], "truncated", following)
+            self._interrupt(report.truncated, "truncated", report.finals)
             self._finish(report.truncated)
         if streams.index(report.waiting) is report.waiting:
             needed = max(report.waiting.tolist(), default=-1) + 1
             if needed > len(self._rows):
                 self._grow(needed)
 
+    def _interrupt(self, slots: Indices, how: str, observations: Columns) -> None:
+        if self._recorder is not None:
+            inputs, state = self.streams.inputs(slots, observations), self.streams.state
+            self._recorder.end(self._rows[slots], how, inputs, select(state, slots))
+
     def _finish(self, slots: Indices) -> None:
-        self.finished += zip(
-            self._returns[slots].tolist(), self.streams.steps[slots].tolist(), strict=True
-        )
+        columns = self._returns, self.streams.steps, self._envs
+        self.finished += map(Finished, *(column[slots].tolist() for column in columns))
+        self._begin(slots)
+
+    def _begin(self, slots: Indices) -> None:
         self._returns[slots] = 0
-        self._next_cut[slots] = self._bptt_steps or _NEVER
+        self._next_cut[slots] = self._segment_steps or _NEVER
+        self._episodes[slots] = np.arange(self._begun, self._begun + len(slots))
+        self._begun += len(slots)
         self.streams.restart(slots)
 
     def _grow(self, count: int) -> None:
-        old = len(self._rows)
+        new = np.arange(len(self._rows), count)
         self.streams.grow(count)
-        self._returns = np.pad(self._returns, (0, count - old))
-        self._rows = np.pad(self._rows, (0, count - old))
-        self._next_cut = np.append(self._next_cut, [self._bptt_steps or _NEVER] * (count - old))
+        self._returns, self._envs, self._episodes, self._rows, self._next_cut = (
+            np.pad(column, (0, len(new)))
+            for column in (self._returns, self._envs, self._episodes, self._rows, self._next_cut)
+        )
+        self._begin(new)
         if self._takes_turns:
-            new = select(self.streams.state, np.arange(old, count))
-            self._before = concat([self._before, new]) if old else new
+            state = select(self.streams.state, new)
+            self._before = concat([self._before, state]) if new[0] else state
 
     def act(self, report: Report) -> Floats:
-        slots = report.waiting
-        recorder, streams = self._recorder, self.streams
-        if recorder is not None and (self._bptt_steps or self._takes_turns or not recorder.rows):
+        slots, legal, recorder, streams = report.waiting, report.legal, self._recorder, self.streams
+        if recorder is not None and (self._segment_steps or self._takes_turns or not recorder.rows):
             self._snapshot(slots, recorder)
-        step = streams.act(slots, report.observations, report.legal)
+        step = streams.act(
+            slots,
+            report.observations,
+            legal,
+            greedy=self._greedy,
+            forget=self._forget,
+            reads=self.reads,
+        )
+        index = streams.index(slots)
+        self._envs[index] = report.envs
         if recorder is not None:
-            self._rows[streams.index(slots)] = recorder.add(slots, report.envs, step)
+            self._rows[index] = recorder.add(slots, report.envs, self._episodes[slots], legal, step)
         return step.actions
 
     def _snapshot(self, slots: Indices, recorder: Recorder) -> None:
@@ -102,7 +140,7 @@ class Actor:
         due = (steps == self._next_cut[slots]).nonzero()[0]
         if len(due):
             recorder.snapshot(recorder.rows + due, select(state, slots[due]))
-            self._next_cut[slots[due]] = steps[due] + (self._bptt_steps or 0)
+            self._next_cut[slots[due]] = steps[due] + (self._segment_steps or 0)
         if self._takes_turns:
             self._before = put(self._before, slots, select(state, slots))
 
@@ -113,9 +151,7 @@ class Actor:
         steps = self.streams.steps
         going = np.flatnonzero(steps[report.waiting])
         if len(going):
-            slots = report.waiting[going]
-            following = self.streams.situation(slots, select(report.observations, going))
-            self._recorder.end(self._rows[slots], "cut", following)
+            self._interrupt(report.waiting[going], "cut", select(report.observations, going))
         held = np.setdiff1d(np.flatnonzero(steps), report.waiting)
         held_state = select(self._before, held) if len(held) else None
         tape, self._recorder = self._recorder.finish(self._rows[held], held_state)

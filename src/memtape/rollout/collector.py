@@ -1,48 +1,86 @@
 """The one collector: it acts for whichever streams are waiting, and records what follows."""
 
 from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from memtape.errors import Error
-from memtape.rollout.actor import Actor
+from memtape.rollout.actor import Actor, Finished
 from memtape.rollout.envs import Envs, Report
 from memtape.rollout.limit import StateLimit
-from memtape.settings.sections import RolloutSettings
 from memtape.state.columns import BadRow
 from memtape.tape.tape import Tape
 
 
+class Rollout(NamedTuple):
+    """Each policy's tape and ended episodes, and the environments' own counts."""
+
+    tapes: dict[str, Tape | None]
+    steps: int
+    episodes: int
+    finished: dict[str, list[Finished]]
+    state_bytes: int
+
+
 class Collector:
+    """Training, evaluation and recording all play through it.
+
+    Args:
+        seed: of the first episodes.
+
+    Attributes:
+        reports: the latest tick's, whose waiting streams have not acted yet.
+    """
+
     def __init__(
-        self, envs: Envs, actors: Mapping[str, Actor], rollout: RolloutSettings, seed: int
+        self,
+        envs: Envs,
+        actors: Mapping[str, Actor],
+        seed: int | None = None,
+        limit: StateLimit | None = None,
     ) -> None:
-        self.envs, self.actors, self._steps = envs, actors, rollout.steps
-        self.limit = StateLimit(rollout.state_limit_bytes, actors)
-        self._seed: int | None = seed
-        self._reports: dict[str, Report] = {}
+        self.envs, self.actors, self.limit, self._seed = envs, actors, limit, seed
+        self.reports: dict[str, Report] = {}
 
     @torch.no_grad()
-    def collect(self) -> dict[str, Tape | None]:
-        """One rollout, as a tape for each policy. Episodes that it cuts go on in the next."""
-        envs = self.envs
-        for actor in self.actors.values():
-            actor.streams.refresh()
-        if not envs.running:
-            self._take(envs.reset(self._seed))
-            self._seed = None
-        whole = self._steps == "episode"
-        goal = np.inf if self._steps == "episode" else envs.steps + envs.count * self._steps
+    def collect(self, steps: int | Literal["episode"]) -> Rollout:
+        """`steps` in each environment. Episodes that this cuts go on in the next rollout."""
+        envs, before, ended = self.envs, self.envs.steps, self.envs.episodes
+        self.begin(self._seed)
+        self._seed = None
+        goal = np.inf if steps == "episode" else envs.steps + envs.count * steps
         while envs.running and envs.steps < goal:
-            actions = {
-                name: self._act(name, report)
-                for name, report in self._reports.items()
-                if len(report.waiting)
-            }
+            self.tick(restart=steps != "episode")
+        tapes = {name: self.actors[name].cut(report) for name, report in self.reports.items()}
+        used = 0 if self.limit is None else self.limit.used
+        return Rollout(tapes, envs.steps - before, envs.episodes - ended, self.finished(), used)
+
+    def finished(self) -> dict[str, list[Finished]]:
+        """Each policy's episodes that have ended since this was last asked."""
+        found = {name: actor.finished for name, actor in self.actors.items()}
+        for actor in self.actors.values():
+            actor.finished = []
+        return found
+
+    def begin(self, seed: int | None) -> None:
+        """Take the weights as they are now, and start episodes if none is running."""
+        for actor in self.actors.values():
+            actor.streams.fuse()
+        if not self.envs.running:
+            self._take(self.envs.reset(seed))
+
+    def tick(self, restart: bool) -> None:
+        """Act once. Without `restart`, an environment that ends stops."""
+        actions = {
+            name: self._act(name, report)
+            for name, report in self.reports.items()
+            if len(report.waiting)
+        }
+        if self.limit is not None:
             self.limit.check()
-            self._take(envs.step(actions, restart=not whole))
-        return {name: self.actors[name].cut(report) for name, report in self._reports.items()}
+        self._take(self.envs.step(actions, restart=restart))
 
     def _act(self, name: str, report: Report) -> np.ndarray:
         try:
@@ -51,6 +89,6 @@ class Collector:
             raise Error(f"{self.envs.locate(name, bad.index)}: {bad}") from None
 
     def _take(self, reports: dict[str, Report]) -> None:
-        self._reports = reports
+        self.reports = reports
         for name, report in reports.items():
             self.actors[name].settle(report)

@@ -1,6 +1,6 @@
 """Stopping before recurrent state fills the machine."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import optree
 from torch import Tensor
@@ -8,13 +8,17 @@ from torch import Tensor
 from memtape.errors import Error
 from memtape.rollout.actor import Actor
 from memtape.state.tree import count_bytes, named_leaves
+from memtape.tape.episodes import Episodes
 
 
 class StateLimit:
-    """Counts the state of every running episode, and the snapshots of the current rollout."""
+    """Counts the state of every running episode, the snapshots of the rollout, and context."""
 
-    def __init__(self, limit: int, actors: Mapping[str, Actor]) -> None:
+    def __init__(
+        self, limit: int, actors: Mapping[str, Actor], episodes: Iterable[Episodes]
+    ) -> None:
         self._limit, self._actors = limit, actors.values()
+        self._episodes = [own for own in episodes if own.context]
         #: The latest count, in bytes.
         self.used = 0
         self._live, self._slots, self._grows = 0, 0, True
@@ -25,17 +29,24 @@ class StateLimit:
         for actor in self._actors:
             slots += len(actor.streams.steps)
             snapshots += actor.snapshot_bytes
+        context = sum(own.context_bytes for own in self._episodes) if self._episodes else 0
         if self._grows or slots != self._slots:
             states = [actor.streams.state for actor in self._actors]
             self._live = count_bytes(states)
             self._grows = not all(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(states))
         growth = max(self._live - before, 0) if slots == self._slots else 0
         self._slots = slots
-        self.used = self._live + snapshots
+        self.used = self._live + snapshots + context
         if self.used + growth > self._limit:
-            raise Error(self._explain(growth))
+            raise Error(self._explain(growth, context))
 
-    def _explain(self, growth: int) -> str:
+    def _explain(self, growth: int, context: int) -> str:
+        if context > self.used / 2:
+            return (
+                f"the earlier steps that are kept as context hold {context:,} bytes, which with "
+                f"the state passes rollout.state_limit_bytes = {self._limit:,}. Raise the limit, "
+                "use fewer environments, or set ppo.context to a smaller number of steps"
+            )
         leaves = [pair for actor in self._actors for pair in named_leaves(actor.streams.state)]
         path, leaf = max(leaves, key=lambda pair: count_bytes(pair[1]))
         longest = max(actor.streams.steps.max(initial=0) for actor in self._actors)

@@ -3,41 +3,43 @@
 from typing import Any
 
 import numpy as np
+import torch
 
-from memtape.policy.policy import Policy
-from memtape.policy.streams import Situation, Step
-from memtape.state.columns import to_device
+from memtape.policy.streams import Step
+from memtape.state.columns import Columns, to_device
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
-from memtape.tape.segments import Segments
-from memtape.tape.tape import Tape
+from memtape.tape.tape import Following, Tape, join_columns
 
 
 class Recorder:
     """Rows are numbered in the order in which they were acted, until `finish` sorts them."""
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self.rows = 0
         self.snapshot_bytes = 0
         self._chunks: list[dict[str, Any]] = []
         self._carried = 0
         self._rewards: list[tuple[Indices, Any]] = []
         self._snapshots: list[tuple[Indices, Tree]] = []
-        self._bootstraps: list[tuple[Indices, Situation]] = []
+        self._following: list[Following] = []
         self._endings: dict[str, list[Indices]] = {"terminated": [], "truncated": [], "cut": []}
 
-    def add(self, slots: Indices, envs: Indices, step: Step) -> Indices:
+    def add(
+        self, slots: Indices, envs: Indices, episodes: Indices, legal: Any, step: Step
+    ) -> Indices:
         """Record one step of each of `slots`, and return their rows."""
         return self._add(
             {
                 "slot": slots,
                 "env": envs,
+                "episode": episodes,
                 "step": step.steps,
                 "inputs": step.inputs,
                 "choices": step.choices,
-                "parameters": step.parameters,
-                "value": step.values,
+                "outputs": step.outputs,
+                "legal": np.empty((len(slots), 0), bool) if legal is None else legal,
                 "action": step.actions,
             }
         )
@@ -55,11 +57,13 @@ class Recorder:
         self._snapshots.append((rows, state))
         self.snapshot_bytes += count_bytes(state, snapshot=True)
 
-    def end(self, rows: Indices, how: str, following: Situation | None = None) -> None:
-        """Mark last rows. The value of the `following` situation is asked for in `finish`."""
+    def end(
+        self, rows: Indices, how: str, inputs: Columns | None = None, state: Tree = None
+    ) -> None:
+        """Mark last rows. Unless they terminated, `inputs` and `state` are what followed them."""
         self._endings[how].append(rows)
-        if following is not None:
-            self._bootstraps.append((rows, following))
+        if inputs is not None:
+            self._following.append(Following(rows, inputs, state))
 
     def finish(self, held: Indices, held_state: Tree) -> tuple[Tape | None, "Recorder"]:
         """The tape, if it has any step, and the next rollout's recorder.
@@ -67,25 +71,25 @@ class Recorder:
         The rows `held` still await their reward. They become the next recorder's first rows, each
         a segment that starts from its entry of `held_state`.
         """
-        following = Recorder(self._policy)
+        following = Recorder(self._device)
         if not self.rows:
             return None, following
-        columns = concat(self._chunks)
-        marks = self._marks()
+        columns, rewards = join_columns(self._chunks), self._sum_rewards()
         order = np.argsort(columns["slot"], kind="stable")
         if len(held):
-            following._take_over(select(columns, held), marks["reward"][held], held_state)
-            # The row before a held one, if this tape has it, goes on with the held row's value.
+            following._take_over(select(columns, held), rewards[held], held_state)
+            # The row before a held one, if this tape has it, is cut, and the held one follows it.
             place = np.argsort(order)[held]
             before = order[place - 1]
             linked = (place > 0) & (columns["slot"][before] == columns["slot"][held])
             linked &= columns["step"][held] > 0
-            marks["cut"][before[linked]] = True
-            marks["bootstrap"][before[linked]] = columns["value"][held[linked]]
+            if len(at := np.flatnonzero(linked)):
+                inputs = select(columns["inputs"], held[at])
+                self.end(before[at], "cut", inputs, select(held_state, at))
             order = np.delete(order, place)
         if not len(order):
             return None, following
-        return self._tape(columns | marks, order), following
+        return self._tape(columns | self._marks() | {"reward": rewards}, order), following
 
     def _take_over(self, chunk: dict[str, Any], rewards: Any, state: Tree) -> None:
         rows = self._add(chunk)
@@ -100,30 +104,28 @@ class Recorder:
         for how, rows in self._endings.items():
             if rows:
                 marks[how][np.concatenate(rows)] = True
-        marks["carried"] = np.arange(self.rows) < self._carried
-        marks["reward"] = np.zeros(self.rows)
+        return marks | {"carried": np.arange(self.rows) < self._carried}
+
+    def _sum_rewards(self) -> np.ndarray:
+        rewards = np.zeros(self.rows)
         if self._rewards:
-            np.add.at(marks["reward"], *map(np.concatenate, zip(*self._rewards, strict=True)))
-        marks["bootstrap"] = np.zeros(self.rows, np.float32)
-        if self._bootstraps:
-            rows, (inputs, steps, state) = concat(self._bootstraps)
-            segments = Segments(np.ones_like(steps), steps, keep_state=False)
-            inputs = to_device(inputs, self._policy.device)
-            marks["bootstrap"][rows] = self._policy(inputs, segments, state).values.cpu().numpy()
-        return marks
+            np.add.at(rewards, *map(np.concatenate, zip(*self._rewards, strict=True)))
+        return rewards
 
     def _tape(self, columns: dict[str, Any], order: Indices) -> Tape:
-        snapshot_of = np.full(self.rows, -1)
-        states = None
+        snapshot_of, states, following = np.full(self.rows, -1), None, None
         if self._snapshots:
             rows, states = concat(self._snapshots)
             snapshot_of[rows] = np.arange(len(rows))
+        if self._following:
+            places = np.zeros(self.rows, np.int64)
+            places[order] = np.arange(len(order))
+            rows, inputs, state = concat(self._following)
+            following = Following(places[rows], to_device(inputs, self._device), state)
+        del columns["slot"]
         columns, snapshot_of = select((columns, snapshot_of), order)
+        columns["inputs"] = to_device(columns["inputs"], self._device)
         firsts = np.flatnonzero((snapshot_of >= 0) | (columns["step"] == 0))
         used = snapshot_of[snapshot_of >= 0]
-        del columns["slot"]
-        columns["inputs"] = to_device(columns["inputs"], self._policy.device)
-        lengths = np.diff(firsts, append=len(order))
-        return Tape(
-            columns, lengths, columns["step"][firsts], select(states, used) if len(used) else None
-        )
+        snapshots = select(states, used) if len(used) else None
+        return Tape(columns, np.diff(firsts, append=len(order)), snapshots, following)

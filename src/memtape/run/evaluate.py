@@ -2,17 +2,16 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch
 
+from memtape.agent.policies import Router, acting_policy, require_same_spaces
 from memtape.errors import Error
 from memtape.ops.context import TorchRandom, plan_threads, using_threads
-from memtape.policy.policies import Router, acting_policy, require_same_spaces
-from memtape.policy.policy import Policy
-from memtape.policy.streams import Streams
+from memtape.rollout.actor import Actor
+from memtape.rollout.collector import Collector
 from memtape.rollout.envs import Envs, Report
 from memtape.rollout.make import DEFAULT_ENVS, open_envs
 from memtape.run.progress import Progress
@@ -20,7 +19,6 @@ from memtape.run.result import Result
 from memtape.settings.resolve import policies_of
 from memtape.settings.saved import require_saved
 from memtape.settings.sections import Settings
-from memtape.state.columns import BadRow
 from memtape.store.checkpoint import Checkpoint
 from memtape.tape.segments import Reads
 
@@ -37,10 +35,12 @@ def evaluate(
     seed: int = 0,
     progress: bool = False,
     watcher: Watcher | None = None,
+    envs: Envs | None = None,
 ) -> Result:
     """Play exactly `episodes`. Which ones count is fixed beforehand, so short ones get no favour.
 
-    It has its own environments and random state, so it changes nothing in a run that calls it.
+    It has its own random state and, unless given `envs`, environments, so it changes nothing in a
+    run that calls it.
     """
     if episodes < 1:
         raise Error(f"episodes is {episodes}; give 1 or more")
@@ -50,17 +50,21 @@ def evaluate(
         for name, spaces in checkpoint.spaces.items()
     }
     generator = np.random.default_rng([seed, 2**31])
-    players = {name: _Player(policy, generator) for name, policy in policies.items()}
+    actors = {
+        name: Actor(policy, generator, greedy=greedy, forget=forget)
+        for name, policy in policies.items()
+    }
+    totals: dict[str, list[float]] = {name: [] for name in actors}
     learning = [name for name, policy in policies_of(settings).items() if not policy.frozen]
 
-    def mean(names: list[str]) -> float | None:
-        returns = [total for name in names for total in players[name].returns]
-        return float(np.mean(returns)) if returns else None
+    def returns_of(names: list[str]) -> list[float]:
+        return [total for name in names for total in totals[name]]
 
-    envs, steps = _open(settings, episodes), 0
+    envs, steps = envs or _open(settings, episodes), 0
     try:
         require_same_spaces(checkpoint.spaces, Router(settings).spaces(envs.spaces))
         envs.bind(policies, Router(settings))
+        collector = Collector(envs, actors)
         with (
             torch.no_grad(),
             TorchRandom(seed, torch.device("cpu")).active(),
@@ -68,14 +72,21 @@ def evaluate(
             Progress(progress, 0, episodes, "episodes") as bar,
         ):
             for played in range(0, episodes, envs.count):
-                reports = envs.reset(int(generator.integers(2**30)))
+                collector.begin(int(generator.integers(2**30)))
                 wanted = episodes - played
-                steps += _play(envs, reports, players, wanted, greedy, forget, watcher)
-                bar.update(min(played + envs.count, episodes), mean(learning))
+                steps += _play(collector, wanted, watcher)
+                for name, finished in collector.finished().items():
+                    totals[name] += [one.total for one in finished if one.env < wanted]
+                bar.update(min(played + envs.count, episodes), _mean(returns_of(learning)))
     finally:
         envs.close()
-    returns = {name: mean([name]) for name in players}
-    return Result(steps, episodes, mean(learning), time.perf_counter() - began, returns)
+    found, seconds = returns_of(learning), time.perf_counter() - began
+    means = {name: _mean(own) for name, own in totals.items()}
+    return Result(steps, episodes, _mean(found), seconds, means, episode_returns=tuple(found))
+
+
+def _mean(returns: list[float]) -> float | None:
+    return float(np.mean(returns)) if returns else None
 
 
 def _open(settings: Settings, episodes: int) -> Envs:
@@ -90,62 +101,17 @@ def _open(settings: Settings, episodes: int) -> Envs:
         return open_envs(settings)
 
 
-def _play(
-    envs: Envs,
-    reports: Mapping[str, Report],
-    players: Mapping[str, "_Player"],
-    wanted: int,
-    greedy: bool,
-    forget: bool,
-    watcher: Watcher | None,
-) -> int:
+def _play(collector: Collector, wanted: int, watcher: Watcher | None) -> int:
     """One episode in each environment, of which the first `wanted` count. Returns their steps."""
     steps = 0
-    while True:
-        for name, report in reports.items():
-            players[name].settle(report, wanted)
-        if not envs.running:
-            return steps
-        actions, acting = {}, set()
-        for name, report in reports.items():
-            if len(report.waiting):
-                reads: Any = None if watcher is None else []
-                try:
-                    actions[name] = players[name].act(report, greedy, forget, reads)
-                except BadRow as bad:
-                    raise Error(f"{envs.locate(name, bad.index)}: {bad}") from None
-                acting.update(report.envs[report.envs < wanted].tolist())
-                if watcher is not None:
-                    watcher(name, report, reads)
-        steps += len(acting)
-        reports = envs.step(actions, restart=False)
-
-
-class _Player:
-    """One policy's streams, and the returns of those that count."""
-
-    def __init__(self, policy: Policy, generator: np.random.Generator) -> None:
-        self._streams = Streams(policy, generator)
-        self._totals, self._envs = np.zeros(0), np.zeros(0, np.int64)
-        self.returns: list[float] = []
-
-    def settle(self, report: Report, wanted: int) -> None:
-        self._totals[report.paid] += report.rewards
-        self._streams.pay(report.paid, report.rewards)
-        ended = np.concatenate([report.terminated, report.truncated])
-        self.returns += self._totals[ended[self._envs[ended] < wanted]].tolist()
-        self._totals[ended] = 0
-        self._streams.restart(ended)
-        extra = report.waiting.max(initial=-1) + 1 - len(self._totals)
-        if extra > 0:
-            self._totals = np.pad(self._totals, (0, extra))
-            self._envs = np.pad(self._envs, (0, extra))
-            self._streams.grow(len(self._totals))
-        self._envs[report.waiting] = report.envs
-
-    def act(self, report: Report, greedy: bool, forget: bool, reads: list[Reads] | None) -> Any:
-        if forget:  # A stream at step 0 gets a new state. Its previous action and reward stay.
-            self._streams.steps[report.waiting] = 0
-        return self._streams.act(
-            report.waiting, report.observations, report.legal, greedy=greedy, reads=reads
-        ).actions
+    while collector.envs.running:
+        acting = {name: report for name, report in collector.reports.items() if len(report.waiting)}
+        steps += len({env for one in acting.values() for env in one.envs.tolist() if env < wanted})
+        reads: dict[str, list[Reads]] = {name: [] for name in acting if watcher}
+        for name, own in reads.items():
+            collector.actors[name].reads = own
+        collector.tick(restart=False)
+        for name, own in reads.items():
+            assert watcher is not None
+            watcher(name, acting[name], own)
+    return steps

@@ -11,6 +11,7 @@ class Result:
         mean_return: over the policies that learn; in training, over the last 100 episodes. None
             until an episode has ended.
         returns: the same for each policy, frozen ones too.
+        episode_returns: those that `mean_return` is the mean of.
     """
 
     steps: int
@@ -18,3 +19,4 @@ class Result:
     mean_return: float | None
     seconds: float
     returns: dict[str, float | None] = field(default_factory=dict)
+    episode_returns: tuple[float, ...] = field(default=(), kw_only=True, repr=False)

@@ -5,8 +5,8 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
+from memtape.agent.policies import choose_policy, fitting, under
 from memtape.errors import Error
-from memtape.policy.policies import choose_policy, fitting, under
 from memtape.run.trainer import Trainer, Training
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge, require_saved

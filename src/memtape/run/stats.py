@@ -8,6 +8,8 @@ import numpy as np
 import torch
 
 from memtape.learn.team import Team
+from memtape.rollout.actor import Finished
+from memtape.settings.sections import Settings
 
 #: Episodes in the running mean.
 WINDOW = 100
@@ -27,7 +29,7 @@ class Stats:
         self._learning = learning
 
     def add(
-        self, steps: int, episodes: int, finished: Mapping[str, Sequence[Episode]], team: Team
+        self, steps: int, episodes: int, finished: Mapping[str, Sequence[Finished]], team: Team
     ) -> None:
         steps, episodes = team.sum(torch.tensor([steps, episodes])).tolist()
         self.iteration += 1
@@ -35,7 +37,7 @@ class Stats:
         self.episodes += episodes
         for name, recent in self.recent.items():
             # Each member fills its own column, so that the sum interleaves their latest episodes.
-            own = finished[name][-WINDOW:]
+            own = [(one.total, one.length) for one in finished.get(name, ())[-WINDOW:]]
             table = np.zeros((WINDOW, team.size, 2))
             table[WINDOW - len(own) :, team.rank] = np.reshape(own, (-1, 2))
             rows = team.sum(torch.from_numpy(table)).view(-1, 2).tolist()
@@ -59,6 +61,13 @@ class Stats:
 
     def reached(self, target: float | None) -> bool:
         return target is not None and (score := self.score) is not None and score >= target
+
+    def finished(self, goal: Settings) -> bool:
+        return self.steps >= goal.steps or self.reached(goal.until_return)
+
+    @property
+    def episode_returns(self) -> tuple[float, ...]:
+        return tuple(total for name in self._learning for total, _ in self.recent[name])
 
     def state(self) -> dict[str, Any]:
         recent = {name: list(own) for name, own in self.recent.items()}

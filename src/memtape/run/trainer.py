@@ -1,24 +1,28 @@
 """One process's part of a run: collect, learn, count."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
 from torch import nn
 
-from memtape.learn.ppo import Learner
+from memtape.agent.policies import Router, Spaces, build_policy, find_device, load_weights
+from memtape.learn.algorithms import learner_class
 from memtape.learn.team import Team
 from memtape.ops.context import TorchRandom, plan_threads, using_threads
-from memtape.policy.policies import Router, Spaces, build_policy, find_device, load_weights
+from memtape.policy.policy import Policy
 from memtape.rollout.actor import Actor
-from memtape.rollout.collector import Collector
+from memtape.rollout.collector import Collector, Rollout
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
+from memtape.rollout.limit import StateLimit
 from memtape.rollout.make import open_envs
 from memtape.run.stats import Stats
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
 from memtape.store.checkpoint import State
+from memtape.tape.tape import Tape
 
 
 class Training(Protocol):
@@ -32,6 +36,7 @@ class Training(Protocol):
 
     settings: Settings
     spaces: dict[str, Spaces]
+    policies: dict[str, Policy]
     stats: Stats
 
     def iterate(self) -> dict[str, Any]: ...
@@ -50,7 +55,8 @@ class Trainer:
     def __init__(self, settings: Settings, team: Team | None = None) -> None:
         self.team = team or Team()
         device = find_device(settings.device)
-        self.router = Router(settings)
+        self.router, learner = Router(settings), learner_class(settings.algorithm)
+        self._offline = learner.offline
         self._envs: Envs | None = open_envs(settings)
         self._collector: Collector | None = None
         rollout = dataclasses.replace(settings.rollout, envs=self._envs.count)
@@ -65,7 +71,7 @@ class Trainer:
                     for name, spaces in self.spaces.items()
                 }
                 self.learners = {
-                    name: Learner(self.policies[name], settings.ppo, self.team)
+                    name: learner(self.policies[name], settings, self.team)
                     for name, policy in policies_of(settings).items()
                     if not policy.frozen
                 }
@@ -90,12 +96,15 @@ class Trainer:
                     self.generator,
                     records=name in self.learners,
                     takes_turns=list(envs.spaces) != [SOLE_AGENT],
-                    bptt_steps=self.settings.ppo.bptt_steps,
+                    segment_steps=getattr(self.learners.get(name), "segment_steps", None),
                 )
                 for name, policy in self.policies.items()
             }
-            seed = int(self.generator.integers(2**30))
-            self._collector = Collector(envs, actors, self.settings.rollout, seed)
+            episodes = [learner.episodes for learner in self.learners.values()]
+            for own in episodes:
+                own.abandon()
+            limit = StateLimit(self.settings.rollout.state_limit_bytes, actors, episodes)
+            self._collector = Collector(envs, actors, int(self.generator.integers(2**30)), limit)
         return self._collector
 
     def iterate(self) -> dict[str, Any]:
@@ -109,21 +118,30 @@ class Trainer:
             raise
 
     def _iterate(self) -> dict[str, Any]:
-        collector, envs = self.collector, self.collector.envs
-        steps, episodes = envs.steps, envs.episodes
-        tapes = collector.collect()
-        learned = {
-            name: learner.update(tapes.get(name), self.stats.steps, self.generator)
-            for name, learner in self.learners.items()
-        }
-        finished = {name: actor.finished for name, actor in collector.actors.items()}
-        self.stats.add(envs.steps - steps, envs.episodes - episodes, finished, self.team)
-        for episodes_of_policy in finished.values():
-            episodes_of_policy.clear()
-        metrics = self.stats.metrics() | {"state_bytes": collector.limit.used}
-        for name, own in learned.items():
-            prefix = f"{name}/" if len(self.policies) > 1 else ""
+        rollout = self.collect()
+        learned = self.learn(rollout.tapes)
+        self.stats.add(rollout.steps, rollout.episodes, rollout.finished, self.team)
+        return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
+
+    def collect(self) -> Rollout:
+        """This iteration's steps: played, or for an offline learner read."""
+        if not self._offline:
+            return self.collector.collect(self.settings.rollout.steps)
+        ((name, learner),) = self.learners.items()
+        tape = learner.read()
+        return Rollout({name: tape}, len(tape), len(tape.lengths), {}, 0)
+
+    def learn(self, tapes: Mapping[str, Tape | None]) -> dict[str, float]:
+        """Update each policy, and only then its statistics, so that replay is exact."""
+        metrics = {}
+        for name, learner in self.learners.items():
+            tape, prefix = tapes.get(name), f"{name}/" if len(self.policies) > 1 else ""
+            learner.episodes.add(tape)
+            own = learner.update(self.stats.steps, self.generator)
             metrics |= {prefix + key: value for key, value in own.items()}
+            learner.policy.scaler.update(
+                None if tape is None else tape.columns["inputs"], self.team.sum
+            )
         return metrics
 
     def state(self) -> State:
@@ -134,20 +152,17 @@ class Trainer:
             for key, value in module.state_dict().items()
         }
         tensors |= {f"random.{i}": state for i, state in enumerate(self.torch_random.states)}
-        data = {
-            "tally": self.stats.state(),
-            "generator": self.generator.bit_generator.state,
-            "kl_penalty": self.settings.ppo.kl_penalty,
-        }
+        data = {"tally": self.stats.state(), "generator": self.generator.bit_generator.state}
+        for learner in self.learners.values():
+            data |= learner.notes()
         return State(tensors, data)
 
     def restore(self, state: State) -> None:
         """Go on from the `state` of a team of any size. Running episodes start anew."""
         for prefix, module in self._modules().items():
             load_weights(module, state.tensors, prefix)
-        if state.data["kl_penalty"] != self.settings.ppo.kl_penalty:
-            for learner in self.learners.values():
-                learner.kl_weight.fill_(self.settings.ppo.kl_penalty)
+        for learner in self.learners.values():
+            learner.resumed(state.data)
         self.stats.restore(state.data["tally"])
         self._collector = None
         if self.team.rank:

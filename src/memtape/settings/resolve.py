@@ -67,6 +67,10 @@ def _refuse_ignored(settings: Settings) -> None:
     ppo, policies = settings.ppo, settings.policies.values()
     if ppo.kl_target is not None and not ppo.kl_penalty:
         raise Error("ppo.kl_target would be ignored; set ppo.kl_penalty above 0, such as 0.2")
+    if ppo.context and settings.rollout.steps == "episode":
+        raise Error('ppo.context would be ignored, as rollout.steps = "episode" cuts no episode')
+    if ppo.context and ppo.bptt_steps is not None:
+        raise Error("ppo.context lengthens the gradient and ppo.bptt_steps shortens it; keep one")
     if settings.ray_address is not None and not settings.workers:
         raise Error("ray_address would be ignored; set workers to 1 or more")
     if settings.eval.every_steps is None and settings.eval != EvalSettings():

@@ -1,15 +1,23 @@
-"""A rollout's steps, stored once and unpadded."""
+"""Steps, stored once and unpadded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from memtape.state.columns import Columns
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import Tree, concat, select
-from memtape.tape.segments import Segments
+
+
+class Following(NamedTuple):
+    """The inputs that came after each of `rows`, and the state with which they would be read."""
+
+    rows: Indices
+    inputs: Columns
+    state: Tree
 
 
 @dataclass(frozen=True)
@@ -17,21 +25,22 @@ class Tape:
     """Segments back to back. Those of one episode are adjacent and in order.
 
     Attributes:
-        columns: a row for each step. `inputs` is what the policy saw and `choices` what its
-            memory recorded. `action`, `parameters` and `value` are what it gave. `reward` is what
-            the action earned. `terminated` and `truncated` mark an episode's last step, and `cut`
-            the last step of one that goes on in the next tape. `bootstrap` is the value after a
-            truncated or cut step. `carried` marks a step taken before the latest update.
+        columns: a row for each step, which `episode`, `env` and `step` identify. `inputs` is what
+            the policy saw, `choices` what its memory recorded, and `outputs` what each head gave.
+            `action` was taken among those that are `legal`, and earned `reward`; without masks,
+            `legal` has no width. `terminated` and `truncated` mark an episode's last step, and
+            `cut` the last of one that goes on in the next tape. `carried` marks a step taken
+            before the latest update.
         lengths: `[B]`, each segment's steps.
-        starts: `[B]`, the step in its episode at which each begins.
         snapshots: the state before each segment that does not begin an episode, in their order,
             or None if there is no such segment.
+        following: what came after each truncated or cut step, if there is one.
     """
 
     columns: Columns
     lengths: Indices
-    starts: Indices
-    snapshots: Tree
+    snapshots: Tree = None
+    following: Following | None = None
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
@@ -40,31 +49,66 @@ class Tape:
     def offsets(self) -> Indices:
         return offsets_of(self.lengths)
 
+    @cached_property
+    def starts(self) -> Indices:
+        """`[B]`, the step in its episode at which each segment begins."""
+        return self.columns["step"][self.offsets[:-1]]
+
+    @cached_property
+    def episodes(self) -> Indices:
+        """`[B]`, each segment's episode."""
+        return self.columns["episode"][self.offsets[:-1]]
+
+    @cached_property
+    def last(self) -> np.ndarray:
+        """`[N]`, the steps at which a sum of rewards ends."""
+        return self.columns["terminated"] | self.columns["truncated"] | self.columns["cut"]
+
+    @cached_property
+    def _snapshot_of(self) -> Indices:
+        return np.cumsum(self.starts > 0) - 1
+
+    def snapshots_of(self, segments: Indices) -> Tree:
+        """The state before those of `segments` that do not begin an episode, or None."""
+        resumed = segments[self.starts[segments] > 0]
+        return select(self.snapshots, self._snapshot_of[resumed]) if len(resumed) else None
+
+    def take(self, segments: Indices) -> "Tape":
+        rows, following = ranges(self.offsets[segments], self.lengths[segments]), None
+        if self.following is not None:
+            places = np.full(len(self), -1)
+            places[rows] = np.arange(len(rows))
+            moved = self.following._replace(rows=places[self.following.rows])
+            kept = np.flatnonzero(moved.rows >= 0)
+            following = select(moved, kept) if len(kept) else None
+        snapshots = self.snapshots_of(segments)
+        return Tape(select(self.columns, rows), self.lengths[segments], snapshots, following)
+
     @classmethod
     def join(cls, tapes: Sequence["Tape"]) -> "Tape":
+        firsts = offsets_of(np.array([len(tape) for tape in tapes]))
+        following = [
+            tape.following._replace(rows=tape.following.rows + first)
+            for tape, first in zip(tapes, firsts, strict=False)
+            if tape.following is not None
+        ]
         snapshots = [tape.snapshots for tape in tapes if tape.snapshots is not None]
-        columns, lengths, starts = concat([(t.columns, t.lengths, t.starts) for t in tapes])
-        return cls(columns, lengths, starts, concat(snapshots) if snapshots else None)
+        return cls(
+            join_columns([tape.columns for tape in tapes]),
+            np.concatenate([tape.lengths for tape in tapes]),
+            concat(snapshots) if snapshots else None,
+            concat(following) if following else None,
+        )
 
-    def resumed_first(self, chosen: Indices) -> Indices:
-        """The order of a replay. Sums round alike on every path that keeps to it."""
-        return chosen[np.argsort(self.starts[chosen] == 0, kind="stable")]
 
-    def replay(
-        self, chosen: Indices, initial_state: Callable[[int], Tree]
-    ) -> tuple[Indices, Columns, Segments, Tree]:
-        """The rows of the segments `chosen`, and the inputs, segments and state that replay them.
-
-        An episode starts from a new `initial_state`, so that a learned one gets its gradient.
-        """
-        chosen = self.resumed_first(chosen)
-        count = int(np.count_nonzero(self.starts[chosen]))
-        states = []
-        if count:
-            states.append(select(self.snapshots, np.cumsum(self.starts > 0)[chosen[:count]] - 1))
-        if count < len(chosen):
-            states.append(initial_state(len(chosen) - count))
-        segments = Segments(self.lengths[chosen], self.starts[chosen], keep_state=False)
-        rows = ranges(self.offsets[chosen], segments.lengths)
-        inputs, segments._recorded = select((self.columns["inputs"], self.columns["choices"]), rows)
-        return rows, inputs, segments, concat(states)
+def join_columns(parts: Sequence[Columns]) -> Columns:
+    """Where only some parts have masks, every action is legal in the others."""
+    widths = {part["legal"].shape[1] for part in parts}
+    if len(widths) > 1:
+        parts = [
+            part
+            if part["legal"].shape[1]
+            else part | {"legal": np.ones((len(part["legal"]), max(widths)), bool)}
+            for part in parts
+        ]
+    return concat(parts)

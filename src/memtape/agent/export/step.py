@@ -1,7 +1,6 @@
 """A whole step of one environment: raw observation and state in, action and state out."""
 
 from collections.abc import Mapping
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,8 +63,7 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
     if trunk.stack is not None:
         frames = _read(policy, "stack", trunk.stack, logs, carry)
         columns |= {name: frames.finish(rows) for name, rows in frames.columns.items()}
-    segments: Any = SimpleNamespace(steps=[0], views=views)
-    x = trunk.encode(columns, segments, policy.scaler)
+    x = trunk.encode(columns, views, policy.scaler)
     parameters = policy.policy_head(trunk.memory._export(x, views, carry, "memory"))[0]
     if MASK_KEY in given:
         logits = parameters[: actions.logits].masked_fill(~given[MASK_KEY], ILLEGAL)

@@ -53,7 +53,7 @@ def _episode(session: Any, policy: Policy, length: int, generator: np.random.Gen
         if "reward" in feed and step:
             feed["reward"] = np.array(generator.standard_normal(), np.float32)
             streams.pay(slot, feed["reward"])
-        wanted = streams.act(slot, columns).parameters[0]
+        wanted = streams.act(slot, columns).outputs["parameters"][0]
         outputs = dict(zip(names, session.run(None, feed), strict=True))
         gaps.append(np.abs(outputs["parameters"] - wanted).max() / max(np.abs(wanted).max(), 1))
         feed |= {name.removeprefix("next_"): outputs[name] for name in names if name[:5] == "next_"}

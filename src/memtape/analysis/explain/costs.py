@@ -9,7 +9,7 @@ from memtape.analysis.explain.shapes import growth
 from memtape.analysis.explain.text import Section, size
 from memtape.analysis.explain.watch import Seen
 from memtape.ops.kernels.jit import on_kernels
-from memtape.policy.fused.policy import can_fuse
+from memtape.policy.fused.policy import FusedPolicy
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.trainer import Trainer
 from memtape.state.tree import count_bytes
@@ -22,7 +22,7 @@ def parameters(seen: Seen) -> Section:
         if trunk is not None:
             parts[f"{prefix}encoder"] = [trunk.embedders, trunk.encoder]
             parts[f"{prefix}memory"] = [trunk.memory]
-    parts |= {"policy head": [policy.policy_head], "value head": [policy.value_head]}
+    parts |= {f"{name} head": [policy.head(name)] for name in ("policy", *policy.heads)}
     counts = {name: sum(map(_count, modules)) for name, modules in parts.items()}
     counts["total"] = _count(policy)
     width = len(f"{counts['total']:,}")
@@ -38,6 +38,7 @@ def memory(trainer: Trainer, seen: Mapping[str, Seen]) -> Section:
     weights += sum(12 * _count(learner) for learner in trainer.learners.values())
     tapes = count_bytes([own.tape.columns for own in seen.values() if own.tape is not None])
     limit = trainer.settings.rollout.state_limit_bytes
+    assert trainer.collector.limit is not None
     rate = sum(growth(own) * own.streams for own in seen.values())
     state = f"{size(trainer.collector.limit.used)} now, and bounded"
     if rate:
@@ -64,12 +65,11 @@ def fast_paths(trainer: Trainer) -> Section:
     kernels = on_kernels(first.scaler.empty)
     layers = [layer for own in trainer._modules().values() for layer in own.modules()]
     rows = [list(row) for row in dict.fromkeys(_layer_paths(layers, kernels, first.device.type))]
-    rows.append(["loss", "Numba: the PPO loss and its gradient" if kernels else "plain PyTorch"])
+    rows.append(["loss", "Numba: its terms and their gradient" if kernels else "plain PyTorch"])
     for name, policy in trainer.policies.items():
-        if can_fuse(policy):
-            plain_loss = settings.ppo.losses or settings.ppo.kl_penalty
-            work = "acting" if plain_loss or name not in trainer.learners else "acting and learning"
-            title = f"policy {name}" if len(trainer.policies) > 1 else "whole policy"
+        if FusedPolicy.of(policy) is not None:
+            work = "acting and learning" if name in trainer.learners else "acting"
+            title = f"trunk of {name}" if len(trainer.policies) > 1 else "trunk"
             rows.append([title, f"Numba: {work} with no PyTorch between the kernels"])
     envs = "stepped one by one in this process"
     if isinstance(trainer.collector.envs, VectorEnvs):

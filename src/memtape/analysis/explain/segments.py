@@ -43,6 +43,9 @@ def learning(seen: Seen, tape: Tape, settings: Settings) -> Section:
     why = "ppo.minibatches" if count == ppo.minibatches else "one a segment, as there are no more"
     if ppo.bptt_steps is not None and (steps == "episode" or ppo.bptt_steps < steps):
         gradient = f"up to {counted(ppo.bptt_steps, 'step')}, set by ppo.bptt_steps"
+    elif ppo.context:
+        more = "the whole episode" if ppo.context == "episode" else counted(ppo.context, "step")
+        gradient = f"a rollout, and {more} before it, set by ppo.context"
     elif steps == "episode":
         gradient = 'the whole episode, since rollout.steps = "episode"'
     else:

@@ -37,7 +37,7 @@ def _shapes(seen: Seen, call: Call) -> dict[str, str]:
         "memory input x": f"float32 [{rows}, {trunk.encoded_size}]",
         "memory output": shape(call.output.recalled),
         "action parameters": shape(call.output.parameters),
-        "value": shape(call.output.values),
+        **{name: shape(x.squeeze(1)) for name, x in call.output.heads.items()},
     }
 
 

@@ -1,6 +1,5 @@
 """Running one iteration, and keeping what each policy was called with."""
 
-import contextlib
 import dataclasses
 import functools
 from typing import Any, NamedTuple
@@ -9,8 +8,6 @@ import numpy as np
 import torch
 
 from memtape.ops.context import using_threads
-from memtape.ops.kernels.jit import plain
-from memtape.policy.fused.policy import can_fuse
 from memtape.policy.policy import Output, Policy
 from memtape.run.trainer import Trainer
 from memtape.state.columns import Columns
@@ -43,17 +40,18 @@ class Seen:
 
 def watch(trainer: Trainer) -> dict[str, Seen]:
     seen = {name: Seen(policy) for name, policy in trainer.policies.items()}
-    for own in seen.values():
-        own.policy.register_forward_hook(functools.partial(_note, own))
-    # A fused policy is never called as a module, so its shapes show only on the plain path.
-    path = plain() if any(map(can_fuse, trainer.policies.values())) else contextlib.nullcontext()
-    with path, trainer.torch_random.active(), using_threads(*trainer.threads):
-        tapes = trainer.collector.collect()
-        for name, own in seen.items():
-            own.tape = tapes.get(name)
+    hooks = [
+        own.policy.register_forward_hook(functools.partial(_note, own)) for own in seen.values()
+    ]
+    with trainer.torch_random.active(), using_threads(*trainer.threads):
+        rollout = trainer.collect()
+        trainer.learn(rollout.tapes)
+    for hook in hooks:
+        hook.remove()
+    for name, own in seen.items():
+        own.tape = rollout.tapes.get(name)
+        if own.acting is not None:
             own.streams = len(trainer.collector.actors[name].streams.steps)
-            if name in trainer.learners:
-                trainer.learners[name].update(own.tape, 0, trainer.generator)
     return seen
 
 

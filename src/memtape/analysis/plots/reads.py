@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.colors import PowerNorm
 from matplotlib.ticker import MaxNLocator
 
+from memtape.agent.policies import choose_policy
 from memtape.analysis.plots.canvas import canvas
 from memtape.errors import Error, printable
-from memtape.policy.policies import choose_policy
 from memtape.rollout.envs import Report
 from memtape.run.evaluate import evaluate
 from memtape.settings.resolve import policies_of

@@ -46,10 +46,6 @@ class Layer:
     def __init__(self, kind: Kind, weights: Sequence[Tensor]) -> None:
         self._kernel: Any = _KERNELS[kind]
         self._weights = tuple(map(host, weights))
-        self.repack()
-
-    def repack(self) -> None:
-        """Call this after the weights have changed in place."""
         self._packed = *map(lanes.pack_weight, self._weights[:2]), *self._weights[2:]
 
     def step(self, x: Floats, slots: Indices, state: Floats) -> Floats:
@@ -98,16 +94,18 @@ class _Recurrence(torch.autograd.Function):
     def forward(
         ctx: Any, kind: Kind, offsets: Indices, x: Tensor, state: Tensor, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.layer = Layer(kind, weights)
-        y, final, ctx.saved = ctx.layer.forward(host(x), offsets, host(state))
+        ctx.layer, ctx.arguments = Layer(kind, weights), (host(x), offsets, host(state))
+        y, final, ctx.saved = ctx.layer.forward(*ctx.arguments)
         return tensors(y, final)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
-        # Autograd may ask again, so the kernel gets its own gates to overwrite.
-        saved = [(plan, (a, gates.copy(), *rest)) for plan, (a, gates, *rest) in ctx.saved]
-        return None, None, *tensors(*ctx.layer.backward(saved, host(dy), host(dfinal), True))
+        # The kernel uses up what was saved, so a second backward pass runs forward again.
+        saved, ctx.saved = ctx.saved or ctx.layer.forward(*ctx.arguments)[2], None
+        to_state = ctx.needs_input_grad[3]
+        dx, dstate, *rest = tensors(*ctx.layer.backward(saved, host(dy), host(dfinal), to_state))
+        return None, None, dx, dstate if to_state else None, *rest
 
 
 def _packed(

@@ -1,53 +1,61 @@
-"""Which policies can be fused, and a whole one."""
+"""Acting with fused trunks."""
 
-from memtape.memory.identity import Identity
-from memtape.memory.recurrent import Recurrent
-from memtape.ops.kernels.jit import Floats, on_kernels
-from memtape.policy.encoder import Encoder
-from memtape.policy.fused.layers import Gradients, Heads
+from typing import Any, Self
+
+import torch
+
+from memtape.ops.kernels.jit import Floats, Indices, host
+from memtape.policy.fused.layers import Layers, hooked
 from memtape.policy.fused.trunk import FusedTrunk
-from memtape.policy.heads import Head
+from memtape.policy.heads import checked_output
 from memtape.policy.policy import Policy
-from memtape.policy.trunk import Trunk
+from memtape.state.columns import Columns
 from memtape.state.tree import Tree
 
 
-def can_fuse(policy: Policy) -> bool:
-    """Flat observations, the default encoder and heads, and an LSTM, a GRU or no memory."""
-    trunks = [module for module in policy.modules() if isinstance(module, Trunk)]
-    return (
-        policy.value_head is not None
-        and not any(isinstance(module, Encoder | Head) for module in policy.modules())
-        and all(type(trunk.memory) in (Identity, Recurrent) for trunk in trunks)
-        and not any(trunk.stack or trunk.embedders for trunk in trunks)
-        and all(
-            on_kernels(parameter) and parameter.requires_grad and not name.endswith(".start")
-            for name, parameter in policy.named_parameters()
-        )
-    )
-
-
 class FusedPolicy:
-    def __init__(self, policy: Policy) -> None:
-        trunks = {"actor": policy.actor, "critic": policy.critic}
-        #: By their key in the policy's state.
-        self.trunks = {key: FusedTrunk(t, policy.scaler) for key, t in trunks.items() if t}
-        self.heads = Heads(policy)
+    """Attributes:
+    trunks: by their key in the policy's state.
+    heads: the policy's, as `parameters`, and then the others; None for one that is not fused.
+    """
 
-    def repack(self) -> None:
-        """Call this after the weights have changed."""
-        for trunk in self.trunks.values():
-            trunk.repack()
+    def __init__(self, policy: Policy, trunks: dict[str, FusedTrunk]) -> None:
+        self._policy, self.trunks = policy, trunks
+        self._modules = {"parameters": (policy.policy_head, policy.actions.parameter_size)}
+        self._modules |= {name: (policy.head(name), size) for name, size in policy.heads.items()}
+        self.heads = {name: Layers.of(module) for name, (module, _) in self._modules.items()}
 
-    def arrays(self, state: Tree) -> dict[str, list[Floats]]:
-        """Each trunk's state, sharing memory with `state`."""
+    @classmethod
+    def of(cls, policy: Policy) -> Self | None:
+        """None unless every memory is an LSTM, a GRU or none, and nothing asks for a view."""
+        modules = {"actor": policy.actor} | ({"critic": policy.critic} if policy.critic else {})
+        if hooked(policy, *modules.values()) or any(t.views or t.stack for t in modules.values()):
+            return None
+        trunks: Any = {key: FusedTrunk.of(trunk, policy.scaler) for key, trunk in modules.items()}
+        return cls(policy, trunks) if all(trunks.values()) else None
+
+    def attach(self, state: Tree) -> None:
+        """Take the `state` that `step` is to overwrite."""
+        self._state, start = self._arrays(state), self._arrays(self._policy.initial_state(1))
+        self._starts = [
+            pair for key in start for pair in zip(self._state[key], start[key], strict=True)
+        ]
+
+    def _arrays(self, state: Tree) -> dict[str, list[Floats]]:
         return {key: [layer.numpy() for layer in state[key] or ()] for key in self.trunks}
 
-    def backward(self, dparameters: Floats, dvalues: Floats) -> tuple[Gradients, list[Floats]]:
-        """For the latest `forward` of the trunks and the heads. Also gives each head's pull."""
-        gradients: Gradients = {}
-        pulls = self.heads.backward(dparameters, dvalues, gradients)
-        slopes = pulls if len(self.trunks) > 1 else [pulls[0] + pulls[1]]
-        for trunk, slope in zip(self.trunks.values(), slopes, strict=True):
-            trunk.backward(slope, gradients)
-        return gradients, pulls
+    def step(self, slots: Indices, inputs: Columns, fresh: Indices | None) -> dict[str, Floats]:
+        """Each head's output. The slots `fresh` begin an episode."""
+        if fresh is not None:
+            for rows, start in self._starts:
+                rows[fresh] = start
+        recalled = [trunk.step(inputs, slots, self._state[k]) for k, trunk in self.trunks.items()]
+        x, outputs = recalled[0], {}
+        for name, layers in self.heads.items():
+            if layers is None:
+                module, size = self._modules[name]
+                outputs[name] = host(checked_output(module, torch.from_numpy(x), size))
+            else:
+                outputs[name] = layers.forward(x)
+            x = recalled[-1]
+        return outputs

@@ -1,88 +1,117 @@
-"""From raw inputs to the memory's output, forward and backward."""
+"""An encoder and an LSTM, a GRU or no memory, as one operation."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from memtape.compiler import kernel
-from memtape.ops.kernels.jit import Floats, Indices
+from memtape.memory.identity import Identity
+from memtape.memory.recurrent import Recurrent
+from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels, tensors
 from memtape.ops.kernels.recurrent import Layer
-from memtape.policy.fused.layers import Gradients, Layers
+from memtape.policy.fused.layers import Layers, hooked
 from memtape.policy.scaler import Scaler
-from memtape.policy.trunk import Trunk
 from memtape.state.columns import Columns
-from memtape.state.indexing import offsets_of
+from memtape.state.tree import Tree
+from memtape.tape.segments import Segments
+
+if TYPE_CHECKING:
+    from memtape.policy.trunk import Trunk
 
 
 class FusedTrunk:
-    def __init__(self, trunk: Trunk, scaler: Scaler) -> None:
+    """Attributes:
+    parameters: those of the fused part: the memory's, after the encoder's if that is fused too.
+    """
+
+    def __init__(self, trunk: "Trunk", scaler: Scaler) -> None:
         self._trunk, self._scaler = trunk, scaler
-        self._names = [*trunk.observations.columns, *trunk.extras]
-        self._encoder = Layers(trunk.encoder)
+        self._encoder = Layers.of(trunk.encoder)
+        self._on_arrays = self._encoder is not None and not trunk.embedders
         memory: Any = trunk.memory
-        self._weights = [layer.weights() for layer in getattr(memory, "layers", ())]
-        self._layers = [Layer(memory.kind, weights) for weights in self._weights]
+        weights = [layer.weights() for layer in getattr(memory, "layers", ())]
+        self._layers = [Layer(memory.kind, own) for own in weights]
+        self.parameters = [*(self._encoder.parameters if self._encoder else ())]
+        self.parameters += [weight for own in weights for weight in own]
         self._saved: list[Any] = []
-        self.rescale()
 
-    def rescale(self) -> None:
-        """Take the current statistics: each raw value's width as features, mean, gain and limit."""
-        table = np.concatenate(list(self._describe()), 1)
-        self._places, self._table = (
-            offsets_of(table[0].astype(np.int64)),
-            table[1:].astype(np.float32),
-        )
+    @classmethod
+    def of(cls, trunk: "Trunk", scaler: Scaler) -> Self | None:
+        memory = trunk.memory
+        ours = type(memory) in (Identity, Recurrent) and not hooked(memory)
+        return cls(trunk, scaler) if ours and on_kernels(scaler.empty) else None
 
-    def _describe(self) -> Iterator[Any]:
-        parts = {part.name: part for part in self._trunk.observations.parts}
-        widths = {"previous_action": self._trunk.actions.feature_size, "previous_reward": 1}
-        widths |= self._trunk.observations.columns
-        for name in self._names:
-            if name in parts and parts[name].kind == "category":
-                yield np.broadcast_arrays(parts[name].sizes.ravel(), 0, 0, 0)
-            else:
-                yield np.broadcast_arrays(np.ones(widths[name]), *self._scaler.affine(name))
-
-    def repack(self) -> None:
-        for layer in self._layers:
-            layer.repack()
-
-    def features(self, inputs: Columns, rows: int) -> Floats:
-        """From columns that are arrays."""
-        columns = [inputs[name].reshape(rows, -1) for name in self._names]
-        return _features(np.concatenate(columns, 1, dtype=np.float32), self._places, self._table)
+    def input(self, inputs: Columns, views: Any) -> Tensor:
+        """What the fused part takes, from whatever comes before it."""
+        if self._encoder is not None:
+            return self._trunk.encoder_input(inputs, self._scaler)
+        return self._trunk.encode(inputs, views, self._scaler)
 
     def step(self, inputs: Columns, slots: Indices, state: Sequence[Floats]) -> Floats:
-        x = self._encoder.forward(self.features(inputs, len(slots)))
-        for i, layer in enumerate(self._layers):
-            x = layer.step(x, slots, state[i])
+        """One step of the rows `slots` of `state`, which it overwrites."""
+        if self._on_arrays:
+            x = self._trunk.features(inputs, self._scaler, len(slots))
+        else:
+            columns = {
+                k: torch.from_numpy(x) if type(x) is np.ndarray else x for k, x in inputs.items()
+            }
+            x = _floats(self.input(columns, {}))
+        if self._encoder is not None:
+            x = self._encoder.forward(x)
+        for layer, rows in zip(self._layers, state, strict=True):
+            x = layer.step(x, slots, rows)
         return x
 
-    def forward(self, x: Floats, offsets: Indices, state: Sequence[Floats]) -> Floats:
-        x, self._saved = self._encoder.forward(x), []
+    def forward(self, x: Tensor, offsets: Indices, state: Sequence[Tensor]) -> Floats:
+        y, self._saved = _floats(x), []
+        if self._encoder is not None:
+            y = self._encoder.forward(y)
         for layer, before in zip(self._layers, state, strict=True):
-            x, final, saved = layer.forward(x, offsets, before)
+            y, final, saved = layer.forward(y, offsets, host(before))
             self._saved.append((saved, np.zeros_like(final)))
-        return x
+        return y
 
-    def backward(self, dy: Floats, gradients: Gradients) -> None:
-        for layer, weights in zip(self._layers[::-1], self._weights[::-1], strict=True):
+    def backward(self, dy: Floats, to_input: bool, to_state: bool) -> list[Floats]:
+        """The gradients of the latest `forward`'s input, of its state, and of `parameters`."""
+        dstates: list[Floats] = []
+        gradients: list[Floats] = []
+        for layer in reversed(self._layers):
             saved, dfinal = self._saved.pop()
-            dy, _, *dweights = layer.backward(saved, dy, dfinal, to_state=False)
-            gradients.update(zip(map(id, weights), dweights, strict=True))
-        self._encoder.backward(dy, gradients, to_input=False)
+            dy, dstate, *gradients[:0] = layer.backward(saved, dy, dfinal, to_state)
+            dstates.insert(0, dstate)
+        if self._encoder is not None:
+            dy, gradients[:0] = self._encoder.backward(dy, to_input)
+        return [dy, *dstates, *gradients]
+
+    def differentiable(self, inputs: Columns, segments: Segments, state: Tree) -> Tensor:
+        """The memory's output, as one node of autograd's graph."""
+        x = self.input(inputs, segments.views)
+        if not self.parameters:
+            return x
+        return _Trunk.apply(self, segments.offsets, x, *(state or ()), *self.parameters)
 
 
-@kernel
-def _features(raw: Floats, places: Indices, table: Floats) -> Floats:
-    """A value with a limit of 0 is a category."""
-    features = np.zeros((len(raw), places[-1]), np.float32)
-    for n in range(len(raw)):
-        for j in range(raw.shape[1]):
-            mean, gain, limit = table[0, j], table[1, j], table[2, j]
-            if limit:
-                features[n, places[j]] = min(max((raw[n, j] - mean) * gain, -limit), limit)
-            else:
-                features[n, places[j] + int(raw[n, j])] = 1
-    return features
+def _floats(x: Tensor) -> Floats:
+    """A user's encoder may give another precision."""
+    return host(x if x.dtype is torch.float32 else x.float())
+
+
+class _Trunk(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, fused: FusedTrunk, offsets: Indices, x: Tensor, *rest: Tensor) -> Tensor:
+        ctx.fused, ctx.arguments = fused, (x, offsets, rest[: len(fused._layers)])
+        ctx.used = False
+        return torch.from_numpy(fused.forward(*ctx.arguments))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        fused, wanted = ctx.fused, ctx.needs_input_grad[2:]
+        if ctx.used:  # The kernels use up what was saved.
+            fused.forward(*ctx.arguments)
+        ctx.used = True
+        found = fused.backward(host(dy), wanted[0], any(wanted[1 : 1 + len(fused._layers)]))
+        return None, None, *(x if w else None for x, w in zip(tensors(*found), wanted, strict=True))

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error, suggest
+from memtape.learn.algorithms import learner_class
 from memtape.ops.context import TorchRandom
 from memtape.policy.policy import Policy
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
+from memtape.spaces.actions import Actions
 from memtape.store.spaces import encode
 
 Spaces = tuple[Any, Any]
@@ -59,7 +61,9 @@ class Router:
 def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
     policy = policies_of(settings)[name]
     assert policy.model is not None and policy.memory is not None
-    return Policy(*spaces, policy.model, policy.memory)
+    learner = learner_class(settings.algorithm)
+    heads = learner.heads(settings, Actions(spaces[1]))
+    return Policy(*spaces, policy.model, policy.memory, heads, learner.sample)
 
 
 def acting_policy(

@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""A training run, of any algorithm."""
 
 import contextlib
 import dataclasses
@@ -7,10 +7,12 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from torch import nn
+
+from memtape.agent.policies import acting_policy, choose_policy, require_same_spaces
 from memtape.errors import Diagnostic, Error
-from memtape.policy.policies import acting_policy, choose_policy, require_same_spaces
 from memtape.run.checkpointer import Checkpointer
 from memtape.run.diagnostics import Diagnostics
 from memtape.run.progress import Progress
@@ -28,20 +30,30 @@ if TYPE_CHECKING:
 Place = str | os.PathLike[str]
 
 
-class PPO:
+class Run:
     """A training run. Every setting is a keyword, and a section is a dict or its dataclass.
+
+    `mt.PPO` and its like are this class with the setting `algorithm` fixed.
 
     Attributes:
         settings: with every default written out.
         metrics: those of the latest iteration.
     """
 
+    algorithm: ClassVar[str | None] = None
+
     def __init__(self, env: Any = "", **settings: Any) -> None:
-        self._begin(resolve({"env": env, **settings}))
+        own = {"algorithm": self.algorithm} if self.algorithm else {}
+        self._begin(resolve({"env": env, **own, **settings}))
         with self._closing_on_error():
             take_first_weights(self._trainer)
 
     def _begin(self, settings: Settings) -> None:
+        if self.algorithm not in (None, settings.algorithm):
+            raise Error(
+                f"the algorithm is {settings.algorithm}, which {type(self).__name__} does not "
+                f"train; use mt.{settings.algorithm.upper()} or mt.Run"
+            )
         self._trainer = start_trainer(settings)
         self.settings = self._trainer.settings
         self.metrics: dict[str, Any] = {}
@@ -61,12 +73,12 @@ class PPO:
     def _resume(cls, run: Place, saved: Checkpoint, settings: Settings) -> Self:
         if Path(run).is_file():
             raise Error(f"{run} is a file; give the run's folder to resume it")
-        ppo = cls.__new__(cls)
-        ppo._begin(settings)
-        with ppo._closing_on_error():
-            require_same_spaces(saved.spaces, ppo._trainer.spaces)
-            ppo._checkpointer.resume(run, saved)
-        return ppo
+        resumed = cls.__new__(cls)
+        resumed._begin(settings)
+        with resumed._closing_on_error():
+            require_same_spaces(saved.spaces, resumed._trainer.spaces)
+            resumed._checkpointer.resume(run, saved)
+        return resumed
 
     def train(
         self,
@@ -94,7 +106,7 @@ class PPO:
         checkpointer, trainer = self._checkpointer, self._trainer
 
         def unfinished() -> bool:
-            return trainer.stats.steps < goal.steps and not trainer.stats.reached(goal.until_return)
+            return not trainer.stats.finished(goal)
 
         if unfinished():
             checkpointer.settings = goal
@@ -104,18 +116,40 @@ class PPO:
             Progress(progress and unfinished(), trainer.stats.steps, goal.steps, "steps") as bar,
         ):
             while unfinished() and not signals:
-                self._iterate()
+                self.iterate()
                 bar.update(trainer.stats.steps, self.metrics["mean_return"])
                 for finding in self._diagnostics.review(self.metrics, goal.until_return):
                     warnings.warn(finding, Diagnostic, stacklevel=2)
                 if callback is not None and callback(self.metrics):
                     break
-        stats = trainer.stats
-        return Result(
-            stats.steps, stats.episodes, stats.mean_return, checkpointer.seconds, stats.returns
-        )
+        return self.result
 
-    def _iterate(self) -> None:
+    @property
+    def result(self) -> Result:
+        """The run's totals so far."""
+        stats, seconds = self._trainer.stats, self._checkpointer.seconds
+        counts = stats.steps, stats.episodes, stats.mean_return, seconds, stats.returns
+        return Result(*counts, episode_returns=stats.episode_returns)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has reached the `steps` or the `until_return` of its settings."""
+        return self._trainer.stats.finished(self.settings)
+
+    @property
+    def policies(self) -> dict[str, nn.Module]:
+        """The live models, by name."""
+        return dict(self._trainer.policies)
+
+    @property
+    def policy(self) -> nn.Module:
+        """The live model of a run that has one."""
+        if len(self.policies) > 1:
+            raise Error(f"the run has the policies {', '.join(self.policies)}; use run.policies")
+        return next(iter(self.policies.values()))
+
+    def iterate(self) -> dict[str, Any]:
+        """Take one iteration, whatever the goal, and return its metrics. `train` calls this."""
         checkpointer, before, began = (
             self._checkpointer,
             self._trainer.stats.steps,
@@ -142,6 +176,14 @@ class PPO:
             self._trainer.stats.score if every is None else metrics.get("eval_return")
         )
         checkpointer.save_if_due()
+        return metrics
+
+    def restore(self, run: Place) -> None:
+        """Take the weights, optimiser and counts of the run in a folder. The settings stay."""
+        saved = read_checkpoint(run)
+        require_same_spaces(saved.spaces, self._trainer.spaces)
+        self._trainer.restore(saved.state)
+        self._checkpointer.seconds = saved.seconds
 
     def evaluate(
         self, episodes: int | None = None, greedy: bool | None = None, *, forget: bool = False

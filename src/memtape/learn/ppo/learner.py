@@ -1,0 +1,93 @@
+"""The PPO update."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from memtape.learn.guards import not_finite, replay_error
+from memtape.learn.learner import Learner, Trends, scheduled
+from memtape.learn.minibatches import plan
+from memtape.learn.ppo.fused import FusedObjective
+from memtape.learn.ppo.loss import MEASURES, Weights
+from memtape.learn.ppo.objective import Objective
+from memtape.learn.ppo.targets import prepare
+from memtape.learn.ppo.trends import PPOTrends
+from memtape.learn.returns import ReturnScale
+from memtape.learn.team import Team
+from memtape.policy.policy import Policy
+from memtape.settings.sections import Settings
+from memtape.spaces.actions import Actions
+from memtape.tape.episodes import Episodes
+
+
+class PPO(Learner):
+    @staticmethod
+    def heads(settings: Settings, actions: Actions) -> dict[str, int]:
+        return {"value": 1}
+
+    def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
+        super().__init__(policy, settings, team)
+        ppo = self.ppo = settings.ppo
+        self.episodes = Episodes(math.inf if ppo.context == "episode" else ppo.context)
+        self.segment_steps = ppo.bptt_steps
+        self.return_scale = ReturnScale()
+        self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
+
+    def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
+        ppo, team, episodes = self.ppo, self.team, self.episodes
+        lr = scheduled(ppo.lr, steps)
+        weights = Weights(
+            scheduled(ppo.clip, steps), ppo.value_weight, scheduled(ppo.entropy, steps)
+        )
+        if ppo.scale_returns:
+            self.return_scale.update(episodes.tape, ppo.gamma, team)
+        scale = self.return_scale.value()
+        targets, explained = prepare(episodes.tape, self.policy, ppo, scale, team)
+        kl_weight = float(self.kl_weight)
+        kind = FusedObjective if FusedObjective.fits(self) and not kl_weight else Objective
+        objective = kind(self, targets, weights, kl_weight)
+
+        metrics = {"lr": lr, "explained_variance": explained, "return_scale": scale}
+        totals, seen, norms = np.zeros(len(MEASURES)), 0, []
+        count = len(self.adam.weights)
+        for chosen, size in plan(episodes.lengths, ppo.minibatches, ppo.epochs, generator, team):
+            # `size` counts the whole team's steps, so each weighs the same wherever it ran.
+            result = team.sum(objective.gradient(chosen, size, first=not seen))
+            if not seen:
+                error = replay_error(objective.gaps, ppo.replay_limit, team, self.algorithm)
+                metrics["replay_error"] = error
+            gradient, (*measures, loss) = result[:count], result[count:].tolist()
+            if not math.isfinite(loss):
+                raise not_finite("loss", objective.terms(), self.algorithm)
+            totals, seen = totals + measures, seen + size
+            if ppo.kl_stop is not None and measures[MEASURES.index("kl")] / size > ppo.kl_stop:
+                break
+            norms.append(self.step(gradient, lr, objective.terms))
+
+        episodes.retire()
+        if not seen:
+            return {}
+        metrics |= dict(zip(MEASURES, (totals / seen).tolist(), strict=True))
+        metrics |= {"updates": len(norms), "gradient_norm": sum(norms) / max(len(norms), 1)}
+        return metrics | objective.metrics | self._adapt_kl_weight(metrics["kl"])
+
+    def _adapt_kl_weight(self, kl: float) -> dict[str, float]:
+        target = self.ppo.kl_target
+        if target is not None:
+            self.kl_weight.mul_(1.5 if kl > 2 * target else 0.5 if kl < target / 2 else 1.0)
+        return {"kl_weight": float(self.kl_weight)} if self.ppo.kl_penalty else {}
+
+    def notes(self) -> dict[str, Any]:
+        return {"kl_penalty": self.ppo.kl_penalty}
+
+    def resumed(self, notes: Mapping[str, Any]) -> None:
+        if notes["kl_penalty"] != self.ppo.kl_penalty:
+            self.kl_weight.fill_(self.ppo.kl_penalty)
+
+    @classmethod
+    def diagnostics(cls, settings: Settings, actions: Actions) -> Trends:
+        return PPOTrends(settings, actions)

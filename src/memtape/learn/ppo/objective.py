@@ -1,0 +1,84 @@
+"""The loss of a minibatch and its gradient, through autograd."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from memtape.learn.extra import extra_loss
+from memtape.learn.learner import Learner, flatten
+from memtape.learn.ppo.loss import MEASURES, Weights, ppo_loss
+from memtape.ops.kernels.jit import Floats
+from memtape.policy.distribution import divergence, score
+from memtape.policy.policy import Output
+from memtape.state.indexing import Indices, take
+from memtape.tape.episodes import Batch
+
+
+@dataclass
+class Objective:
+    """What one update minimises. `targets` are from `prepare`."""
+
+    learner: Learner
+    targets: dict[str, Tensor]
+    weights: Weights
+    kl_weight: float
+
+    def __post_init__(self) -> None:
+        self.policy = self.learner.policy
+        #: What the first minibatch showed: metrics, and its gaps in log-probability.
+        self.metrics: dict[str, float] = {}
+        self.gaps: tuple[Batch, Floats] | None = None
+        self._batch: Batch | None = None
+
+    def gradient(self, chosen: Indices, steps: int, first: bool) -> Tensor:
+        """The flat gradient of the loss over `steps`, followed by the measures and the loss."""
+        if not len(chosen):
+            self._batch = None
+            return self.learner.flat_gradient(None, [], len(MEASURES) + 1)
+        episodes, initial_state = self.learner.episodes, self.policy.initial_state
+        if first and episodes.context:
+            # Context is encoded with newer weights than it was acted on, so it would show a gap.
+            with torch.no_grad():
+                bare = episodes.batch(chosen, initial_state, context=False)
+                _, own, log_prob, _ = self._score(bare)
+                self.gaps = bare, (log_prob - own["log_prob"]).cpu().numpy()
+        self._batch = episodes.batch(chosen, initial_state)
+        return self._gradient(self._batch, steps, first)
+
+    def _gradient(self, batch: Batch, steps: int, first: bool) -> Tensor:
+        output, own, log_prob, entropy = self._score(batch)
+        if self.gaps is None:
+            self.gaps = batch, (log_prob.detach() - own["log_prob"]).cpu().numpy()
+        loss, measures = ppo_loss(log_prob, entropy, output.values, own, self.weights)
+        if self.kl_weight:
+            kl = divergence(self.policy.actions, own["parameters"], output.parameters)
+            loss = loss + self.kl_weight * kl.sum()
+        if self.learner.losses:
+            given = {"advantages": own["advantage"], "targets": own["target"]}
+            loss = loss + extra_loss(self.learner.losses, self.policy, batch, output, **given)
+        shared = first and self.policy.critic is None and output.recalled.requires_grad
+        watched = [output.recalled, output.critic_input] if shared and batch.scored is None else []
+        wanted = [*self.learner.adam.trained, *watched]
+        parts = torch.autograd.grad(loss / steps, wanted, materialize_grads=True)
+        if watched:
+            parts, (both, value) = parts[:-2], parts[-2:]
+            self._weigh_pulls(value, both - value)
+        return flatten([*parts, measures, loss])
+
+    def _score(self, batch: Batch) -> tuple[Output, dict[str, Tensor], Tensor, Tensor]:
+        """The output, the batch's own targets, the log-probability and the entropy."""
+        own = {name: take(column, batch.rows) for name, column in self.targets.items()}
+        output = self.policy.replay(batch)
+        return output, own, *score(self.policy.actions, output.parameters, own["action"])
+
+    def terms(self) -> tuple[Batch, Tensor] | None:
+        """The latest batch, and for each step a number that is finite if the step is sound."""
+        if self._batch is None:
+            return None
+        output, own, log_prob, _ = self._score(self._batch)
+        return self._batch, log_prob + output.values + own["advantage"]
+
+    def _weigh_pulls(self, value: Tensor, rest: Tensor) -> None:
+        """How much harder the value head pulls on the shared layers than everything else does."""
+        self.metrics["value_gradient_ratio"] = float(value.norm() / (rest.norm() + 1e-12))

@@ -1,0 +1,35 @@
+"""The layers around the memory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from memtape.settings.fields import Count, setting
+from memtape.settings.memory import MemorySettings
+
+Layout = Literal["auto", "channels_first", "channels_last", "flat"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    encoder: list[Count] | str = setting(
+        lambda: [64], "widths of the tanh layers before the memory, or module:Class"
+    )
+    policy_head: list[Count] | str = setting(
+        list, "widths of the tanh layers between the memory and the action, or module:Class"
+    )
+    value_head: list[Count] | str = setting(list, "the same for the value")
+    critic: Literal["shared", "separate"] = setting(
+        "shared", "separate gives the critic its own encoder and memory"
+    )
+    critic_memory: MemorySettings | None = setting(
+        None, "a separate critic's memory; like the actor's if not set"
+    )
+    critic_keys: list[str] = setting(list, "observation keys that only a separate critic sees")
+    keys: list[str] | None = setting(None, "the observation keys to use; all if not set")
+    drop_keys: list[str] = setting(list, "observation keys to leave out")
+    layout: Layout | dict[str, Layout] = setting(
+        "auto", "how to read a Box: auto, channels_first, channels_last or flat; or a table by key"
+    )
+    previous_action: bool = setting(True, "give the encoder the previous action")
+    previous_reward: bool = setting(False, "give the encoder the previous reward")
+    normalize: bool = setting(True, "scale observations by their running statistics")

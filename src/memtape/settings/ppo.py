@@ -1,0 +1,33 @@
+"""PPO's settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from memtape.settings.fields import Count, Natural, Positive, Schedule, Share, Weight, setting
+
+Layout = Literal["auto", "channels_first", "channels_last", "flat"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOSettings:
+    epochs: Count = setting(4, "passes over each rollout")
+    minibatches: Count = setting(4, "updates per pass, of about equal step counts")
+    bptt_steps: Count | None = setting(
+        None, "longest run of steps that a gradient follows; the whole segment if not set"
+    )
+    context: Natural | Literal["episode"] = setting(
+        0, "steps before a rollout's cut that are encoded again for their gradient, or episode"
+    )
+    lr: Schedule = setting(3e-3, "Adam's learning rate, or [[step, value], ...]")
+    gamma: Share = setting(0.99, "discount")
+    gae_lambda: Share = setting(0.95, "lambda of generalised advantage estimation")
+    clip: Schedule = setting(0.2, "how far the probability ratio may move, or a schedule")
+    entropy: Schedule = setting(0.0, "weight of the entropy bonus, or a schedule")
+    value_weight: Weight = setting(0.5, "weight of the squared value error")
+    max_grad_norm: Positive | None = setting(0.5, "longest gradient; none for no limit")
+    scale_returns: bool = setting(True, "divide rewards by the running size of returns")
+    kl_stop: Positive | None = setting(None, "end an iteration's updates past this KL divergence")
+    kl_penalty: Weight = setting(0.0, "starting weight of a penalty on the KL divergence")
+    kl_target: Positive | None = setting(None, "adapt that weight to hold the divergence here")
+    replay_limit: Positive = setting(1e-2, "stop when replay_error passes this")
+    losses: list[str] = setting(list, "extra loss terms, each a module:Class")

@@ -1,0 +1,204 @@
+"""What a learner learns from: a rollout, a replay buffer or a part of a dataset."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from memtape.state.columns import Columns
+from memtape.state.indexing import Indices, ranges
+from memtape.state.tree import Tree, concat, count_bytes, select
+from memtape.tape.segments import Segments
+from memtape.tape.tape import Tape
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some segments, ready for `policy(inputs, segments, state)`.
+
+    Attributes:
+        rows: `[N]`, the steps to learn from, as rows of `tape`. `batch["reward"]` is a column's.
+        lengths: `[B]`, how many of them each segment has.
+        scored: where they are among the encoded rows; None if those are the same.
+        following: where the row after each is, if it was asked for. A terminated step has none,
+            and names itself.
+    """
+
+    inputs: Columns
+    segments: Segments
+    state: Tree
+    tape: Tape
+    rows: Indices
+    lengths: Indices
+    scored: Indices | None = None
+    following: Indices | None = None
+
+    def __getitem__(self, column: str) -> Any:
+        return select(self.tape.columns[column], self.rows)
+
+    def where(self, index: int) -> str:
+        """The place of one of `rows`, in words."""
+        env, episode, step = (self[name][index] for name in ("env", "episode", "step"))
+        if env < 0:
+            return f"episode {episode} of the data, step {step}"
+        return f"environment {env}, step {step} of the episode"
+
+
+class Episodes:
+    """Takes tapes, knows which of their segments belong to one episode, and hands out batches.
+
+    Args:
+        context: how many earlier steps a batch encodes again before each segment, at least. It
+            goes back to the nearest start of a segment, since state is kept only there.
+
+    Attributes:
+        tape: the segments to learn from, or None.
+    """
+
+    def __init__(self, context: float = 0) -> None:
+        self.context = context
+        self.tape: Tape | None = None
+        #: Earlier steps of running episodes, which serve only as context.
+        self._past: Tape | None = None
+        self._linked: _Linked | None = None
+        self.context_bytes = 0
+
+    @property
+    def lengths(self) -> Indices:
+        return np.zeros(0, np.int64) if self.tape is None else self.tape.lengths
+
+    def add(self, tape: Tape | None) -> None:
+        if tape is not None:
+            self.tape = tape if self.tape is None else _in_order(self.tape, tape)[0]
+            self._linked = None
+
+    def retire(self) -> None:
+        """Learn no more from these steps. Those that a later segment needs as context stay."""
+        if self.tape is not None and self.context:
+            self._past = self._link().still_needed()
+            self.context_bytes = 0 if self._past is None else _bytes(self._past)
+        self.tape = self._linked = None
+
+    def abandon(self) -> None:
+        """The running episodes will not go on."""
+        self.tape = self._past = self._linked = None
+        self.context_bytes = 0
+
+    def batch(
+        self,
+        chosen: Indices,
+        initial_state: Callable[[int], Tree],
+        *,
+        context: bool = True,
+        following: bool = False,
+    ) -> Batch:
+        """The segments `chosen`, those that begin from a snapshot first.
+
+        An episode starts from a new `initial_state`, so that a learned one gets its gradient.
+        A memory's recorded choices are forced, unless the `following` rows are asked for: those
+        have none, so then all are made afresh.
+        """
+        assert self.tape is not None
+        linked = self._link()
+        whole, lasts = linked.whole, linked.places[chosen]
+        firsts = linked.context_starts[lasts] if context and self.context else lasts
+        order = np.argsort(whole.starts[firsts] == 0, kind="stable")
+        chosen, firsts, lasts = chosen[order], firsts[order], lasts[order]
+        lengths = self.tape.lengths[chosen]
+        spans = whole.offsets[lasts + 1] - whole.offsets[firsts]
+        extended = following and linked.after[lasts] >= 0
+        segments = Segments(spans + extended, whole.starts[firsts], keep_state=False)
+        encoded = ranges(whole.offsets[firsts], segments.lengths)
+        rows, scored, successors = encoded, None, None
+        if whole is not self.tape or len(encoded) > lengths.sum() or following:
+            rows = ranges(self.tape.offsets[chosen], lengths)
+            scored = ranges(segments.offsets[:-1] + spans - lengths, lengths)
+        if following:
+            encoded[segments.offsets[1:][extended] - 1] = linked.after[lasts][extended]
+            inputs = select(linked.inputs, encoded)
+            successors = np.minimum(scored + 1, (segments.offsets[1:] - 1).repeat(lengths))
+        else:
+            recorded = whole.columns["inputs"], whole.columns["choices"]
+            inputs, segments._recorded = select(recorded, encoded)
+        fresh = len(chosen) - int(np.count_nonzero(segments.starts))
+        states = [whole.snapshots_of(firsts)] if fresh < len(chosen) else []
+        state = concat([*states, initial_state(fresh)] if fresh else states)
+        return Batch(inputs, segments, state, self.tape, rows, lengths, scored, successors)
+
+    def _link(self) -> "_Linked":
+        assert self.tape is not None
+        if self._linked is None:
+            whole, places = self.tape, np.arange(len(self.tape.lengths))
+            if self._past is not None:
+                whole, places = _in_order(self._past, self.tape)
+            self._linked = _Linked(whole, places, self.context)
+        return self._linked
+
+
+@dataclass
+class _Linked:
+    """`whole` holds each episode's context beside its other steps, which are at `places`."""
+
+    whole: Tape
+    places: Indices
+    context: float
+
+    @cached_property
+    def _opens(self) -> np.ndarray:
+        """Whether a segment is the first that is held of its episode."""
+        return np.diff(self.whole.episodes, prepend=-1) != 0
+
+    def _reaching(self, rows: Indices, segments: Indices) -> Indices:
+        """The segment that holds the step `context` before each of `rows`, or the oldest one."""
+        oldest = np.flatnonzero(self._opens)[np.cumsum(self._opens)[segments] - 1]
+        wanted = rows - int(min(self.context, len(self.whole)))
+        return np.maximum(np.searchsorted(self.whole.offsets, wanted, "right") - 1, oldest)
+
+    @cached_property
+    def context_starts(self) -> Indices:
+        return self._reaching(self.whole.offsets[:-1], np.arange(len(self.whole.lengths)))
+
+    @cached_property
+    def inputs(self) -> Columns:
+        """Every step's, and then those that followed truncated and cut steps."""
+        inputs, following = self.whole.columns["inputs"], self.whole.following
+        return inputs if following is None else concat([inputs, following.inputs])
+
+    @cached_property
+    def after(self) -> Indices:
+        """The row of `inputs` that follows each segment, or −1."""
+        whole, after = self.whole, np.full(len(self.whole.lengths), -1)
+        if whole.following is not None:
+            segments = np.searchsorted(whole.offsets, whole.following.rows, "right") - 1
+            after[segments] = len(whole) + np.arange(len(segments))
+        return np.where(np.append(self._opens[1:], True), after, whole.offsets[1:])
+
+    def still_needed(self) -> Tape | None:
+        """The context that the next segment of each running episode will have."""
+        whole = self.whole
+        lasts = np.flatnonzero(np.append(self._opens[1:], True))
+        ends = whole.offsets[lasts + 1]
+        running = ~(whole.columns["terminated"] | whole.columns["truncated"])[ends - 1]
+        if not running.any():
+            return None
+        lasts, ends = lasts[running], ends[running]
+        firsts = self._reaching(ends, lasts)
+        kept = Tape(whole.columns, whole.lengths, whole.snapshots)
+        kept = kept.take(ranges(firsts, lasts + 1 - firsts))
+        if self.context == math.inf:  # It always begins at step 0, so no snapshot is of use.
+            return Tape(kept.columns, ends - whole.offsets[firsts])
+        return kept
+
+
+def _in_order(old: Tape, new: Tape) -> tuple[Tape, Indices]:
+    """Both as one tape, and the place in it of each of the `new` segments."""
+    joined = Tape.join([old, new])
+    order = np.argsort(joined.episodes, kind="stable")
+    return joined.take(order), np.argsort(order)[len(old.lengths) :]
+
+
+def _bytes(tape: Tape) -> int:
+    return count_bytes(tape.columns) + count_bytes(tape.snapshots, snapshot=True)
