@@ -152,3 +152,14 @@ def test_memory_use_stays_flat_in_episodes_that_never_end(memory, space):
     assert count_bytes(streams.state) < 20_000
     # Keeping one 64-wide row a step would add 80,000 bytes, and one array a tick 18,000.
     assert late - early < 10_000
+
+
+@pytest.mark.parametrize("key", ["min_steps", "min_agent_steps"])
+@pytest.mark.parametrize(("steps", "wanted"), [("episode", 30), (4, 22), (20, 40)])
+def test_a_rollout_goes_on_until_it_has_enough_steps(key, steps, wanted):
+    trainer = start(
+        lambda: Clock((5,)), steps=steps, rollout={key: 21}, ppo={"minibatch_steps": 10}
+    )
+    metrics = trainer.iterate()
+    assert (metrics["steps"], metrics["updates"]) == (wanted, 4 * (wanted // 10))
+    assert metrics["replay_error"] < 1e-5

@@ -107,9 +107,9 @@ class Actor:
     def _grow(self, count: int) -> None:
         new = np.arange(len(self._rows), count)
         self.streams.grow(count)
-        self._returns, self._envs, self._episodes, self._rows, self._next_cut = (
-            np.pad(column, (0, len(new)))
-            for column in (self._returns, self._envs, self._episodes, self._rows, self._next_cut)
+        self._returns = np.pad(self._returns, (0, len(new)))
+        self._envs, self._episodes, self._rows, self._next_cut = np.pad(
+            [self._envs, self._episodes, self._rows, self._next_cut], ((0, 0), (0, len(new)))
         )
         self._begin(new)
         if self._takes_turns:

@@ -1,7 +1,7 @@
 """The one collector: it acts for whichever streams are waiting, and records what follows."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from memtape.errors import Error
 from memtape.rollout.actor import Actor, Finished
 from memtape.rollout.envs import Envs, Report
 from memtape.rollout.limit import StateLimit
+from memtape.settings.sections import RolloutSettings
 from memtape.state.columns import BadRow
 from memtape.tape.tape import Tape
 
@@ -45,14 +46,18 @@ class Collector:
         self.reports: dict[str, Report] = {}
 
     @torch.no_grad()
-    def collect(self, steps: int | Literal["episode"]) -> Rollout:
-        """`steps` in each environment. Episodes that this cuts go on in the next rollout."""
+    def collect(self, rollout: RolloutSettings) -> Rollout:
+        """Episodes that the rollout cuts go on in the next."""
         envs, before, ended = self.envs, self.envs.steps, self.envs.episodes
         self.begin(self._seed)
-        self._seed = None
-        goal = np.inf if steps == "episode" else envs.steps + envs.count * steps
-        while envs.running and envs.steps < goal:
-            self.tick(restart=steps != "episode")
+        self._seed, whole, acted = None, rollout.steps == "episode", 0
+        goal = before + max(rollout.min_steps, 0 if whole else envs.count * int(rollout.steps))
+        while (whole and envs.running) or envs.steps < goal or acted < rollout.min_agent_steps:
+            if not envs.running:
+                self._take(envs.reset(None))
+            if rollout.min_agent_steps:
+                acted += sum(len(report.waiting) for report in self.reports.values())
+            self.tick(restart=not whole)
         tapes = {name: self.actors[name].cut(report) for name, report in self.reports.items()}
         used = 0 if self.limit is None else self.limit.used
         return Rollout(tapes, envs.steps - before, envs.episodes - ended, self.finished(), used)

@@ -126,14 +126,14 @@ class Trainer:
     def collect(self) -> Rollout:
         """This iteration's steps: played, or for an offline learner read."""
         if not self._offline:
-            return self.collector.collect(self.settings.rollout.steps)
+            return self.collector.collect(self.settings.rollout)
         ((name, learner),) = self.learners.items()
         tape = learner.read()
         return Rollout({name: tape}, len(tape), len(tape.lengths), {}, 0)
 
     def learn(self, tapes: Mapping[str, Tape | None]) -> dict[str, float]:
         """Update each policy, and only then its statistics, so that replay is exact."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, learner in self.learners.items():
             tape, prefix = tapes.get(name), f"{name}/" if len(self.policies) > 1 else ""
             learner.episodes.add(tape)

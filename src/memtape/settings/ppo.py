@@ -5,13 +5,14 @@ from typing import Literal
 
 from memtape.settings.fields import Count, Natural, Positive, Schedule, Share, Weight, setting
 
-Layout = Literal["auto", "channels_first", "channels_last", "flat"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class PPOSettings:
     epochs: Count = setting(4, "passes over each rollout")
     minibatches: Count = setting(4, "updates per pass, of about equal step counts")
+    minibatch_steps: Count | None = setting(
+        None, "steps in a minibatch, in place of ppo.minibatches"
+    )
     bptt_steps: Count | None = setting(
         None, "longest run of steps that a gradient follows; the whole segment if not set"
     )

@@ -9,6 +9,7 @@ import numpy as np
 from memtape.errors import Error
 from memtape.settings.convert import convert
 from memtape.settings.memory import MemorySettings, resolve_memory
+from memtape.settings.ppo import PPOSettings
 from memtape.settings.sections import EvalSettings, ModelSettings, PolicySettings, Settings
 
 DEFAULT_POLICY = "default"
@@ -67,6 +68,8 @@ def _refuse_ignored(settings: Settings) -> None:
     ppo, policies = settings.ppo, settings.policies.values()
     if ppo.kl_target is not None and not ppo.kl_penalty:
         raise Error("ppo.kl_target would be ignored; set ppo.kl_penalty above 0, such as 0.2")
+    if ppo.minibatch_steps is not None and ppo.minibatches != PPOSettings.minibatches:
+        raise Error("ppo.minibatches would be ignored; remove it or ppo.minibatch_steps")
     if ppo.context and settings.rollout.steps == "episode":
         raise Error('ppo.context would be ignored, as rollout.steps = "episode" cuts no episode')
     if ppo.context and ppo.bptt_steps is not None:

@@ -8,8 +8,6 @@ from memtape.settings.memory import MemorySettings
 from memtape.settings.model import ModelSettings
 from memtape.settings.ppo import PPOSettings
 
-Layout = Literal["auto", "channels_first", "channels_last", "flat"]
-
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
@@ -17,6 +15,8 @@ class RolloutSettings:
     steps: Count | Literal["episode"] = setting(
         128, "steps per environment between updates, or episode for one whole episode each"
     )
+    min_steps: Natural = setting(0, "go on past rollout.steps until a rollout has this many steps")
+    min_agent_steps: Natural = setting(0, "the same, counting each agent's step")
     processes: Natural = setting(0, "subprocesses that step the environments; 0 for none")
     native: bool | Literal["always"] = setting(
         True, "use an id's native vector environment if it is known to be the same task, or always"

@@ -116,7 +116,7 @@ class Episodes:
         if whole is not self.tape or len(encoded) > lengths.sum() or following:
             rows = ranges(self.tape.offsets[chosen], lengths)
             scored = ranges(segments.offsets[:-1] + spans - lengths, lengths)
-        if following:
+        if following and scored is not None:
             encoded[segments.offsets[1:][extended] - 1] = linked.after[lasts][extended]
             inputs = select(linked.inputs, encoded)
             successors = np.minimum(scored + 1, (segments.offsets[1:] - 1).repeat(lengths))

@@ -54,7 +54,9 @@ class PPO(Learner):
         metrics = {"lr": lr, "explained_variance": explained, "return_scale": scale}
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
         count = len(self.adam.weights)
-        for chosen, size in plan(episodes.lengths, ppo.minibatches, ppo.epochs, generator, team):
+        for chosen, size in plan(
+            episodes.lengths, self._minibatches(), ppo.epochs, generator, team
+        ):
             # `size` counts the whole team's steps, so each weighs the same wherever it ran.
             result = team.sum(objective.gradient(chosen, size, first=not seen))
             if not seen:
@@ -74,6 +76,12 @@ class PPO(Learner):
         metrics |= dict(zip(MEASURES, (totals / seen).tolist(), strict=True))
         metrics |= {"updates": len(norms), "gradient_norm": sum(norms) / max(len(norms), 1)}
         return metrics | objective.metrics | self._adapt_kl_weight(metrics["kl"])
+
+    def _minibatches(self) -> int:
+        if self.ppo.minibatch_steps is None:
+            return self.ppo.minibatches
+        steps = int(self.team.sum(torch.tensor(self.episodes.lengths.sum())))
+        return max(round(steps / self.team.size / self.ppo.minibatch_steps), 1)
 
     def _adapt_kl_weight(self, kl: float) -> dict[str, float]:
         target = self.ppo.kl_target
