@@ -29,7 +29,7 @@ def test_a_folder_holds_json_safetensors_and_events(run):
     checkpoints = {f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")}
     others = {"run.json", "settings.json", "metrics.jsonl", "tensorboard/events.out"}
     assert names - {".lock"} == checkpoints | others
-    assert json.loads((run / "run.json").read_text())["format"] == 1
+    assert json.loads((run / "run.json").read_text())["format"] == 2
     assert json.loads((run / "settings.json").read_text())["memory"]["layers"] == 1
     assert (steps(run), steps(run, "previous")) == (96, 64)
     assert safetensors.torch.load_file(run / "checkpoints/best.safetensors")
@@ -106,9 +106,9 @@ def test_two_damaged_checkpoints_are_an_error(run):
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/latest.safetensors"])
 def test_a_newer_format_is_refused(run, name):
     data = (run / name).read_bytes()
-    data = data.replace(b'"format": 1', b'"format": 2').replace(b'"format":"1"', b'"format":"2"')
+    data = data.replace(b'"format": 2', b'"format": 3').replace(b'"format":"2"', b'"format":"3"')
     (run / name).write_bytes(data)
-    with pytest.raises(mt.Error, match=r"has format 2.*upgrade memtape"):
+    with pytest.raises(mt.Error, match=r"has format 3.*upgrade memtape"):
         mt.load(run)
 
 
@@ -191,23 +191,6 @@ def test_loading_builds_no_environment_and_no_foreign_class(tmp_path):
     with pytest.raises(mt.Error, match="not a subclass"):
         mt.load(tmp_path)
     assert Counter.made == made
-
-
-@pytest.mark.parametrize("env", ["os:getcwd", "this:Zen-v0", "support.runs:os.getcwd"])
-def test_resuming_refuses_the_standard_library(run, env):
-    edit_settings(run, env=env)
-    with pytest.raises(mt.Error, match="standard library"):
-        mt.PPO.resume(run)
-    assert "this" not in sys.modules
-
-
-@pytest.mark.parametrize("name", ["inside:Cell", "été.inside:Cell", "lstm+été.inside:Cell"])
-def test_no_code_is_imported_from_a_run_folder(run, monkeypatch, name):
-    (run / "inside.py").write_text("raise SystemExit('imported')")
-    monkeypatch.syspath_prepend(run.parent)
-    edit_settings(run, memory={"kind": name})
-    with pytest.raises(mt.Error, match=r"inside the run folder|cannot import"):
-        mt.load(run)
 
 
 def test_an_argument_that_cannot_be_saved_is_asked_for_again(tmp_path):

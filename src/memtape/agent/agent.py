@@ -27,6 +27,7 @@ def load(
     *,
     checkpoint: str = "latest",
     seed: int | None = None,
+    trust: bool = False,
 ) -> "Agent":
     """The agent of a run folder or a checkpoint file. No environment is built.
 
@@ -34,8 +35,9 @@ def load(
         policy: which one, or an agent that follows it, if the run has several.
         checkpoint: `"latest"`, `"previous"` or `"best"`.
         seed: of the actions that are not greedy.
+        trust: let the run name any code, that in its folder too.
     """
-    saved = read_checkpoint(run, checkpoint)
+    saved = read_checkpoint(run, checkpoint, trust=trust, unused=("env", "ray_address"))
     name = choose_policy(saved.settings, policy)
     acting = acting_policy(saved.settings, name, saved.spaces[name], saved.state.tensors)
     return Agent(acting, seed, saved.settings.rollout.masks)

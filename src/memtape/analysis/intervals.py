@@ -11,11 +11,6 @@ def mean_and_margin(values: Any) -> tuple[Any, Any]:
     count = len(values)
     if count < 2:
         return values.mean(0), None
-    return values.mean(0), _quantile(count - 1) * values.std(0, ddof=1) / np.sqrt(count)
+    from scipy.special import stdtrit
 
-
-def _quantile(freedom: int) -> float:
-    """With t = √ν tan θ, the density of θ is proportional to cos^(ν − 1) θ."""
-    edges = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return float(np.sqrt(freedom) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
+    return values.mean(0), stdtrit(count - 1, 0.975) * values.std(0, ddof=1) / np.sqrt(count)

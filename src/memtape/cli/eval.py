@@ -1,7 +1,7 @@
 """Play episodes with a trained policy, and print its mean return.
 
-This builds the run's environment, so evaluate only runs that you trust. --env, --env-args.KEY,
---seed, --threads and --rollout.envs, .processes and .native override the run's.
+--env, --env-args.KEY, --seed, --threads and --rollout.envs, .processes, .native and .masks override
+the run's.
 """
 
 import argparse

@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
         from memtape.agent.export.onnx import export
         from memtape.agent.export.verify import EPISODES
 
-        policy = load(args.run, args.policy, checkpoint=args.checkpoint)._policy
+        policy = load(args.run, args.policy, checkpoint=args.checkpoint, trust=args.trust)._policy
         exported = export(policy, path, mask=args.mask, noise=args.noise)
         rows = [*_rows("input", exported.inputs), *_rows("output", exported.outputs)]
         text = (

@@ -1,7 +1,4 @@
-"""Draw learning curves, or what a memory read in one episode.
-
---reads builds the run's environment, so use it only on runs that you trust.
-"""
+"""Draw learning curves, or what a memory read in one episode."""
 
 import argparse
 from pathlib import Path

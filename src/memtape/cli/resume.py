@@ -1,19 +1,21 @@
 """Go on training a run from its latest checkpoint.
 
-This builds the run's environment, so resume only runs that you trust. Any setting of
-`memtape train` may be given as a flag, such as --steps N for a new total or --workers N.
+Any setting of `memtape train` may be given as a flag, such as --steps N for a new total or
+--workers N.
 """
 
 import argparse
 
 from memtape.cli.flags import add_settings
 from memtape.cli.output import add_output_flags, reporting, say
+from memtape.cli.saved import add_trust
 from memtape.cli.train import train
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s RUN [--steps N] [--SETTING VALUE ...]"
     parser.add_argument("run", metavar="RUN", help="a run folder")
+    add_trust(parser)
     add_output_flags(parser)
     add_settings(parser, listed=False)
 
@@ -24,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
         from memtape.run.start import changed_settings
         from memtape.store.checkpoint import read_checkpoint
 
-        saved = read_checkpoint(args.run)
+        saved = read_checkpoint(args.run, trust=args.trust, unused=args.settings)
         settings = changed_settings(saved.settings, args.settings)
         say(f"Environment: {settings.env}")
         with Run._resume(args.run, saved, settings) as training:

@@ -20,7 +20,14 @@ _USED = {"env", "env_args", "seed", "threads"}
 _USED |= {"rollout.envs", "rollout.processes", "rollout.native", "rollout.masks"}
 
 
+def add_trust(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="let the run name any code, that in its folder too"
+    )
+
+
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    add_trust(parser)
     parser.add_argument(
         "--checkpoint", choices=CHECKPOINTS, default="latest", help="which one (default: latest)"
     )
@@ -50,7 +57,8 @@ def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
     """The checkpoint under the flags' settings. Its environment is named before it is built."""
     from memtape.store.checkpoint import read_checkpoint
 
-    saved = read_checkpoint(run, args.checkpoint)
+    unused = {"ray_address"} | ({"env"} & args.settings.keys())
+    saved = read_checkpoint(run, args.checkpoint, trust=args.trust, unused=unused)
     settings = resolve(merge(saved.settings, args.settings))
     for key, value in args.settings.items():
         for name in [f"{key}.{inner}" for inner in value] if key == "rollout" else [key]:

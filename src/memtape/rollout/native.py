@@ -15,15 +15,7 @@ from gymnasium.vector import AutoresetMode
 from memtape.errors import Error
 from memtape.settings.sections import Settings
 
-_SAME_TASKS = [
-    (f"{module}:{plain}", f"{module}:{native}")
-    for module, plain, native in [
-        ("gymnasium.envs.classic_control.cartpole", "CartPoleEnv", "CartPoleVectorEnv"),
-        ("memtape.envs.cartpole", "StatelessCartPole", "VectorStatelessCartPole"),
-        ("memtape.envs.cue_recall", "CueRecall", "VectorCueRecall"),
-        ("memtape.envs.tmaze", "TMaze", "VectorTMaze"),
-    ]
-]
+_CARTPOLE = "gymnasium.envs.classic_control.cartpole:CartPole"
 _NO_LIMIT = 2**31 - 1
 
 
@@ -31,7 +23,14 @@ def is_same_task(spec: Any) -> bool:
     """Whether it makes no difference which form of `spec` is used, or it has only one."""
     if not spec.vector_entry_point or not spec.entry_point or spec.additional_wrappers:
         return True
-    return (spec.entry_point, spec.vector_entry_point) in _SAME_TASKS
+    return _is_known_pair(spec)
+
+
+def _is_known_pair(spec: Any) -> bool:
+    plain, native = str(spec.entry_point), spec.vector_entry_point
+    if plain.startswith("memtape.envs."):
+        return bool(native == plain.replace(":", ":Vector"))
+    return (plain, native) == (f"{_CARTPOLE}Env", f"{_CARTPOLE}VectorEnv")
 
 
 def native_args(spec: Any, settings: Settings) -> dict[str, Any] | None:
@@ -40,7 +39,7 @@ def native_args(spec: Any, settings: Settings) -> dict[str, Any] | None:
     if not spec.vector_entry_point or spec.additional_wrappers or not rollout.native:
         return None
     args.pop("disable_env_checker", None)
-    if (spec.entry_point, spec.vector_entry_point) not in _SAME_TASKS:
+    if not _is_known_pair(spec):
         if spec.entry_point and rollout.native != "always":
             return None
         if rollout.processes:

@@ -22,7 +22,7 @@ from memtape.run.start import changed_settings, start_trainer, take_first_weight
 from memtape.settings.convert import convert
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
-from memtape.store.checkpoint import Checkpoint, read_checkpoint
+from memtape.store.checkpoint import Checkpoint, read_checkpoint, read_weights
 
 if TYPE_CHECKING:
     from memtape.agent.agent import Agent
@@ -61,12 +61,13 @@ class Run:
         self._diagnostics = Diagnostics(self.settings, self._trainer.spaces)
 
     @classmethod
-    def resume(cls, run: Place, **changes: Any) -> Self:
+    def resume(cls, run: Place, *, trust: bool = False, **changes: Any) -> Self:
         """The run in the folder `run`, which `train` goes on writing. It builds the environment.
 
         `changes` are settings, laid over the saved ones. Running episodes start anew.
+        `trust` lets the run name any code, that in its folder too.
         """
-        saved = read_checkpoint(run)
+        saved = read_checkpoint(run, trust=trust, unused=changes)
         return cls._resume(run, saved, changed_settings(saved.settings, changes))
 
     @classmethod
@@ -180,7 +181,7 @@ class Run:
 
     def restore(self, run: Place) -> None:
         """Take the weights, optimiser and counts of the run in a folder. The settings stay."""
-        saved = read_checkpoint(run)
+        saved = read_weights(run)
         require_same_spaces(saved.spaces, self._trainer.spaces)
         self._trainer.restore(saved.state)
         self._checkpointer.seconds = saved.seconds

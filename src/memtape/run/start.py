@@ -11,7 +11,7 @@ from memtape.run.trainer import Trainer, Training
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge, require_saved
 from memtape.settings.sections import Settings
-from memtape.store.checkpoint import read_checkpoint
+from memtape.store.checkpoint import read_weights
 
 
 def start_trainer(settings: Settings) -> Training:
@@ -31,7 +31,7 @@ def take_first_weights(trainer: Training) -> None:
     state = trainer.state()
     for name, run in runs.items():
         try:
-            saved = read_checkpoint(run)
+            saved = read_weights(run)
             source = choose_policy(saved.settings, name if len(saved.spaces) > 1 else None)
             own = under(f"{name}/policy.", state.tensors)
             weights = fitting(own, under(f"{source}/policy.", saved.state.tensors))

@@ -40,6 +40,8 @@ def find(name: str) -> Any:
             f"{name} was a lambda or a partial, or was defined inside a function, so another "
             "process cannot import it; define it at the top level of a module"
         )
+    if not all(part.isidentifier() for part in path.split(".")):
+        raise Error(f"{name!r} is not of the form module:name")
     if module.partition(".")[0] in sys.stdlib_module_names:
         raise Error(f"{name} is in the standard library; name your own class or function")
     try:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from memtape.errors import Error
+from memtape.settings import tagged
 from memtape.settings.sections import Settings
 
 
@@ -24,44 +25,30 @@ class Unsaved:
 
 def to_json(value: Any, exact: bool = False) -> Any:
     """Plain data for settings, or for a part of them. Typed settings need not be `exact`."""
-    if isinstance(value, Unsaved):
-        return {"__unsaved__": value.kind}
-    if dataclasses.is_dataclass(value) and not exact:
+    if exact:
+        return tagged.encode(value, _other, "")
+    if dataclasses.is_dataclass(value) and not isinstance(value, Unsaved):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {key: to_json(item, key in ("env_args", "args", "parts")) for key, item in items}
-    if isinstance(value, np.generic):
-        value = value.item()
+        return {key: to_json(item, key.endswith(("args", "parts"))) for key, item in items}
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: to_json(item) for key, item in value.items()}
+    return list(map(to_json, value)) if type(value) in (list, tuple) else to_json(value, True)
+
+
+def _other(value: Any, _: str) -> tuple[str, Any]:
+    if isinstance(value, np.generic) and value.dtype.kind in "biufU" and value.dtype.char != "g":
+        return "", value.item()
     if isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, Mapping):
-        if all(isinstance(key, str) for key in value):
-            return {key: to_json(item, exact) for key, item in value.items()}
-        return {"__dict__": [to_json(list(pair), True) for pair in value.items()]}
-    if type(value) in (list, tuple):
-        items_ = [to_json(item, exact) for item in value]
-        return {"__tuple__": items_} if exact and isinstance(value, tuple) else items_
+        return "", os.fspath(value)
+    if (plain := tagged.plain_scalar(value)) is not None:
+        return "", plain
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"__array__": [value.dtype.name, value.tolist()]}
-    return {"__unsaved__": type(value).__name__}
+        return "array", [value.dtype.name, value.tolist()]
+    return "unsaved", value.kind if isinstance(value, Unsaved) else type(value).__name__
 
 
-def from_json(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(from_json, value))
-    if not isinstance(value, dict):
-        return value
-    match list(value.items()):
-        case [("__tuple__", list(items))]:
-            return tuple(from_json(items))
-        case [("__dict__", list(pairs))]:
-            return dict(from_json(pairs))
-        case [("__array__", [str(dtype), items])]:
-            return np.array(items, dtype)
-        case [("__unsaved__", str(kind))]:
-            return Unsaved(kind)
-    return {key: from_json(item) for key, item in value.items()}
+def from_json(data: Any) -> Any:
+    return tagged.decode(data, {"array": lambda given: np.array(*given[::-1]), "unsaved": Unsaved})
 
 
 def require_saved(value: Any, path: str) -> None:
@@ -70,7 +57,7 @@ def require_saved(value: Any, path: str) -> None:
             f"{path} was a {value.kind}, which a run folder cannot hold; give it again, or pass "
             "numbers and text from which your own code builds it"
         )
-    if isinstance(value, Mapping | list | tuple):
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             require_saved(item, f"{path}.{key}")
 

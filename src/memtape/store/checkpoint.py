@@ -1,25 +1,27 @@
 """A run at one moment, as one file."""
 
+import contextlib
 import dataclasses
 import json
 import os
-import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import optree
 from torch import Tensor
 
 from memtape.errors import Error, Fallback, suggest
+from memtape.rollout.make import find_source
 from memtape.settings.files import read_settings
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import from_json, to_json
 from memtape.settings.sections import Settings
 from memtape.store import spaces
 from memtape.store.layout import CHECKPOINTS, MARKER, SETTINGS, checkpoint_path, is_run
+from memtape.store.migrate import settings_from_format_1
 from memtape.store.storage import Damaged, pack, require_format, unpack
+from memtape.store.trust import admit
 
 
 class State(NamedTuple):
@@ -42,7 +44,10 @@ class Checkpoint:
     def to_bytes(self) -> bytes:
         data = {
             "settings": to_json(self.settings),
-            "spaces": {name: list(map(spaces.encode, own)) for name, own in self.spaces.items()},
+            "spaces": {
+                name: [spaces.encode(space, exact=True) for space in own]
+                for name, own in self.spaces.items()
+            },
             "state": self.state.data,
             "seconds": self.seconds,
             "score": self.score,
@@ -50,23 +55,52 @@ class Checkpoint:
         return pack(self.state.tensors, data)
 
 
-def read_checkpoint(run: str | os.PathLike[str], which: str = "latest") -> Checkpoint:
-    """A checkpoint of the folder `run`, under the folder's settings; or the file `run`."""
-    run = Path(run)
+def read_checkpoint(
+    run: str | os.PathLike[str],
+    which: str = "latest",
+    *,
+    trust: bool = False,
+    unused: Collection[str] = (),
+) -> Checkpoint:
+    """A checkpoint of the folder `run`, or the file `run`, for building what its settings name.
+
+    Args:
+        trust: let them name any code.
+        unused: settings that the caller ignores or replaces; `env` and `ray_address` matter.
+    """
+    checkpoint, version = _read(Path(run), which)
+    place = Path(run).resolve()
+    folder = next(filter(is_run, [place, *place.parents]), None)
+    admit(checkpoint.settings, folder, trust, unused)
+    if version == 1 and "env" not in unused:
+        with contextlib.suppress(Error):  # It is raised again where the environment is made.
+            find_source(checkpoint.settings.env)  # The migration looks at what this registers.
+    return _migrated(checkpoint, version)
+
+
+def read_weights(run: str | os.PathLike[str]) -> Checkpoint:
+    """The latest checkpoint, for a caller that builds nothing from its settings."""
+    return _migrated(*_read(Path(run), "latest"))
+
+
+def read_file(path: Path) -> Checkpoint:
+    return _migrated(*_read_file(path))
+
+
+def _migrated(checkpoint: Checkpoint, version: int) -> Checkpoint:
+    if version > 1:
+        return checkpoint
+    settings = settings_from_format_1(checkpoint.settings, checkpoint.spaces)
+    return dataclasses.replace(checkpoint, settings=settings)
+
+
+def _read(run: Path, which: str) -> tuple[Checkpoint, int]:
     if which not in CHECKPOINTS:
         raise Error(f"there is no checkpoint called {which!r}; {suggest(which, CHECKPOINTS)}")
     if run.is_file():
         if which != "latest":
             raise Error(f"{run} is one checkpoint; give its run folder to choose {which!r}")
-        checkpoint = read_file(run)
-        folder = next(filter(is_run, run.resolve().parents), None)
-    else:
-        checkpoint, folder = _read_folder(run, which), run.resolve()
-    _require_outside(checkpoint.settings, folder)
-    return checkpoint
-
-
-def _read_folder(run: Path, which: str) -> Checkpoint:
+        return _read_file(run)
     if not is_run(run):
         problem = "holds no run" if run.exists() else "does not exist"
         raise Error(f"{run} {problem}; give a folder that `memtape train` or `ppo.save` wrote")
@@ -74,11 +108,18 @@ def _read_folder(run: Path, which: str) -> Checkpoint:
         try:
             header = json.loads((run / MARKER).read_bytes())
             int(header["format"])
-        except (ValueError, KeyError, TypeError):
+        except (OSError, ValueError, KeyError, TypeError):
             raise Error(f"{run / MARKER} is damaged; delete it, and it is written anew") from None
         require_format(header, run / MARKER)
+    checkpoint, version = _read_or_fall_back(run, which)
+    if (run / SETTINGS).exists():
+        checkpoint = dataclasses.replace(checkpoint, settings=_edited(run, which, checkpoint))
+    return checkpoint, version
+
+
+def _read_or_fall_back(run: Path, which: str) -> tuple[Checkpoint, int]:
     try:
-        checkpoint = read_file(checkpoint_path(run, which))
+        return _read_file(checkpoint_path(run, which))
     except Damaged as damage:
         previous = checkpoint_path(run, "previous")
         if which != "latest" or not previous.exists():
@@ -86,19 +127,47 @@ def _read_folder(run: Path, which: str) -> Checkpoint:
                 f"{damage}; restore it from a copy, or choose another checkpoint"
             ) from None
         try:
-            checkpoint = read_file(previous)
+            checkpoint, version = _read_file(previous)
         except Damaged as second:
-            raise Damaged(f"{damage}, and {second}; try the checkpoint called best") from None
+            raise Damaged(
+                f"{damage}, and {second}; try the checkpoint called best, which resumes if you "
+                "copy it over latest"
+            ) from None
         steps = checkpoint.state.data["tally"]["steps"]
         message = f"{damage}; using the previous checkpoint, from step {steps:,}"
-        warnings.warn(message, Fallback, stacklevel=4)
-    if not (run / SETTINGS).exists():
-        return checkpoint
-    return dataclasses.replace(checkpoint, settings=resolve(read_settings(run / SETTINGS)))
+        warnings.warn(message, Fallback, stacklevel=5)
+        return checkpoint, version
 
 
-def read_file(path: Path) -> Checkpoint:
-    tensors, data = unpack(path)
+def _edited(run: Path, which: str, checkpoint: Checkpoint) -> Settings:
+    """Its own settings, with whatever has been changed by hand in the folder's."""
+    path, written = run / SETTINGS, checkpoint
+    if which != "latest":
+        for name in ("previous", "latest"):
+            with contextlib.suppress(Damaged):
+                written = _read_file(checkpoint_path(run, name))[0]
+    try:
+        given = resolve(read_settings(path))
+        sides = (to_json(side) for side in (checkpoint.settings, written.settings, given))
+        return given if written is checkpoint else resolve(from_json(_with_edits(*sides)))
+    except Error as error:
+        named = error if str(path) in str(error) else f"{path}: {error}"
+        raise Error(f"{named}. Without that file, the checkpoint's own settings are used") from None
+
+
+def _with_edits(own: Any, before: Any, after: Any) -> Any:
+    """`own`, changed as `before` was to give `after`. An absent key counts as `...`."""
+    if before == after:
+        return own
+    if not all(isinstance(side, dict) for side in (own, before, after)):
+        return after
+    sides = own, before, after
+    merged = {key: _with_edits(*(side.get(key, ...) for side in sides)) for key in own | after}
+    return {key: value for key, value in merged.items() if value is not ...}
+
+
+def _read_file(path: Path) -> tuple[Checkpoint, int]:
+    tensors, data, version = unpack(path)
     try:
         pairs = {
             name: (spaces.decode(a), spaces.decode(b)) for name, (a, b) in data["spaces"].items()
@@ -107,30 +176,7 @@ def read_file(path: Path) -> Checkpoint:
         seconds, score = data["seconds"], data["score"]
     except (KeyError, TypeError, ValueError):
         raise Damaged(f"{path} is not a checkpoint of a run") from None
-    return Checkpoint(resolve(values), pairs, state, seconds, score)
-
-
-def _require_outside(settings: Settings, folder: Path | None) -> None:
-    """A run may come from anyone, so it must not lead to its own files or the standard library.
-
-    From a folder above it, `run.module:name` would reach a file inside as a namespace package.
-    """
-    module, colon, _ = settings.env.partition(":")
-    if colon and module.partition(".")[0] in sys.stdlib_module_names:
-        raise Error(f"{settings.env} is in the standard library; name your own class or function")
-    for name in _names(settings):
-        parts = name.partition(":")[0].split(".")
-        for entry in sys.path:
-            places = (Path(entry, *parts[:n]).resolve() for n in range(1, len(parts) + 1))
-            if folder is not None and folder in places:
-                raise Error(
-                    f"{name} lies inside the run folder, from which no code is imported; if you "
-                    "trust it, move it elsewhere"
-                )
-
-
-def _names(settings: Settings) -> Iterator[str]:
-    for value in optree.tree_leaves(to_json(settings)):
-        if isinstance(value, str) and ":" in value:
-            parts = value.replace("|", "+").split("+")
-            yield from (p.strip() for p in parts if ":" in p and len(p) < 256 and p.isprintable())
+    try:
+        return Checkpoint(resolve(values), pairs, state, seconds, score), version
+    except Error as error:
+        raise Error(f"{path}, which a newer memtape may have written: {error}") from None

@@ -1,13 +1,18 @@
 """A run's metrics, a line of JSON for each iteration."""
 
+import codecs
+import io
 import json
 import math
 import os
 import tempfile
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from memtape.errors import Diagnostic, Error
 
 _IN_MEMORY = 1 << 22
 
@@ -38,16 +43,34 @@ class Journal:
         return iter(self._file.readline, b"")
 
 
-def read_metrics(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], bytes]]:
-    """Each row with its line, up to one that is cut off."""
-    if not Path(path).exists():
+def read_lines(path: Path) -> Iterator[bytes]:
+    """Each line with text on it, as the journal writes it, however an editor has saved the file."""
+    try:
+        with path.open("rb") as raw:
+            is_wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+            for line in io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", "backslashreplace"):
+                # A crash can leave a run of zeros.
+                if text := line.strip(" \t\n\0\ufeff"):
+                    yield text.encode() + b"\n"
+    except FileNotFoundError:
         return
-    with open(path, "rb") as file:
-        for line in file:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                return
-            if not line.endswith(b"\n") or not isinstance(row, dict) or "iteration" not in row:
-                return
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_metrics(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], bytes]]:
+    """Each row with its line. Only the last may be cut off without a warning, as by a kill."""
+    skipped, is_row = [], True
+    for line in read_lines(Path(path)):
+        try:
+            row = json.loads(line)
+            is_row = type(row["iteration"]) is type(row["steps"]) is int
+        except (ValueError, KeyError, TypeError, RecursionError):
+            is_row = False
+        if is_row:
             yield row, line
+        else:
+            skipped.append(line[:40].decode(errors="replace").strip())
+    if count := len(skipped) - (not is_row):
+        message = f"{path}: skipped {count} line(s) that hold no metrics, such as {skipped[0]!r}"
+        warnings.warn(message, Diagnostic, stacklevel=2)

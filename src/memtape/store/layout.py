@@ -6,6 +6,8 @@ from pathlib import Path
 MARKER = "run.json"
 SETTINGS = "settings.json"
 METRICS = "metrics.jsonl"
+#: Lines that had to leave the metrics: abandoned after a kill, or unreadable.
+DROPPED = "metrics.dropped.jsonl"
 EVENTS = "tensorboard"
 LOCK = ".lock"
 CHECKPOINTS = ("latest", "previous", "best")
@@ -22,7 +24,7 @@ def is_run(folder: Path) -> bool:
 def run_files(folder: Path) -> list[Path]:
     """The files that a run in `folder` has written, or would write over."""
     paths = [checkpoint_path(folder, which) for which in CHECKPOINTS]
-    paths += [folder / name for name in (MARKER, SETTINGS, METRICS)]
+    paths += [folder / name for name in (MARKER, SETTINGS, METRICS, DROPPED)]
     return [*filter(Path.exists, paths), *(folder / EVENTS).glob("events.out.tfevents.*")]
 
 

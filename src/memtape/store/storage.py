@@ -15,7 +15,7 @@ from memtape import __version__
 from memtape.errors import Error
 
 #: The version of a run folder and of every file in it.
-FORMAT = 1
+FORMAT = 2
 
 
 class Damaged(Error):
@@ -34,19 +34,20 @@ def require_format(header: Any, path: Path) -> None:
 def pack(tensors: Mapping[str, Tensor], data: Any) -> bytes:
     text = json.dumps(data)
     header = {"format": str(FORMAT), "memtape": __version__, "data": text}
-    return safetensors.torch.save(dict(tensors), header | {"crc32": _checksum(tensors, text)})
+    return safetensors.torch.save(dict(tensors), header | {"crc32": _checksum(tensors, header)})
 
 
-def unpack(path: Path) -> tuple[dict[str, Tensor], Any]:
+def unpack(path: Path) -> tuple[dict[str, Tensor], Any, int]:
+    """The tensors, the data, and the format in which they were written."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata() or {}
             require_format(header, path)
             # Copies, since the file is mapped and may be replaced.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        if header["crc32"] != _checksum(tensors, header["data"]):
+        if header["crc32"] != _checksum(tensors, header):
             raise Damaged(f"{path} is damaged: its checksum is wrong")
-        return tensors, json.loads(header["data"])
+        return tensors, json.loads(header["data"]), int(header["format"])
     except Error:
         raise
     except FileNotFoundError:
@@ -57,9 +58,12 @@ def unpack(path: Path) -> tuple[dict[str, Tensor], Any]:
         raise Damaged(f"{path} is cut off or damaged ({error})") from None
 
 
-def _checksum(tensors: Mapping[str, Tensor], text: str) -> str:
-    total = zlib.crc32(text.encode())
+def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, str]) -> str:
+    total = zlib.crc32(header["data"].encode())
     for key in sorted(tensors):
+        if header["format"] != "1":  # That covered only the bytes.
+            form = header["format"], key, str(tensors[key].dtype), list(tensors[key].shape)
+            total = zlib.crc32(json.dumps(form).encode(), total)
         if tensors[key].numel():
             total = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, total)
     return str(total)

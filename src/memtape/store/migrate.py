@@ -1,0 +1,61 @@
+"""What format 1 meant, said as today's format says it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from memtape.rollout.make import names_function
+from memtape.rollout.native import is_same_task
+from memtape.settings.resolve import policies_of
+from memtape.settings.sections import ModelSettings, Settings
+from memtape.spaces.layouts import guess_layout
+from memtape.spaces.paths import dotted, leaves_of
+
+
+def settings_from_format_1(settings: Settings, spaces: Mapping[str, tuple[Any, Any]]) -> Settings:
+    """It took every native vector environment, and an image's shorter end for its channels."""
+    rollout, spec = settings.rollout, gym.registry.get(settings.env.rpartition(":")[2])
+    may_differ = not names_function(settings.env) if spec is None else not is_same_task(spec)
+    if may_differ and rollout.native and not rollout.processes:
+        rollout = dataclasses.replace(rollout, native="always")
+    model, policies = settings.model, dict(settings.policies)
+    for name, policy in policies_of(settings).items():
+        assert policy.model is not None
+        pinned = _with_old_layout(policy.model, spaces[name][0]) if name in spaces else policy.model
+        if pinned is not policy.model and policies:
+            policies[name] = dataclasses.replace(policies[name], model=pinned)
+        elif not policies:
+            model = pinned
+    if policies and all(policy.model for policy in policies.values()):
+        model = ModelSettings()  # It would be ignored now, and so refused.
+    return dataclasses.replace(settings, rollout=rollout, model=model, policies=policies)
+
+
+def _with_old_layout(model: ModelSettings, space: Any) -> ModelSettings:
+    layouts: Any = {
+        dotted(path): guess_layout(leaf, boards=False)
+        for path, leaf in leaves_of(space, ())
+        if isinstance(leaf, gym.spaces.Box) and guess_layout(leaf, False) != guess_layout(leaf)
+    }
+    if not layouts or model.layout != "auto":
+        return model
+    return dataclasses.replace(model, layout=layouts.get("", layouts))
+
+
+def tree_from_format_1(data: Any) -> Any:
+    """In it, every list was a tag and its contents."""
+    match data:
+        case ["list", items]:
+            return list(map(tree_from_format_1, items))
+        case ["tuple" | "set" | "frozenset" as tag, items]:
+            return {f"__{tag}__": list(map(tree_from_format_1, items))}
+        case ["dict", pairs]:
+            return {"__dict__": [list(map(tree_from_format_1, pair)) for pair in pairs]}
+        case ["sparse", indices, values, *rest]:
+            return {"__sparse__": [*map(tree_from_format_1, (indices, values)), *rest]}
+        case [tag, *parts]:
+            tag = "numpy" if tag == "array" else tag
+            return {f"__{tag}__": list(map(tree_from_format_1, parts))}
+    return data
