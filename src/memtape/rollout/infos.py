@@ -54,7 +54,7 @@ def _entry(slot: int, batch: Any) -> Any:
         return info_of(slot, batch)
     if isinstance(batch, tuple) and _has_parts(batch):
         return tuple(_entry(slot, part) for part in batch)
-    if isinstance(batch, list | tuple) or getattr(batch, "ndim", 0):
+    if isinstance(batch, list | tuple) or getattr(batch, "ndim", 0) > 0:
         return batch[slot] if slot < len(batch) else None
     return batch
 

@@ -134,7 +134,7 @@ class VectorEnvs(Envs):
         )
         return {self._name: report}
 
-    def _keep_idle_legal(self, mask_of: Callable[[int], Any]) -> None:
+    def _keep_idle_legal(self, mask_of: Callable[[Any], Any]) -> None:
         """A slot that runs on off the tape still must not be sent an illegal action."""
         idle, actions = np.flatnonzero(~self._live), self._policy.actions
         if len(idle):
@@ -149,7 +149,7 @@ class VectorEnvs(Envs):
         convert = functools.partial(self._policy.observations.from_batch, rows=chosen)
         return located(convert, observations, self._where(slots))
 
-    def _mask_reader(self, observations: Any, info: Any) -> Callable[[int], Any]:
+    def _mask_reader(self, observations: Any, info: Any) -> Callable[[Any], Any]:
         source = self._masks
         held = observations.get(MASK_KEY) if isinstance(observations, dict) else None
         if isinstance(info, dict):

@@ -45,7 +45,6 @@ def _tag_of(data: Mapping[Any, Any]) -> str:
 
 def plain_scalar(value: Any) -> Any:
     """An instance of a subclass of `str`, `int` or `float` as one of that class, or else None."""
-    for kind, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
-        if isinstance(value, kind):
-            return convert(value)  # type: ignore[operator]
-    return None
+    if isinstance(value, str):
+        return str.__str__(value)  # An enum's own __str__ gives its name.
+    return next((kind(value) for kind in (int, float) if isinstance(value, kind)), None)

@@ -47,6 +47,7 @@ def masks_of_batch(observations: Any, given: Any, count: int, observed: bool) ->
     given = _split(given, count)
     if len(given) != count or not observed:
         return given
+    found: Sequence[Any]
     if isinstance(observations, list):
         found = [one.get(MASK_KEY) if isinstance(one, dict) else None for one in observations]
     else:

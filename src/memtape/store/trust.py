@@ -96,7 +96,7 @@ def _refuse(name: str, reason: str) -> NoReturn:
 def _is_inside(module: str, folder: Path) -> bool:
     """From a folder above it, `run.module` would reach a file inside as a namespace package."""
     parts = module.split(".")
-    entries = [*sys.path, *([folder] if _places(parts[0]) is None else [])]
+    entries = [*sys.path, *([str(folder)] if _places(parts[0]) is None else [])]
     places = (
         os.path.join(entry, *parts[:count]) + suffix
         for entry in entries
