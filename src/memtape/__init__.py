@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from memtape.memory.contract import Memory
     from memtape.policy.encoder import Encoder
     from memtape.policy.heads import Head
-    from memtape.run.algorithms import PPO
+    from memtape.run.algorithms import BC, PPO
     from memtape.run.result import Result
     from memtape.run.run import Run
     from memtape.settings.memory import MemorySettings
@@ -41,6 +41,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Agent": "agent.agent",
+    "BC": "run.algorithms",
     "Cell": "memory.cell",
     "Encoder": "policy.encoder",
     "EvalSettings": "settings.sections",
@@ -68,7 +69,7 @@ _HOMES = {
 }
 
 __all__ = [
-    "PPO", "Agent", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError", "Error",
+    "BC", "PPO", "Agent", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError", "Error",
     "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings",
     "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Run", "Segments",
     "Sparse", "View", "check", "load", "make_memory", "ops", "preset",

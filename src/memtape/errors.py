@@ -38,3 +38,7 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     return (
         f"did you mean {lowered[nearest[0]]!r}?" if nearest else f"choose from {', '.join(valid)}"
     )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

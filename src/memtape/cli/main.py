@@ -22,6 +22,7 @@ COMMANDS = [
     "train",
     "resume",
     "eval",
+    "record",
     "explain",
     "check",
     "compare",

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -64,9 +64,13 @@ class Learner(nn.Module, ABC):
         A member of a team takes part even with no segments, or with too few.
         """
 
-    def read(self) -> Tape:
+    def read(self) -> Tape | None:
         """An offline learner's next tape."""
         raise NotImplementedError
+
+    @abstractmethod
+    def explain(self, tape: Tape) -> list[list[str]]:
+        """Rows for `memtape explain`: how it would learn from an iteration such as `tape`."""
 
     def notes(self) -> dict[str, Any]:
         """Plain data to keep in a checkpoint, which `resumed` gets back."""
@@ -87,7 +91,7 @@ class Learner(nn.Module, ABC):
             [*torch.autograd.grad(loss, self.adam.trained, materialize_grads=True), *measures]
         )
 
-    def step(self, gradient: Tensor, lr: float, where: Any) -> float:
+    def step(self, gradient: Tensor, lr: float, where: Callable[..., Any]) -> float:
         """Clip `gradient`, apply it and return its norm. `where()` is for `not_finite`."""
         norm = self.adam.step(gradient, lr, self.section.max_grad_norm or math.inf)
         if not math.isfinite(norm):

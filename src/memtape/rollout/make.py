@@ -28,7 +28,7 @@ from memtape.settings.sections import Settings
 DEFAULT_ENVS = 32
 
 
-def open_envs(settings: Settings) -> Envs:
+def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> Envs:
     rollout, count = settings.rollout, settings.rollout.envs or DEFAULT_ENVS
     source, args = find_source(settings.env), settings.env_args
     make: Callable[[], Any] = (
@@ -36,6 +36,8 @@ def open_envs(settings: Settings) -> Envs:
         if callable(source)
         else functools.partial(gym.make, source, **{"disable_env_checker": True} | args)
     )
+    if wrap is not None:
+        make = functools.partial(lambda inner: wrap(inner()), make)
     native = native_args(source, settings) if isinstance(source, EnvSpec) else None
     if rollout.processes:
         if rollout.processes > count:

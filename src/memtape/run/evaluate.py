@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,12 +36,12 @@ def evaluate(
     seed: int = 0,
     progress: bool = False,
     watcher: Watcher | None = None,
-    envs: Envs | None = None,
+    wrap: Callable[[Any], Any] | None = None,
 ) -> Result:
     """Play exactly `episodes`. Which ones count is fixed beforehand, so short ones get no favour.
 
-    It has its own random state and, unless given `envs`, environments, so it changes nothing in a
-    run that calls it.
+    It has its own environments and random state, so it changes nothing in a run that calls it.
+    `wrap` is applied to each environment that is made.
     """
     if episodes < 1:
         raise Error(f"episodes is {episodes}; give 1 or more")
@@ -60,7 +61,7 @@ def evaluate(
     def returns_of(names: list[str]) -> list[float]:
         return [total for name in names for total in totals[name]]
 
-    envs, steps = envs or _open(settings, episodes), 0
+    envs, steps = _open(settings, episodes, wrap), 0
     try:
         require_same_spaces(checkpoint.spaces, Router(settings).spaces(envs.spaces))
         envs.bind(policies, Router(settings))
@@ -89,16 +90,16 @@ def _mean(returns: list[float]) -> float | None:
     return float(np.mean(returns)) if returns else None
 
 
-def _open(settings: Settings, episodes: int) -> Envs:
+def _open(settings: Settings, episodes: int, wrap: Any) -> Envs:
     require_saved(settings.env_args, "env_args")
     rollout = settings.rollout
     if episodes >= (rollout.envs or DEFAULT_ENVS):
-        return open_envs(settings)
+        return open_envs(settings, wrap)
     fewer = dataclasses.replace(rollout, envs=episodes, processes=min(rollout.processes, episodes))
     try:
-        return open_envs(dataclasses.replace(settings, rollout=fewer))
+        return open_envs(dataclasses.replace(settings, rollout=fewer), wrap)
     except Error:  # A user's vector environment has its own count. Any other error comes again.
-        return open_envs(settings)
+        return open_envs(settings, wrap)
 
 
 def _play(collector: Collector, wanted: int, watcher: Watcher | None) -> int:

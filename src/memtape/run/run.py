@@ -13,6 +13,7 @@ from torch import nn
 
 from memtape.agent.policies import acting_policy, choose_policy, require_same_spaces
 from memtape.errors import Diagnostic, Error
+from memtape.learn.algorithms import learner_class
 from memtape.run.checkpointer import Checkpointer
 from memtape.run.diagnostics import Diagnostics
 from memtape.run.progress import Progress
@@ -164,14 +165,18 @@ class Run:
             "seconds": checkpointer.seconds,
             "steps_per_second": rate,
         }
-        every = self.settings.eval.every_steps
+        every, stats = self.settings.eval.every_steps, self._trainer.stats
+        offline = learner_class(self.settings.algorithm).offline
+        due = every is not None and stats.steps // every > before // every
         try:
-            if every is not None and metrics["steps"] // every > before // every:
+            if due or (offline and stats.steps >= checkpointer.settings.steps):
                 result = self.evaluate()
                 metrics["eval_return"] = result.mean_return
+                stats.evaluation = result if offline else None
                 if len(result.returns) > 1:
                     metrics |= {f"{name}/eval_return": r for name, r in result.returns.items()}
         finally:
+            metrics["mean_return"] = stats.mean_return
             checkpointer.record(metrics)
         checkpointer.keep_if_best(
             self._trainer.stats.score if every is None else metrics.get("eval_return")

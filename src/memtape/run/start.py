@@ -8,10 +8,12 @@ from typing import Any
 from memtape.agent.policies import choose_policy, fitting, under
 from memtape.errors import Error
 from memtape.run.trainer import Trainer, Training
-from memtape.settings.resolve import resolve
+from memtape.settings.resolve import policies_of, resolve
 from memtape.settings.saved import merge, require_saved
 from memtape.settings.sections import Settings
 from memtape.store.checkpoint import read_weights
+
+_ACTING = "actor.", "policy_head.", "scaler."
 
 
 def start_trainer(settings: Settings) -> Training:
@@ -25,7 +27,7 @@ def start_trainer(settings: Settings) -> Training:
 
 def take_first_weights(trainer: Training) -> None:
     """Give each policy that names a run under `weights` that run's weights and statistics."""
-    runs = {name: p.weights for name, p in trainer.settings.policies.items() if p.weights}
+    runs = {name: p.weights for name, p in policies_of(trainer.settings).items() if p.weights}
     if not runs:
         return
     state = trainer.state()
@@ -34,9 +36,17 @@ def take_first_weights(trainer: Training) -> None:
             saved = read_weights(run)
             source = choose_policy(saved.settings, name if len(saved.spaces) > 1 else None)
             own = under(f"{name}/policy.", state.tensors)
-            weights = fitting(own, under(f"{source}/policy.", saved.state.tensors))
+            given = under(f"{source}/policy.", saved.state.tensors)
+            if saved.settings.algorithm != trainer.settings.algorithm:
+                # Another algorithm's critic judges other things, if it has one.
+                own, given = (
+                    {k: x for k, x in side.items() if k.startswith(_ACTING)}
+                    for side in (own, given)
+                )
+            weights = fitting(own, given)
         except Error as error:
-            raise Error(f"policies.{name}.weights: {error}") from None
+            key = "weights" if run == trainer.settings.weights else f"policies.{name}.weights"
+            raise Error(f"{key}: {error}") from None
         state.tensors.update({f"{name}/policy.{key}": value for key, value in weights.items()})
     trainer.restore(state)
 
@@ -49,6 +59,9 @@ def changed_settings(saved: Settings, changes: Mapping[str, Any]) -> Settings:
     settings = resolve(values)
     if settings.seed != saved.seed:
         raise Error("seed would be ignored, since a run resumes its random state; leave it out")
+    for key in ("algorithm", "weights"):
+        if getattr(settings, key) != getattr(saved, key):
+            raise Error(f"{key} cannot change in a run; begin a new one, with this one as weights")
     for name, policy in settings.policies.items():
         if name in saved.policies and policy.weights != saved.policies[name].weights:
             raise Error(

@@ -9,6 +9,7 @@ import torch
 
 from memtape.learn.team import Team
 from memtape.rollout.actor import Finished
+from memtape.run.result import Result
 from memtape.settings.sections import Settings
 
 #: Episodes in the running mean.
@@ -27,6 +28,8 @@ class Stats:
         self.iteration = self.steps = self.episodes = 0
         self.recent: dict[str, deque[Episode]] = {name: deque(maxlen=WINDOW) for name in policies}
         self._learning = learning
+        #: For a run that does not play while it learns, the latest evaluation gives the returns.
+        self.evaluation: Result | None = None
 
     def add(
         self, steps: int, episodes: int, finished: Mapping[str, Sequence[Finished]], team: Team
@@ -46,18 +49,21 @@ class Stats:
     @property
     def mean_return(self) -> float | None:
         """Over the policies that learn. None until an episode has ended."""
-        return _mean([episode for name in self._learning for episode in self.recent[name]], 0)
+        returns = self.episode_returns
+        return sum(returns) / len(returns) if returns else None
 
     @property
     def returns(self) -> dict[str, float | None]:
         """Each policy's mean return."""
+        if self.evaluation is not None:
+            return self.evaluation.returns
         return {name: _mean(own, 0) for name, own in self.recent.items()}
 
     @property
     def score(self) -> float | None:
         """The mean return, once it is over a full window of episodes."""
         full = all(len(self.recent[name]) == WINDOW for name in self._learning)
-        return self.mean_return if full else None
+        return self.mean_return if full or self.evaluation is not None else None
 
     def reached(self, target: float | None) -> bool:
         return target is not None and (score := self.score) is not None and score >= target
@@ -67,6 +73,8 @@ class Stats:
 
     @property
     def episode_returns(self) -> tuple[float, ...]:
+        if self.evaluation is not None:
+            return self.evaluation.episode_returns
         return tuple(total for name in self._learning for total, _ in self.recent[name])
 
     def state(self) -> dict[str, Any]:
@@ -84,7 +92,7 @@ class Stats:
             "iteration": self.iteration,
             "steps": self.steps,
             "episodes": self.episodes,
-            "mean_return": _mean(episodes, 0),
+            "mean_return": self.mean_return,
             "mean_length": _mean(episodes, 1),
         }
         if len(self.recent) > 1:

@@ -56,7 +56,7 @@ class Trainer:
         self.team = team or Team()
         device = find_device(settings.device)
         self.router, learner = Router(settings), learner_class(settings.algorithm)
-        self._offline = learner.offline
+        self.offline = learner.offline
         self._envs: Envs | None = open_envs(settings)
         self._collector: Collector | None = None
         rollout = dataclasses.replace(settings.rollout, envs=self._envs.count)
@@ -125,11 +125,12 @@ class Trainer:
 
     def collect(self) -> Rollout:
         """This iteration's steps: played, or for an offline learner read."""
-        if not self._offline:
+        if not self.offline:
             return self.collector.collect(self.settings.rollout)
         ((name, learner),) = self.learners.items()
         tape = learner.read()
-        return Rollout({name: tape}, len(tape), len(tape.lengths), {}, 0)
+        counts = (0, 0) if tape is None else (len(tape), len(tape.lengths))
+        return Rollout({name: tape}, *counts, {}, 0)
 
     def learn(self, tapes: Mapping[str, Tape | None]) -> dict[str, float]:
         """Update each policy, and only then its statistics, so that replay is exact."""

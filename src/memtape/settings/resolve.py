@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from memtape.errors import Error
+from memtape.settings.algorithms import for_algorithm, name_data
 from memtape.settings.convert import convert
 from memtape.settings.memory import MemorySettings, resolve_memory
 from memtape.settings.ppo import PPOSettings
@@ -19,7 +20,7 @@ def resolve(values: Mapping[str, Any] | Settings) -> Settings:
     """Sections may be dicts or dataclasses, and a class or function may stand for its name."""
     if isinstance(values, Mapping) and "variants" in values:
         raise Error("these settings have variants, which one run cannot; use `memtape compare`")
-    settings = convert(values, Settings, "")
+    settings = for_algorithm(convert(name_data(values), Settings, ""), values)
     if not settings.env:
         raise Error("no environment is set; set env, for example to memtape/StatelessCartPole-v0")
     _refuse_ignored(settings)
@@ -47,6 +48,7 @@ def policies_of(settings: Settings) -> dict[str, PolicySettings]:
             agents=policy.agents or [name],
             memory=policy.memory or settings.memory,
             model=policy.model or settings.model,
+            weights=policy.weights or settings.weights,
         )
         for name, policy in (
             settings.policies or {DEFAULT_POLICY: PolicySettings(agents=["*"])}
@@ -79,9 +81,11 @@ def _refuse_ignored(settings: Settings) -> None:
     if settings.eval.every_steps is None and settings.eval != EvalSettings():
         raise Error("the eval settings would be ignored; set eval.every_steps")
     for name in ("lr", "clip", "entropy"):
-        points = getattr(ppo, name)
+        points = getattr(getattr(settings, settings.algorithm), name, None)
         if isinstance(points, list) and (np.diff([step for step, _ in points]) <= 0).any():
-            raise Error(f"ppo.{name}: the steps of a schedule must rise, but are {points}")
+            raise Error(
+                f"{settings.algorithm}.{name}: the steps of a schedule must rise, but are {points}"
+            )
     if policies and all(policy.frozen for policy in policies):
         raise Error("every policy is frozen, so nothing would learn; unfreeze one")
     for name, default in (("memory", MemorySettings()), ("model", ModelSettings())):

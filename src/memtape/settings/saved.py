@@ -13,7 +13,7 @@ import numpy as np
 
 from memtape.errors import Error
 from memtape.settings import tagged
-from memtape.settings.sections import Settings
+from memtape.settings.sections import ALGORITHMS, Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,8 @@ def to_json(value: Any, exact: bool = False) -> Any:
         return tagged.encode(value, _other, "")
     if dataclasses.is_dataclass(value) and not isinstance(value, Unsaved):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return {key: to_json(item, key.endswith(("args", "parts"))) for key, item in items}
+        unused = set(ALGORITHMS) - {value.algorithm} if isinstance(value, Settings) else ()
+        return {k: to_json(v, k.endswith(("args", "parts"))) for k, v in items if k not in unused}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: to_json(item) for key, item in value.items()}
     return list(map(to_json, value)) if type(value) in (list, tuple) else to_json(value, True)

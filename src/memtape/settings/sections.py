@@ -1,12 +1,17 @@
 """A run's settings, each with its default and its line of help."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from memtape.settings.bc import BCSettings
 from memtape.settings.fields import Count, Natural, Positive, Weight, setting
 from memtape.settings.memory import MemorySettings
 from memtape.settings.model import ModelSettings
 from memtape.settings.ppo import PPOSettings
+
+#: Each has a section of its name below, and a learner of its name in `learn/`.
+Algorithm = Literal["ppo", "bc"]
+ALGORITHMS = get_args(Algorithm)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +54,9 @@ class EvalSettings:
 class Settings:
     env: str = setting("", "a Gymnasium id, module:Id-v0, or module:function")
     env_args: dict[str, Any] = setting(dict, "keyword arguments for the environment")
-    algorithm: Literal["ppo"] = setting("ppo", "the learner, whose settings are under its name")
+    algorithm: Algorithm = setting("ppo", f"the learner: {', '.join(ALGORITHMS)}")
+    data: str | None = setting(None, "demonstrations: a Minari dataset's folder or id")
+    weights: str | None = setting(None, "a run folder to take the first weights from")
     seed: Natural = setting(0, "seed of the weights, the actions and the environments")
     steps: Count = setting(1_000_000, "the run's total environment steps")
     until_return: float | None = setting(
@@ -64,7 +71,8 @@ class Settings:
     memory: MemorySettings = setting(MemorySettings, "what the agent remembers with")
     model: ModelSettings = setting(ModelSettings, "the layers around the memory")
     rollout: RolloutSettings = setting(RolloutSettings, "collecting steps")
-    ppo: PPOSettings = setting(PPOSettings, "learning from them")
+    ppo: PPOSettings = setting(PPOSettings, "learning from them with PPO")
+    bc: BCSettings = setting(BCSettings, "behaviour cloning")
     eval: EvalSettings = setting(EvalSettings, "evaluation while training")
     policies: dict[str, PolicySettings] = setting(
         dict, "policies by name, for many agents; one shared policy if empty"

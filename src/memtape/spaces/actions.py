@@ -4,7 +4,10 @@ An action is stored as one float32 row: each choice's index, then each value. A 
 stored on the scale −1 to 1, before clipping.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +17,7 @@ from numpy.typing import NDArray
 
 from memtape.errors import Error
 from memtape.spaces.paths import Path, dotted, leaves_of
+from memtape.state.columns import BadRow
 
 Array = NDArray[Any]
 _MOST_INTEGERS = 256  # An integer Box with a wider range is a rounded Gaussian.
@@ -80,6 +84,18 @@ class Actions:
             return list(runs[0])
         return [_nest(self.space, iter(values)) for values in zip(*runs, strict=True)]
 
+    def from_list(self, actions: Sequence[Any]) -> tuple[Array, Array]:
+        """Actions of the space as they are stored, and as features. Others raise a `BadRow`."""
+        stored = np.zeros((len(actions), self.choices + self.values), np.float32)
+        features = np.zeros((len(actions), self.feature_size), np.float32)
+        for leaf in self.leaves:
+            rows = ((_numbers(leaf, actions) - leaf.shift) / leaf.scale).reshape(len(actions), -1)
+            stored[:, 0 if leaf.sizes else self.choices :][:, leaf.columns] = rows
+        picks = stored[:, : self.choices].astype(np.int64) + self.offsets[:-1]
+        np.put_along_axis(features, picks, 1, 1)
+        features[:, self.logits :] = stored[:, self.choices :]
+        return stored, features
+
     def _decode(self, leaf: _Leaf, actions: Array) -> Array:
         space = leaf.space
         if leaf.sizes:
@@ -90,6 +106,35 @@ class Actions:
         if space.dtype.kind != "f":
             values = values.round()
         return values.clip(space.low, space.high).astype(space.dtype).clip(space.low, space.high)
+
+
+def _numbers(leaf: _Leaf, actions: Sequence[Any]) -> Array:
+    """`leaf`'s part of each action, checked against its space."""
+    space, name = leaf.space, dotted(("action", *leaf.path))
+    rows = np.empty((len(actions), *space.shape))
+    for index, action in enumerate(actions):
+        try:
+            rows[index] = np.reshape(
+                functools.reduce(operator.getitem, leaf.path, action), space.shape
+            )
+        except (TypeError, ValueError, KeyError, IndexError):
+            problem = f"the action is {action!r:.80}, but {name} has to be in {space}"
+            raise BadRow(index, f"{problem}; give it that form") from None
+    if leaf.sizes:
+        inside = (rows >= leaf.shift) & (rows < leaf.shift + np.reshape(leaf.sizes, space.shape))
+    else:
+        slack = 1e-6 * np.abs(np.nan_to_num(rows))  # A bound may have been rounded to float32.
+        inside = np.isfinite(rows) & (rows >= space.low - slack) & (rows <= space.high + slack)
+    if space.dtype.kind != "f":
+        inside &= rows == rows.round()
+    if not inside.all():
+        index = int(np.argwhere(~inside)[0, 0])
+        raise BadRow(
+            index,
+            f"{name} is {rows[index]}, which is not in {space}; mend or clip it, or use the "
+            "environment that it was taken in",
+        )
+    return rows
 
 
 def _describe(space: Any, name: str) -> tuple[list[int], Any, Any]:

@@ -45,9 +45,9 @@ def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dic
         "Shapes": shapes.calls(seen),
         "State": shapes.state(seen),
     }
-    if seen.tape is not None:
+    if seen.tape is not None and seen.learner is not None:
         sections["First rollout"] = segments.drawing(seen.tape)
-        sections["Learning"] = segments.learning(seen, seen.tape, settings)
+        sections["Learning"] = segments.learning(seen, seen.tape, seen.learner)
     return sections | {"Parameters": costs.parameters(seen)}
 
 

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from memtape.analysis.explain.text import Section, counted
+from memtape.analysis.explain.text import Section
 from memtape.analysis.explain.watch import Seen
-from memtape.settings.sections import Settings
+from memtape.errors import counted
+from memtape.learn.learner import Learner
 from memtape.tape.tape import Tape
 
 _WIDTH, _LANES = 64, 8
@@ -15,7 +16,8 @@ _ENDS = {"terminated": "|", "truncated": "!", "cut": ">"}
 
 def drawing(tape: Tape) -> Section:
     """A line for each environment, with its segments in the order of the tape."""
-    envs, lasts = tape.columns["env"][tape.offsets[:-1]], tape.offsets[1:] - 1
+    lane = "env" if tape.columns["env"][0] >= 0 else "episode"  # Demonstrations have none.
+    envs, lasts = tape.columns[lane][tape.offsets[:-1]], tape.offsets[1:] - 1
     shown = np.unique(envs)[:_LANES]
     scale = math.ceil(max(tape.lengths[envs == env].sum() for env in shown) / _WIDTH)
     rows = []
@@ -27,7 +29,7 @@ def drawing(tape: Tape) -> Section:
             marks = (mark for name, mark in _ENDS.items() if tape.columns[name][lasts[segment]])
             line[(end - 1) // scale] = next(marks, ":")
         lengths = " ".join(map(str, tape.lengths[own][:5])) + " ..." * (len(own) > 5)
-        rows.append([f"env {env}", "".join(line), lengths])
+        rows.append([f"{lane} {env}", "".join(line), lengths])
     hidden = len(np.unique(envs)) - len(shown)
     return [
         f"{counted(len(tape), 'step')} in {counted(len(tape.lengths), 'segment')}, with no "
@@ -37,27 +39,8 @@ def drawing(tape: Tape) -> Section:
     ]
 
 
-def learning(seen: Seen, tape: Tape, settings: Settings) -> Section:
-    ppo, steps = settings.ppo, settings.rollout.steps
-    count = min(ppo.minibatches, len(tape.lengths))
-    why = "ppo.minibatches" if count == ppo.minibatches else "one a segment, as there are no more"
-    if ppo.bptt_steps is not None and (steps == "episode" or ppo.bptt_steps < steps):
-        gradient = f"up to {counted(ppo.bptt_steps, 'step')}, set by ppo.bptt_steps"
-    elif ppo.context:
-        more = "the whole episode" if ppo.context == "episode" else counted(ppo.context, "step")
-        gradient = f"a rollout, and {more} before it, set by ppo.context"
-    elif steps == "episode":
-        gradient = 'the whole episode, since rollout.steps = "episode"'
-    else:
-        gradient = f"up to {counted(steps, 'step')}, set by rollout.steps"
-    return [
-        [
-            ["minibatch", f"about {len(tape) // count:,} steps: the rollout in {count} ({why})"],
-            ["updates", f"{count * ppo.epochs} a rollout: each minibatch {ppo.epochs} times"],
-            ["gradient", f"{gradient}; the longest segment here has {tape.lengths.max():,}"],
-            ["reach", _reach(seen)],
-        ]
-    ]
+def learning(seen: Seen, tape: Tape, learner: Learner) -> Section:
+    return [[*learner.explain(tape), ["reach", _reach(seen)]]]
 
 
 def _reach(seen: Seen) -> str:

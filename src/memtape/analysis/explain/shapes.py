@@ -5,8 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-from memtape.analysis.explain.text import Section, counted, shape, size
+from memtape.analysis.explain.text import Section, shape, size
 from memtape.analysis.explain.watch import Call, Seen
+from memtape.errors import counted
 from memtape.state.log import Log
 from memtape.state.sparse import Sparse
 from memtape.state.tree import PerEpisode, count_bytes, describe, named_leaves

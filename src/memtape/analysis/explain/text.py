@@ -19,10 +19,6 @@ def size(count: float) -> str:
     return f"{count:,.1f} GiB"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def shape(value: Any) -> str:
     if isinstance(value, Ragged):
         return f"{len(value)} runs of {shape(value.values)}"

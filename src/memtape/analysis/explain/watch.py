@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from memtape.learn.learner import Learner
 from memtape.ops.context import using_threads
 from memtape.policy.policy import Output, Policy
 from memtape.run.trainer import Trainer
@@ -30,6 +31,7 @@ class Seen:
     """
 
     policy: Policy
+    learner: Learner | None
     acting: Call | None = None
     learning: Call | None = None
     tape: Tape | None = None
@@ -39,11 +41,15 @@ class Seen:
 
 
 def watch(trainer: Trainer) -> dict[str, Seen]:
-    seen = {name: Seen(policy) for name, policy in trainer.policies.items()}
+    seen = {
+        name: Seen(policy, trainer.learners.get(name)) for name, policy in trainer.policies.items()
+    }
     hooks = [
         own.policy.register_forward_hook(functools.partial(_note, own)) for own in seen.values()
     ]
     with trainer.torch_random.active(), using_threads(*trainer.threads):
+        if trainer.offline:
+            trainer.collector.collect(trainer.settings.rollout)
         rollout = trainer.collect()
         trainer.learn(rollout.tapes)
     for hook in hooks:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from memtape.errors import counted
 from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, Trends, scheduled
 from memtape.learn.minibatches import plan
@@ -22,6 +23,7 @@ from memtape.policy.policy import Policy
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
 from memtape.tape.episodes import Episodes
+from memtape.tape.tape import Tape
 
 
 class PPO(Learner):
@@ -33,7 +35,7 @@ class PPO(Learner):
         super().__init__(policy, settings, team)
         ppo = self.ppo = settings.ppo
         self.episodes = Episodes(math.inf if ppo.context == "episode" else ppo.context)
-        self.segment_steps = ppo.bptt_steps
+        self.segment_steps, self._rollout_steps = ppo.bptt_steps, settings.rollout.steps
         self.return_scale = ReturnScale()
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
 
@@ -55,7 +57,7 @@ class PPO(Learner):
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
         count = len(self.adam.weights)
         for chosen, size in plan(
-            episodes.lengths, self._minibatches(), ppo.epochs, generator, team
+            episodes.lengths, self._minibatches(episodes.lengths.sum()), ppo.epochs, generator, team
         ):
             # `size` counts the whole team's steps, so each weighs the same wherever it ran.
             result = team.sum(objective.gradient(chosen, size, first=not seen))
@@ -77,10 +79,10 @@ class PPO(Learner):
         metrics |= {"updates": len(norms), "gradient_norm": sum(norms) / max(len(norms), 1)}
         return metrics | objective.metrics | self._adapt_kl_weight(metrics["kl"])
 
-    def _minibatches(self) -> int:
+    def _minibatches(self, steps: int) -> int:
         if self.ppo.minibatch_steps is None:
             return self.ppo.minibatches
-        steps = int(self.team.sum(torch.tensor(self.episodes.lengths.sum())))
+        steps = int(self.team.sum(torch.tensor(steps)))
         return max(round(steps / self.team.size / self.ppo.minibatch_steps), 1)
 
     def _adapt_kl_weight(self, kl: float) -> dict[str, float]:
@@ -88,6 +90,26 @@ class PPO(Learner):
         if target is not None:
             self.kl_weight.mul_(1.5 if kl > 2 * target else 0.5 if kl < target / 2 else 1.0)
         return {"kl_weight": float(self.kl_weight)} if self.ppo.kl_penalty else {}
+
+    def explain(self, tape: Tape) -> list[list[str]]:
+        ppo, steps, wanted = self.ppo, self._rollout_steps, self._minibatches(len(tape))
+        count = min(wanted, len(tape.lengths))
+        why = "ppo.minibatch_steps" if ppo.minibatch_steps else "ppo.minibatches"
+        why = why if count == wanted else "one a segment, as there are no more"
+        if ppo.bptt_steps is not None and (steps == "episode" or ppo.bptt_steps < steps):
+            gradient = f"up to {counted(ppo.bptt_steps, 'step')}, set by ppo.bptt_steps"
+        elif ppo.context:
+            more = "the whole episode" if ppo.context == "episode" else counted(ppo.context, "step")
+            gradient = f"a rollout, and {more} before it, set by ppo.context"
+        elif steps == "episode":
+            gradient = 'the whole episode, since rollout.steps = "episode"'
+        else:
+            gradient = f"up to {counted(steps, 'step')}, set by rollout.steps"
+        return [
+            ["minibatch", f"about {len(tape) // count:,} steps: the rollout in {count} ({why})"],
+            ["updates", f"{count * ppo.epochs} a rollout: each minibatch {ppo.epochs} times"],
+            ["gradient", f"{gradient}; the longest segment here has {tape.lengths.max():,}"],
+        ]
 
     def notes(self) -> dict[str, Any]:
         return {"kl_penalty": self.ppo.kl_penalty}

@@ -1,0 +1,106 @@
+"""Behaviour cloning: maximise the likelihood of demonstrated actions, over whole episodes.
+
+loss = −mean over steps of log π(a_t | all that the episode has shown up to t)
+"""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memtape.learn.extra import extra_loss
+from memtape.learn.guards import not_finite
+from memtape.learn.learner import Learner, scheduled
+from memtape.learn.minibatches import plan
+from memtape.learn.team import Team
+from memtape.policy.distribution import score
+from memtape.policy.policy import Output, Policy
+from memtape.rollout.demonstrations import Demonstrations
+from memtape.settings.sections import Settings
+from memtape.state.indexing import send
+from memtape.tape.episodes import Batch, Episodes
+from memtape.tape.tape import Tape
+
+
+class BC(Learner):
+    offline = True
+
+    def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
+        super().__init__(policy, settings, team)
+        assert settings.data is not None
+        self.bc, self._seed = settings.bc, settings.seed
+        self._data = Demonstrations(settings.data, policy, settings.rollout.masks)
+        order = np.random.default_rng(settings.seed).permutation(len(self._data))
+        held = min(math.ceil(self.bc.held_out * len(order)), len(order) - 1)
+        self._trained, self._held_out = order[held:], Episodes()
+        self._held_out.add(self._read(order[:held][team.rank :: team.size]))
+        #: How many episodes the whole team has read. Each pass has an order of its own.
+        self.position = nn.Buffer(torch.zeros((), dtype=torch.int64))
+
+    def read(self) -> Tape | None:
+        team, count = self.team, len(self._trained)
+        passes, at = divmod(int(self.position), count)
+        orders = [
+            np.random.default_rng([self._seed, passes + i]).permutation(count) for i in (0, 1)
+        ]
+        upcoming = np.concatenate(orders)[at : at + count]
+        tape = self._read(self._trained[upcoming[team.rank :: team.size]])
+        self.position.add_(team.sum(torch.tensor(0 if tape is None else len(tape.lengths))))
+        return tape
+
+    def _read(self, indices: Iterable[int]) -> Tape | None:
+        """The first episodes of `indices` that fill an iteration. No more are ever in memory."""
+        tapes, steps = [], 0
+        for index in indices:
+            tapes.append(self._data.read(int(index)))
+            if (steps := steps + len(tapes[-1])) >= self.bc.iteration_steps:
+                break
+        return Tape.join(tapes) if tapes else None
+
+    def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
+        episodes, lr = self.episodes, scheduled(self.bc.lr, steps)
+        totals, seen, norms = np.zeros(2), 0, []
+        for chosen, size in plan(episodes.lengths, self.bc.minibatches, 1, generator, self.team):
+            loss, measures, found = None, [], None
+            if len(chosen):
+                batch = episodes.batch(chosen, self.policy.initial_state)
+                output, log_prob, entropy = self._score(batch)
+                loss = -log_prob.sum() + extra_loss(self.losses, self.policy, batch, output)
+                loss, measures, found = (
+                    loss / size,
+                    [-log_prob.sum(), entropy.sum(), loss],
+                    (batch, log_prob),
+                )
+            result = self.team.sum(self.flat_gradient(loss, measures, 3))
+            if not math.isfinite(result[-1]):
+                raise not_finite("loss", found, self.algorithm)
+            norms.append(self.step(result[:-3], lr, lambda found=found: found))
+            totals, seen = totals + result[-3:-1].tolist(), seen + size
+        episodes.retire()
+        metrics = dict(zip(("loss", "entropy"), (totals / seen).tolist(), strict=True))
+        metrics |= {"lr": lr, "updates": len(norms), "gradient_norm": sum(norms) / len(norms)}
+        return metrics | self._held_out_loss()
+
+    def _score(self, batch: Batch) -> tuple[Output, Tensor, Tensor]:
+        output, actions = self.policy.replay(batch), send(batch["action"], self.policy.device)
+        return output, *score(self.policy.actions, output.parameters, actions)
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> dict[str, float]:
+        held, sums = self._held_out, torch.zeros(2, dtype=torch.float64)
+        if held.tape is not None:
+            batch = held.batch(np.arange(len(held.lengths)), self.policy.initial_state)
+            sums += torch.tensor([-float(self._score(batch)[1].sum()), len(batch.rows)])
+        loss, steps = self.team.sum(sums).tolist()
+        return {"held_out_loss": loss / steps} if steps else {}
+
+    def explain(self, tape: Tape) -> list[list[str]]:
+        count = min(self.bc.minibatches, len(tape.lengths))
+        held = len(self._data) - len(self._trained)
+        return [
+            ["data", f"{len(self._trained):,} episodes to train on, and {held:,} held out"],
+            ["minibatch", f"about {len(tape) // count:,} steps: an iteration in {count}"],
+            ["gradient", "the whole episode"],
+        ]
