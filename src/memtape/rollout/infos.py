@@ -1,6 +1,5 @@
 """Reading what environments put in `info`. Nothing here imports PyTorch."""
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,15 +17,13 @@ def numbers_in(info: Any, outer: tuple[int, ...] = ()) -> dict[str, float]:
     for key, value in info.items():
         if key in _NO_METRICS:
             continue
-        if isinstance(value, Mapping):
-            inner = numbers_in(value, (*outer, id(info)))
-            found |= {f"{key}/{name}": number for name, number in inner.items()}
-            continue
         if getattr(value, "shape", None) in ((), (1,)) and hasattr(value, "item"):
             value = value.item()
-        if isinstance(value, int | float):
-            with contextlib.suppress(OverflowError):
-                found[str(key)] = float(value)
+        if isinstance(value, float) or (isinstance(value, int) and value.bit_length() < 1024):
+            found[str(key)] = float(value)
+        else:
+            for name, number in numbers_in(value, (*outer, id(info))).items():
+                found[f"{key}/{name}"] = number
     return found
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from memtape.envs import MASK_KEY
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, explained
 from memtape.rollout.envs import Envs, Report, as_rewards, last_infos, located, place, request
@@ -56,7 +57,7 @@ class SingleEnvs(Envs):
         observations, masks = list(seen), [None] * len(acted)
         over = list(map(operator.or_, map(bool, stopped), map(bool, cut)))
         has_infos = any(infos)
-        if has_infos or self._may_mask:
+        if self._may_mask or (has_infos and any(MASK_KEY in info for info in filter(None, infos))):
             for i, env in enumerate(acted):
                 masks[i] = None if over[i] else self._mask(env, seen[i], infos[i])
         fields = {
