@@ -68,3 +68,12 @@ def test_a_layout_can_be_given_and_is_shown(space, layout, channels, shown, tmp_
 def test_a_layout_that_cannot_apply_is_refused(space, layout, message):
     with pytest.raises(mt.Error, match=message):
         Observations(space, layout=layout)
+
+
+def test_weights_of_another_layout_are_refused_even_where_they_fit(tmp_path):
+    env, model = functools.partial(Sampled, box(6, 6, 6)), {"normalize": False}
+    first = model | {"layout": "channels_first"}
+    small("none", env, model=first).save(tmp_path)
+    with pytest.raises(mt.Error, match=r"set model\.layout to 'channels_first'"):
+        small("none", env, model=model, weights=tmp_path)
+    small("none", env, model=first, weights=tmp_path)

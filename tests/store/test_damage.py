@@ -4,6 +4,7 @@ import contextlib
 import json
 import random
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ import memtape as mt
 from memtape.errors import Fallback
 from memtape.store.checkpoint import read_checkpoint
 from memtape.store.folder import Folder
+from memtape.store.journal import read_metrics
 from memtape.store.storage import unpack
 
 
@@ -171,3 +173,13 @@ def test_a_checkpoint_has_its_own_settings_and_the_edits_made_by_hand(run):
     edit_settings(run, threads=7)
     found = [read_checkpoint(run, which).settings for which in ("previous", "latest")]
     assert [(own.ppo.gamma, own.threads) for own in found] == [(0.99, 7), (0.5, 7)]
+
+
+def test_only_a_last_line_that_is_cut_off_passes_in_silence(tmp_path):
+    path, first = tmp_path / "metrics.jsonl", '{"iteration": 1.0, "steps": 32.0}\n'
+    path.write_text(first + '{"iteration": 2, "st')
+    with warnings.catch_warnings(action="error"):
+        assert [line for _, line in read_metrics(path)] == [b'{"iteration": 1, "steps": 32}\n']
+    path.write_text(first + '{"iteration": 2, "steps": 64,}')
+    with pytest.warns(mt.Diagnostic, match="skipped 1 line"):
+        assert len(list(read_metrics(path))) == 1

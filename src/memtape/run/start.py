@@ -11,6 +11,7 @@ from memtape.run.trainer import Trainer, Training
 from memtape.settings.resolve import policies_of, resolve
 from memtape.settings.saved import merge, require_saved
 from memtape.settings.sections import Settings
+from memtape.spaces.layouts import require_same_layouts
 from memtape.store.checkpoint import read_weights
 
 _ACTING = "actor.", "policy_head.", "scaler."
@@ -35,6 +36,9 @@ def take_first_weights(trainer: Training) -> None:
         try:
             saved = read_weights(run)
             source = choose_policy(saved.settings, name if len(saved.spaces) > 1 else None)
+            if (space := saved.spaces[source][0]) == trainer.spaces[name][0]:
+                sides = policies_of(saved.settings)[source], policies_of(trainer.settings)[name]
+                require_same_layouts(space, *(side.model and side.model.layout for side in sides))
             own = under(f"{name}/policy.", state.tensors)
             given = under(f"{source}/policy.", saved.state.tensors)
             if saved.settings.algorithm != trainer.settings.algorithm:

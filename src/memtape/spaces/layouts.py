@@ -58,3 +58,18 @@ def given_layouts(space: Any, layout: str | Mapping[str, str]) -> dict[Path, str
                 f"{boxes[path].shape}; an image has 2 to 4 axes, so reshape it with a wrapper"
             )
     return chosen
+
+
+def require_same_layouts(space: Any, trained: Any, wanted: Any) -> None:
+    """Weights can fit another layout of `space` in shape, and still mean nothing in it."""
+    old, new = (given_layouts(space, layout) for layout in (trained, wanted))
+    for path, box in leaves_of(space, ()):
+        if path in old or path in new:
+            was, now = (
+                side.get(path, "auto").replace("auto", guess_layout(box)) for side in (old, new)
+            )
+            if was != now and (len(box.shape) > 2 or "flat" in (was, now)):
+                raise Error(
+                    f"the run read {dotted(('observation', *path))} as {was}, and not as {now}; "
+                    f"set model.layout to {trained!r}"
+                )

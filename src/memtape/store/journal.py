@@ -1,7 +1,6 @@
 """A run's metrics, a line of JSON for each iteration."""
 
 import codecs
-import io
 import json
 import math
 import os
@@ -47,11 +46,13 @@ def read_lines(path: Path) -> Iterator[bytes]:
     """Each line with text on it, as the journal writes it, however an editor has saved the file."""
     try:
         with path.open("rb") as raw:
-            is_wide = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            for line in io.TextIOWrapper(raw, "utf-16" if is_wide else "utf-8", "backslashreplace"):
-                # A crash can leave a run of zeros.
-                if text := line.strip(" \t\n\0\ufeff"):
-                    yield text.encode() + b"\n"
+            is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        with path.open(
+            encoding="utf-16" if is_wide else "utf-8", errors="backslashreplace"
+        ) as file:
+            # A crash can leave a run of zeros.
+            for text in filter(None, (line.strip(" \t\n\0\ufeff") for line in file)):
+                yield text.encode() + b"\n"
     except FileNotFoundError:
         return
     except OSError as error:
@@ -60,17 +61,19 @@ def read_lines(path: Path) -> Iterator[bytes]:
 
 def read_metrics(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], bytes]]:
     """Each row with its line. Only the last may be cut off without a warning, as by a kill."""
-    skipped, is_row = [], True
+    skipped, is_cut = [], False
     for line in read_lines(Path(path)):
         try:
             row = json.loads(line)
-            is_row = type(row["iteration"]) is type(row["steps"]) is int
-        except (ValueError, KeyError, TypeError, RecursionError):
-            is_row = False
-        if is_row:
-            yield row, line
-        else:
+            counts = {key: int(row[key]) for key in ("iteration", "steps")}
+        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
             skipped.append(line[:40].decode(errors="replace").strip())
-    if count := len(skipped) - (not is_row):
+            is_cut = line.startswith(b"{") and b"}" not in line
+        else:
+            is_cut = False
+            if any(type(row[key]) is not int for key in counts):  # As after a spreadsheet.
+                line = json.dumps(row := row | counts).encode() + b"\n"
+            yield row, line
+    if count := len(skipped) - is_cut:
         message = f"{path}: skipped {count} line(s) that hold no metrics, such as {skipped[0]!r}"
         warnings.warn(message, Diagnostic, stacklevel=2)
