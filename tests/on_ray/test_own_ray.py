@@ -2,14 +2,19 @@
 
 import importlib
 import json
+import ntpath
 import os
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
+import psutil
 import pytest
 import ray
 from ray._private import ray_constants
@@ -18,6 +23,7 @@ from ray.cluster_utils import Cluster
 
 import memtape as mt
 from memtape.cli.main import main
+from memtape.ray.backend import loopback_interface
 from memtape.ray.local import confined
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -28,7 +34,6 @@ PATIENT = {"ray_timeout_seconds": 400}
 
 def processes_of(home):
     """Those that were started with the given home folder, or by one that was."""
-    psutil = importlib.import_module("psutil")  # Ray brings its own.
     found = []
     for process in psutil.Process().children(recursive=True):
         try:
@@ -57,10 +62,11 @@ def test_a_workers_error_is_shown_once_and_ray_is_gone_afterwards(tmp_path, capf
     assert err.count("KeyError: 'the gearbox fell off'") == 1
     assert mt.PPO.resume(tmp_path, workers=0).train(1).steps == 64
 
-    assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
+    assert not os.environ.items() ^ before[0].items()
+    assert signal.getsignal(signal.SIGTERM) == before[1]
     assert not ray.is_initialized()
     assert len(seen) >= 3
-    assert not importlib.import_module("psutil").wait_procs(seen, 30)[1]
+    assert not psutil.wait_procs(seen, 30)[1]
 
 
 def test_rays_services_are_confined_whatever_the_user_has_set(tmp_path, monkeypatch):
@@ -72,10 +78,36 @@ def test_rays_services_are_confined_whatever_the_user_has_set(tmp_path, monkeypa
     with pytest.raises(ZeroDivisionError), confined(tmp_path):
         assert "local" in Path("~/ray_bootstrap_config.yaml").expanduser().read_text()
         assert Path.home() == tmp_path and not ray_constants.ENABLE_RAY_CLUSTER
+        assert ntpath.expanduser("~") == str(tmp_path)
         assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
         assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
         raise ZeroDivisionError
     assert dict(os.environ) == before and ray_constants.ENABLE_RAY_CLUSTER
+
+
+@pytest.mark.parametrize("name", ["lo", "lo0", "Loopback Pseudo-Interface 1"])
+def test_the_loopback_interface_is_found_by_its_address(name, monkeypatch):
+    addresses = {"eth0": ["10.0.0.2"], name: ["::1", "127.0.0.1"]}
+    found = {key: [SimpleNamespace(address=a) for a in each] for key, each in addresses.items()}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
+    assert loopback_interface() == name
+
+
+@pytest.mark.slow
+def test_nothing_of_ray_outlives_a_killed_program():
+    code = "import memtape.ray\nwith memtape.ray.local_ray(num_cpus=1): input('started\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as program:
+        assert program.stdout.readline().strip() == b"started"
+        left = psutil.Process(program.pid).children(recursive=True)
+        (home,) = {word for p in left for word in p.cmdline() if "memtape-ray-" in word}
+        program.kill()
+    assert len(left) >= 5
+    deadline = time.monotonic() + 15
+    while left and time.monotonic() < deadline:
+        time.sleep(0.2)
+        left = [p for p in left if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    assert not left and not Path(home).exists()
 
 
 @pytest.mark.parametrize(("listens", "message"), [(False, "refused"), (True, "no answer within")])

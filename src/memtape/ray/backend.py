@@ -2,14 +2,24 @@
 
 import datetime
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig
 from torch import distributed
+
+from memtape.errors import Error
+
+
+def loopback_interface() -> str:
+    """Each system has its own name for it."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(entry.address == "127.0.0.1" for entry in addresses):
+            return name
+    raise Error("no network interface has the address 127.0.0.1; enable the loopback interface")
 
 
 @dataclass
@@ -28,7 +38,7 @@ class MeetInFile(TorchConfig):
 
     def meet(self, rank: int, size: int) -> None:
         # Without an interface, Gloo looks the machine's name up.
-        interface = "lo0" if sys.platform == "darwin" else "lo"
+        interface = loopback_interface()
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME=interface)
         timeout = datetime.timedelta(seconds=self.timeout_s)
         distributed.init_process_group(self.backend, Path(self.file).as_uri(), timeout, size, rank)

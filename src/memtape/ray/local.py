@@ -11,19 +11,25 @@ import os
 import secrets
 import signal
 import site
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from memtape.errors import Error
 from memtape.ops.kernels.threads import available_cores
+from memtape.rollout.processes import UNINTERRUPTED
 
+#: What names the home folder: on POSIX systems, and on Windows.
+_HOMES = "HOME", "USERPROFILE"
 _SWITCHES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,16 +49,30 @@ def local_ray(**options: Any) -> Iterator[None]:
         raise Error("Ray is already running in this process; use it, or call ray.shutdown() first")
     # Ray's own services get the scratch home. Workers run users' code, and get the real one.
     runtime = dict(options.pop("runtime_env", None) or {})
-    runtime["env_vars"] = {"HOME": str(Path.home())} | runtime.get("env_vars", {})
+    runtime["env_vars"] = dict.fromkeys(_HOMES, str(Path.home())) | runtime.get("env_vars", {})
     options = {"num_cpus": available_cores(), "include_dashboard": False} | options
-    with tempfile.TemporaryDirectory(prefix="memtape-ray-") as home:
+    with contextlib.ExitStack() as stack:
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="memtape-ray-"))
         try:
             with confined(Path(home)):
                 start_ray(address="local", runtime_env=runtime, **options)
+            stack.callback(_start_reaper(home).communicate)
             yield
         finally:
             ray.shutdown()
             AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _start_reaper(home: str) -> subprocess.Popen[bytes]:
+    """Ray's processes are those that were started with its scratch home, and their children."""
+    ids = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if child.environ().get("HOME") == home:
+                ids += [str(process.pid) for process in [child, *child.children(recursive=True)]]
+    # As a script it does not import Ray.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), home, *ids]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, **UNINTERRUPTED)
 
 
 @contextlib.contextmanager
@@ -60,7 +80,8 @@ def confined(home: Path) -> Iterator[None]:
     """Processes that Ray starts in the block stay on this machine. `home` is an empty folder."""
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     variables, multi_node = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER
-    os.environ.update(_SWITCHES, PYTHONUSERBASE=site.getuserbase(), HOME=str(home))
+    os.environ.update(_SWITCHES, PYTHONUSERBASE=site.getuserbase())
+    os.environ.update(dict.fromkeys(_HOMES, str(home)))
     if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & variables.keys():
         # Ray would keep its token in the home folder, which its services and workers do not share.
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)

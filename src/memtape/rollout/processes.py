@@ -21,6 +21,10 @@ from memtape.errors import EnvError, Error
 from memtape.rollout.host import Outcome
 
 _GRACE_SECONDS = 3
+#: Options for `Popen` that keep the terminal's Ctrl-C from a subprocess.
+UNINTERRUPTED: dict[str, Any] = {"start_new_session": True}
+if sys.platform == "win32":
+    UNINTERRUPTED = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
 
 class Processes:
@@ -98,7 +102,7 @@ def _start() -> Any:
         stdout=subprocess.PIPE,
         env={"OMP_NUM_THREADS": "1"} | dict(os.environ),
         # Ctrl-C is for the parent, which saves the run and then closes the pipes.
-        start_new_session=True,
+        **UNINTERRUPTED,
     )
 
 
