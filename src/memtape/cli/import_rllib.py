@@ -36,23 +36,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import yaml
-
     out = args.out
     if out is None and args.overwrite:
         raise Error("--overwrite would be ignored; name the file to replace with --out")
-    if out is not None and out.suffix not in (".yaml", ".yml", ".json"):
+    if out is not None and out.suffix.lower() not in (".yaml", ".yml", ".json"):
         raise Error(f"cannot write settings as {out.name}; end the name in .yaml or .json")
     if out is not None and out.exists() and not args.overwrite:
         raise Error(f"{out} exists; choose another name, or replace it with --overwrite")
     from memtape.rllib import translate
     from memtape.settings.given import given_in
     from memtape.settings.resolve import resolve
+    from memtape.settings.yaml_text import format_yaml
 
     is_name = ":" in args.config and not Path(args.config).exists()
     config = find(args.config) if is_name else args.config
     translation = translate(config, experiment=args.experiment, ignore=args.ignore)
-    values = to_json(translation.settings)
+    values = to_json(translation.settings, exact=True)
     require_saved(from_json(values), "settings")
     for name in given_in(resolve(translation.settings)):
         if "<" in name:
@@ -61,10 +60,8 @@ def run(args: argparse.Namespace) -> None:
                 "define it at the top level of a module, or call memtape.rllib.from_config"
             )
     say(str(translation))
-    as_json = out is not None and out.suffix == ".json"
-    text = (
-        json.dumps(values, indent=2) + "\n" if as_json else yaml.safe_dump(values, sort_keys=False)
-    )
+    as_json = out is not None and out.suffix.lower() == ".json"
+    text = json.dumps(values, indent=2) + "\n" if as_json else format_yaml(values)
     if out is None:
         print(text, end="")
     else:

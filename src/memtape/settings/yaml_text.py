@@ -39,16 +39,27 @@ class _Loader(_Base):
         return int(node.value, 16 if "x" in node.value else 10)
 
 
+class _Dumper(yaml.SafeDumper):
+    """It quotes the text that YAML 1.1 or `_Loader` would take for something else."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
 _DIGITS = r"\d+(_\d+)*"
-_Loader.add_implicit_resolver(
-    _TAG + "int", re.compile(rf"[-+]?({_DIGITS}|0x[0-9a-fA-F]+)$"), list("-+0123456789")
-)
-_Loader.add_implicit_resolver(
-    _TAG + "float",
-    re.compile(rf"[-+]?(({_DIGITS}\.?\d*|\.\d+)(e[-+]?\d+)?|\.inf|\.nan)$", re.IGNORECASE),
-    list("-+0123456789."),
-)
+_NUMBERS = {
+    "int": re.compile(rf"[-+]?({_DIGITS}|0x[0-9a-fA-F]+)$"),
+    "float": re.compile(rf"[-+]?(({_DIGITS}\.?\d*|\.\d+)(e[-+]?\d+)?|\.inf|\.nan)$", re.I),
+}
+for _kind, _pattern in _NUMBERS.items():
+    for _side in _Loader, _Dumper:
+        _side.add_implicit_resolver(_TAG + _kind, _pattern, list("-+0123456789."))
 _Loader.add_constructor(_TAG + "int", _Loader.construct_whole)
+
+
+def format_yaml(values: Any) -> str:
+    """Text from which `parse_yaml` gives `values` back."""
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False)
 
 
 def parse_yaml(text: str) -> Any:
