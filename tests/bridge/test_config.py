@@ -40,6 +40,7 @@ OLD = ENV | {
     "framework": "tf",
     "model": {"use_lstm": True, "lstm_cell_size": 32, "fcnet_hiddens": [16], "max_seq_len": 10},
 }
+WIDTHS = {"attention_head_dim": 16, "attention_position_wise_mlp_dim": 64}
 EXPERIMENT = """
 stateless:
   env: memtape/StatelessCartPole-v0
@@ -118,7 +119,7 @@ def test_every_key_gets_a_verdict():
     ("keys", "path", "value"),
     [
         ({"rollout_fragment_length": 300}, "rollout.steps", 2100),
-        ({"batch_mode": "complete_episodes"}, "rollout", {"envs": 8, "steps": "episode"}),
+        ({"batch_mode": "complete_episodes"}, "rollout.min_steps", 4000),
         ({"num_learners": 2, "train_batch_size_per_learner": 64}, "workers", 2),
         ({"num_learners": 2}, "rollout", {"envs": 1, "steps": 2000}),
         ({"use_gae": False, "lambda": 0.5}, "ppo.gae_lambda", 1.0),
@@ -145,7 +146,7 @@ def test_every_key_gets_a_verdict():
         ),
         ({"model": {"lstm_use_prev_action": True}}, "model.previous_action", False),
         (
-            {"model": {"use_attention": True, "attention_num_heads": 4, "attention_head_dim": 16}},
+            {"model": {"use_attention": True, "attention_num_heads": 4} | WIDTHS},
             "memory",
             {"kind": "attention", "size": 64, "layers": 1, "heads": 4, "window": 51},
         ),

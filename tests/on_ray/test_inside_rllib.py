@@ -1,4 +1,4 @@
-"""memtape's memories in stock RLlib, and RLlib's own views."""
+"""memtape's memories in stock RLlib, and RLlib's own views and batch sizes."""
 
 import contextlib
 import runpy
@@ -16,7 +16,7 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 from support import rllib_models as models
 
 import memtape as mt
-from memtape.rllib import from_config, with_memory
+from memtape.rllib import from_config, translate, with_memory
 from memtape.rllib.module.module import MemoryModule
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")]
@@ -210,6 +210,72 @@ def test_views_match_rllibs_on_the_same_episodes():
         # While acting, RLlib shows actions and rewards a step later than it stores them.
         if key in ("obs", "frames", "every_other", "last_obs"):
             np.testing.assert_array_equal(rows, acted(theirs)[key], err_msg=key)
+
+
+class Counter(PPOTorchLearner):
+    """Notes the real steps in each minibatch."""
+
+    sizes = {}
+
+    def compute_loss_for_module(self, *, module_id, batch, **rest):
+        Counter.sizes.setdefault(module_id, []).append(int(batch["loss_mask"].sum()))
+        return super().compute_loss_for_module(module_id=module_id, batch=batch, **rest)
+
+
+SHARED = {"env": models.Three, "policies": ["p"], "policy_mapping_fn": lambda *_, **__: "p"}
+SPLIT = SHARED | {
+    "policies": ["p", "q"],
+    "policy_mapping_fn": lambda agent, *_, **__: "p" if agent == "a" else "q",
+}
+TURNS, BY_AGENT = {"env_config": {"turns": True}}, {"count_steps_by": "agent_steps"}
+WHOLE = {"batch_mode": "complete_episodes"}
+BATCHES = {
+    "one agent": {},
+    "fragments": {"rollout_fragment_length": 130, "minibatch_size": 20},
+    "whole episodes": WHOLE,
+    "minibatches shorter than a sequence": {"minibatch_size": 10},
+    "together": SHARED,
+    "together, by agent": SHARED | BY_AGENT,
+    "turns": SHARED | TURNS,
+    "turns, by agent": SHARED | TURNS | BY_AGENT,
+    "whole episodes, by agent": SHARED | WHOLE | BY_AGENT,
+    "two policies": SPLIT,
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_batches_and_minibatches_have_rllibs_sizes(name):
+    keys = {
+        "env": models.Timed,
+        "num_env_runners": 0,
+        "num_envs_per_env_runner": 2,
+        "num_epochs": 1,
+    }
+    keys |= {"train_batch_size": 240, "minibatch_size": 40} | BATCHES[name]
+    config = PPOConfig().update_from_dict(keys).rl_module(model_config={"fcnet_hiddens": [4]})
+    with from_config(config) as ppo:
+        ppo.train(1)
+    Counter.sizes.clear()
+    algorithm = config.learners(learner_class=Counter).build_algo()
+    theirs = algorithm.train()["env_runners"]
+    algorithm.stop()
+
+    assert ppo.metrics["steps"] == pytest.approx(theirs["num_env_steps_sampled"], rel=0.02)
+    for policy, sizes in Counter.sizes.items():
+        updates = ppo.metrics[f"{policy}/updates" if len(Counter.sizes) > 1 else "updates"]
+        # RLlib fills a few rows of a minibatch with final observations.
+        rows = theirs["num_module_steps_sampled"][policy]
+        assert rows / updates == pytest.approx(np.mean(sizes), rel=0.1)
+
+
+def test_own_sizes_replace_rllibs():
+    own = {"rollout": {"steps": 8}, "ppo": {"minibatches": 2}}
+    with from_config(SHARED | WHOLE | {"num_epochs": 1}, **own) as ppo:
+        assert (ppo.train(1).steps, ppo.metrics["updates"]) == (16, 2)
+    assert (
+        "minibatches"
+        not in translate({"env": models.Timed}, ppo={"minibatch_steps": 9}).settings["ppo"]
+    )
 
 
 @pytest.mark.slow

@@ -62,7 +62,9 @@ def test_a_workers_error_is_shown_once_and_ray_is_gone_afterwards(tmp_path, capf
     assert err.count("KeyError: 'the gearbox fell off'") == 1
     assert mt.PPO.resume(tmp_path, workers=0).train(1).steps == 64
 
-    assert not os.environ.items() ^ before[0].items()
+    # PyTorch sets a variable of its own when its compiler is first imported.
+    changed = {name for name, _ in os.environ.items() ^ before[0].items()}
+    assert sorted(changed - {"TORCHINDUCTOR_CACHE_DIR"}) == []
     assert signal.getsignal(signal.SIGTERM) == before[1]
     assert not ray.is_initialized()
     assert len(seen) >= 3

@@ -215,3 +215,43 @@ class Turns(MultiAgentEnv):
         self.t += 1
         flags = [{"__all__": self.t == 6 and self.ending == e} for e in ("terminated", "truncated")]
         return {other: np.full(1, self.t, np.float32)}, {mover: 1.0, other: 10.0}, *flags, {}
+
+
+class Timed(gym.Env):
+    """Episodes of 30 steps, under no time limit."""
+
+    def __init__(self, config):
+        self.observation_space = config.get("observations", spaces.Box(0, 1, (2,)))
+        self.action_space = config.get("actions", spaces.Discrete(2))
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observation_space.sample(), 1.0, self.t == 30, False, {}
+
+
+class Three(MultiAgentEnv):
+    """Three agents act together or in turns for 30 steps."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.agents = self.possible_agents = ["a", "b", "c"]
+        self.observation_spaces = dict.fromkeys(self.agents, spaces.Box(0, 1, (2,)))
+        self.action_spaces = dict.fromkeys(self.agents, spaces.Discrete(2))
+        self.turns = config.get("turns")
+
+    def observe(self):
+        due = [self.agents[self.t % 3]] if self.turns else self.agents
+        return dict.fromkeys(due, np.zeros(2, np.float32))
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, actions):
+        self.t += 1
+        rewards = dict.fromkeys(actions, 1.0)
+        return self.observe(), rewards, {"__all__": self.t == 30}, {"__all__": False}, {}

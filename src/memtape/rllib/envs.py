@@ -1,5 +1,7 @@
 """Environments that were written for RLlib."""
 
+import contextlib
+import copy
 import itertools
 import os
 from collections import defaultdict
@@ -15,25 +17,43 @@ _numbers: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
 
 def make_env(
-    creator: str, env_config: Mapping[str, Any] | None = None, runners: int = 0, envs: int = 1
+    creator: str,
+    env_config: Mapping[str, Any] | None = None,
+    runners: int = 0,
+    envs: int = 1,
+    keywords: bool = False,
 ) -> Any:
-    """Call `creator`, a `module:name`, with an `EnvContext`.
+    """Call `creator`, a `module:name`, with `env_config` as an `EnvContext` or as `keywords`.
 
     The environments of a process take in turn the `worker_index` and `vector_index` that they
     would have in `runners` runners of `envs` each. A Ray worker has runners of its own.
     """
+    function, config = find_function(creator), dict(env_config or {})
+    if keywords:
+        with contextlib.suppress(Exception):  # As in RLlib, what cannot be copied is shared.
+            config = copy.deepcopy(config)
+        env = function(**config)
+    else:
+        env = function(_context(config, next(_numbers[creator]), runners, envs))
+    inner = getattr(env, "unwrapped", env)
+    return ParallelAgents(env) if isinstance(inner, MultiAgentEnv) else env
+
+
+def restart_numbering() -> None:
+    """The next environment is the first of its run, whatever was made before."""
+    _numbers.clear()
+
+
+def _context(config: dict[str, Any], number: int, runners: int, envs: int) -> Any:
     own = max(runners, 1)
-    runner, vector_index = divmod(next(_numbers[creator]) % (own * envs), envs)
+    runner, vector_index = divmod(number % (own * envs), envs)
     rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    context = EnvContext(
-        dict(env_config or {}),
+    return EnvContext(
+        config,
         worker_index=rank * own + runner + bool(runners),
         vector_index=vector_index,
         num_workers=workers * runners,
     )
-    env = find_function(creator)(context)
-    inner = getattr(env, "unwrapped", env)
-    return ParallelAgents(env) if isinstance(inner, MultiAgentEnv) else env
 
 
 class ParallelAgents:

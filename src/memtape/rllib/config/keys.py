@@ -1,12 +1,17 @@
 """A configuration's keys, and what became of each."""
 
+import difflib
 import fnmatch
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from memtape.errors import Error, suggest
+from memtape.rllib.config.tables import DROPPED
+from memtape.rllib.config.written import RETIRED, is_empty, read_back
 
 AT_DEFAULT = "it has RLlib's default value"
+#: Keys for which 0, false or an empty list asks for something that None does not.
+_ZERO_COUNTS = ("seed", "grad_clip", "policies_to_train", "vf_share_layers")
 
 
 class Verdict(NamedTuple):
@@ -41,12 +46,8 @@ class Keys:
         for spelling, value in given.items():
             key = renamed.get(spelling, spelling)
             self._spellings.setdefault(key, []).append(spelling)
-            if _is_search(value):
-                raise Error(
-                    f"{prefix}{spelling} is a search space; choose one value, or sweep with "
-                    "memtape.ray.tune.Trainable"
-                )
-            if any(name in defaults and same(value, defaults[name]) for name in (spelling, key)):
+            value = read_back(value)
+            if self._asks_nothing(spelling, key, value):
                 continue
             if key in self._values and not same(value, self._values[key]):
                 raise Error(
@@ -54,6 +55,20 @@ class Keys:
                     "but differ; keep one"
                 )
             self._values[key] = value
+
+    def _asks_nothing(self, spelling: str, key: str, value: Any) -> bool:
+        defaults = self._defaults
+        if any(name in defaults and same(value, defaults[name]) for name in (spelling, key)):
+            return True
+        if key not in defaults:
+            # RLlib has dropped many switches. Unless misspelt, one that is off changes nothing.
+            near = difflib.get_close_matches(str(key), list(defaults), 3, 0.8)
+            off = is_empty(value) or same(value, RETIRED)
+            return bool(defaults) and off and all(is_empty(defaults[name]) for name in near)
+        if same(value, RETIRED):
+            return key in DROPPED
+        off = is_empty(defaults[key]) or same(defaults[key], RETIRED)
+        return off and (value is None if key in _ZERO_COUNTS else is_empty(value))
 
     def __getitem__(self, key: str) -> Any:
         return self._values.get(key, self._defaults.get(key))
@@ -64,23 +79,38 @@ class Keys:
     def given(self, key: str) -> bool:
         return key in self._spellings
 
+    def reset(self, key: str) -> None:
+        """Take `key` to be at its default."""
+        self._values.pop(key, None)
+
+    def replace(self, key: str, value: Any) -> None:
+        self._values[key] = value
+
     def changes(self) -> dict[str, Any]:
         return dict(self._values)
 
     def mapped(self, key: str, note: str) -> Any:
         """The value of `key`. A default that shapes the settings is reported too."""
         if self.given(key) or self[key]:
-            self._say(key, "mapped", note)
+            self.say(key, "mapped", note)
         return self[key]
 
     def not_needed(self, key: str, note: str) -> None:
         if self.given(key):
-            self._say(key, "not needed", note)
+            self.say(key, "not needed", note)
 
     def unsupported(self, key: str, note: str, fatal: bool = True) -> None:
         """It counts only if `key` is not at its default."""
         if self.changed(key):
-            self._say(key, "unsupported", note, fatal)
+            self.say(key, "unsupported", note, fatal)
+
+    def say(self, key: str, outcome: Any, note: str, fatal: bool = False) -> None:
+        """A verdict on `key`, given or not."""
+        for spelling in self._spellings.get(key, [key]):
+            path = self.prefix + spelling
+            # A key that several policies read keeps its worst verdict.
+            if path not in self.verdicts or not self.verdicts[path].fatal:
+                self.verdicts[path] = Verdict(path, outcome, note, fatal)
 
     def finish(self, not_needed: Mapping[str, str], unsupported: Mapping[str, str]) -> None:
         """Judge the other keys by two tables, each a note for some patterns."""
@@ -98,24 +128,12 @@ class Keys:
             else:
                 self.unsupported(key, f"RLlib's PPO has no such key; {suggest(key, self._known)}")
 
-    def _say(self, key: str, outcome: Any, note: str, fatal: bool = False) -> None:
-        for spelling in self._spellings.get(key, [key]):
-            path = self.prefix + spelling
-            # A key that several policies read keeps its worst verdict.
-            if path not in self.verdicts or not self.verdicts[path].fatal:
-                self.verdicts[path] = Verdict(path, outcome, note, fatal)
-
 
 def same(a: Any, b: Any) -> bool:
     try:
         return bool(a == b)
     except (ValueError, AttributeError):  # An array, or a PolicySpec against something else.
         return False
-
-
-def _is_search(value: Any) -> bool:
-    is_grid = isinstance(value, Mapping) and "grid_search" in value
-    return is_grid or type(value).__module__.startswith("ray.tune.search")
 
 
 def _look_up(key: str, table: Mapping[str, str]) -> str | None:

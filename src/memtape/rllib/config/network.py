@@ -3,19 +3,22 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from gymnasium.spaces import Box
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.models.modelv2 import ModelV2
 from ray.rllib.models.torch.attention_net import GTrXLNet
+from ray.rllib.models.utils import get_filter_config
 from ray.tune.registry import RLLIB_MODEL, _global_registry
 
 from memtape.errors import Error
 from memtape.rllib.config.connectors import Preparation
-from memtape.rllib.config.keys import Keys, same
+from memtape.rllib.config.keys import Keys
 from memtape.rllib.config.source import as_dict
 from memtape.rllib.config.world import find_dotted
 from memtape.rllib.models.observations import every_key
 from memtape.settings.names import name_of
+from memtape.spaces.observations import leaves_of
 
 _OLD = PPOConfig().model
 _NEW = dataclasses.asdict(DefaultModelConfig()) | {"vf_share_layers": False}
@@ -27,7 +30,7 @@ _NOT_NEEDED = {
     "memtape has no time axis, and pads nothing": "_time_major attention_memory_training",
     "memtape's log deviations do not depend on the input": "free_log_std log_std_clip_param",
     "memtape encodes observations and actions itself": "_disable_* framestack dim grayscale "
-    "zero_mean always_check_shapes _use_default_native_models",
+    "zero_mean always_check_shapes num_framestacks _use_default_native_models",
 }
 _NEVER = ("custom_action_dist", "custom_preprocessor")
 
@@ -42,9 +45,17 @@ class Network(NamedTuple):
 
 
 def read_network(
-    keys: Keys, overrides: dict[str, Any], spec: Any, preparation: Preparation, space: Any
+    keys: Keys,
+    overrides: dict[str, Any],
+    spec: Any,
+    preparation: Preparation,
+    space: Any,
+    native: bool,
 ) -> Network:
-    """`overrides` are the policy's own keys, and `spec` its `RLModuleSpec`, if it has one."""
+    """Args:
+    overrides, spec: the policy's own keys, and its `RLModuleSpec` if it has one.
+    native: keep memtape's layers where they differ only from what RLlib chooses by default.
+    """
     old = as_dict(keys["model"], "model") if keys.changed("model") else {}
     old |= as_dict(overrides.get("model"), "model")
     for key in ("vf_share_layers", "_disable_preprocessor_api", "_disable_action_flattening"):
@@ -61,8 +72,11 @@ def read_network(
             keys.mapped(key, "memory and model")
     module = getattr(spec, "module_class", None)
     catalog = getattr(spec, "catalog_class", None)
+    is_old = bool(Keys(old, _OLD, {}, {}).changes())
+    # With no model given, the two stacks build the same network for all but an image.
     is_new = bool(new or module or catalog)
-    if is_new and any(not same(value, _OLD.get(key)) for key, value in old.items()):
+    is_new |= _is_float_image(space) and not is_old and bool(keys["enable_rl_module_and_learner"])
+    if is_new and is_old:
         keys.unsupported("model", "the config also describes an RLModule; keep one of the two")
     given = new if is_new else old
     prefix = "model_config." if is_new else "model."
@@ -72,10 +86,14 @@ def read_network(
     length = model.mapped("max_seq_len", "ppo.bptt_steps")
 
     reason = "it is your own model" if module or catalog or model["custom_model"] else None
+    unlike: dict[str, tuple[str, bool]] = {}
     if reason is None:
         memory, layers = _native(model, preparation)
-        foreign = _foreign(model)
+        foreign, unlike = _foreign(model), _unlike_defaults(model, space, preparation)
+        foreign += [what for what, hosted in unlike.values() if hosted and not native]
         if not foreign:
+            for key, (what, _) in unlike.items():
+                model.say(key, "unsupported", f"memtape's layers are used, and have no {what}")
             model.finish(_NOT_NEEDED, {})
             return Network(memory, layers, length)
         reason = f"memtape's layers have no {foreign[0]}"
@@ -87,11 +105,13 @@ def read_network(
         keys.unsupported(
             "env_to_module_connector", "an RLlib model gets no stacked or added inputs"
         )
-    for key in model.changes().keys() - {"max_seq_len"}:
-        if module is None and not model["custom_model"] and key not in (_NEW if is_new else _OLD):
+    read = _NEW.keys() - {key for key, _ in _PREVIOUS.values()} if is_new else _OLD
+    for key in (model.changes().keys() | unlike) - {"max_seq_len"}:
+        if module is None and not model["custom_model"] and key not in read:
             model.unsupported(key, f"RLlib's own network ignores it, and {reason}")
         else:
-            model.mapped(key, f"memory.args.config: RLlib builds the network, since {reason}")
+            note = f"memory.args.config: RLlib builds the network, since {reason}"
+            model.say(key, "mapped", note)
     model.finish({}, {})
     layers = {
         "encoder": "memtape.rllib:NoEncoder",
@@ -107,6 +127,8 @@ def read_network(
         args |= {k: name_of(v) for k, v in (("module", module), ("catalog", catalog)) if v}
         return Network({"kind": "memtape.rllib:RLModule", "args": args}, layers, length)
     config, own = model.changes(), _model_class(model["custom_model"])
+    if own:
+        config |= {key: value for key, value in old.items() if key not in _OLD}
     args["config"] = config | ({"custom_model": name_of(own)} if own else {})
     return Network(
         {"kind": "memtape.rllib:ModelV2", "args": args},
@@ -152,12 +174,10 @@ def _native(model: Keys, preparation: Preparation) -> tuple[dict[str, Any], dict
 
 def _foreign(model: Keys) -> list[str]:
     """The settings that memtape's own layers cannot follow. It judges the others of their kind."""
-    size, foreign = model["attention_dim"], []
-    if model["use_attention"] and size % model["attention_num_heads"]:
+    foreign = []
+    if model["use_attention"] and model["attention_dim"] % model["attention_num_heads"]:
         foreign.append("attention_num_heads that does not divide attention_dim")
-    needs: dict[str, list[Any]] = {
-        "attention_head_dim": [size // model["attention_num_heads"]],
-        "attention_position_wise_mlp_dim": [size],
+    needs: dict[str, list[Any]] = {key: [width] for key, width in _widths(model).items()} | {
         "attention_use_n_prev_actions": [0, 1],
         "attention_use_n_prev_rewards": [0, 1],
     }
@@ -177,6 +197,44 @@ def _foreign(model: Keys) -> list[str]:
         elif "_initializer" in key or key.endswith("_layernorm"):
             foreign.append(key)
     return foreign
+
+
+def _widths(model: Keys) -> dict[str, int]:
+    """Those of memtape's attention."""
+    size, heads = model["attention_dim"], model["attention_num_heads"]
+    return {"attention_head_dim": size // heads, "attention_position_wise_mlp_dim": size}
+
+
+def _unlike_defaults(
+    model: Keys, space: Any, preparation: Preparation
+) -> dict[str, tuple[str, bool]]:
+    """By key: what RLlib builds unasked and memtape does not, and whether it can run here."""
+    plain = preparation == Preparation(preparation.filtered, preparation.flat)
+    is_old, unlike = model.prefix == "model.", {}
+    for key, width in _widths(model).items() if model["use_attention"] and is_old else ():
+        if model[key] != width and not model.changed(key):
+            unlike[key] = f"{key} = {model[key]}, RLlib's default, but {width}", plain
+        elif not model.changed(key):
+            model.mapped(key, "memtape's attention has this size too")
+    shapes = [leaf.shape for _, leaf in leaves_of(space, ()) if isinstance(leaf, Box)]
+    images = [shape for shape in shapes if len(shape) == 3 and not preparation.flat]
+    if images and not model.changed("conv_filters"):
+        runs = plain and not preparation.filtered and all(map(_has_filters, images))
+        runs &= is_old or _is_float_image(space)
+        unlike["conv_filters"] = "filters like RLlib's for this image", runs
+    return unlike
+
+
+def _is_float_image(space: Any) -> bool:
+    """The only kind of image that the newer stack takes."""
+    return isinstance(space, Box) and len(space.shape) == 3 and space.dtype == "float32"
+
+
+def _has_filters(shape: tuple[int, ...]) -> bool:
+    try:
+        return bool(get_filter_config(shape[:2]))
+    except ValueError:
+        return False
 
 
 def _model_class(given: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reading a configuration from a dict, a `PPOConfig` or a file."""
 
 import dataclasses
+import fnmatch
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +11,8 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 from memtape.errors import Error, suggest
 from memtape.rllib.config.keys import Keys, Verdict
-from memtape.rllib.config.tables import DROPPED, RENAMED
+from memtape.rllib.config.tables import DROPPED, FOR_TUNE, RENAMED
+from memtape.rllib.config.written import is_empty, is_rllibs, read_back, settled
 from memtape.settings.files import read_settings
 
 
@@ -24,7 +26,7 @@ def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
         source = {k: v for k, v in vars(source).items() if k != "algo_class"}
     elif not isinstance(source, Mapping):
         raise Error(f"got a {type(source).__name__}; give a config dict, a PPOConfig or a file")
-    config = dict(_choose(source, experiment))
+    config = settled(dict(_choose(source, experiment)))
     stop: Mapping[str, Any] = {}
     if _is_experiment(config):
         outer, config = config, dict(_section(config, "config"))
@@ -32,17 +34,65 @@ def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
         stop = _section(outer, "stop")
         config |= {"env": outer["env"]} if "env" in outer else {}
         for key in outer.keys() - {"config", "env", "stop"}:
-            verdicts[key] = Verdict(key, "not needed", "it tells Tune how to run the experiment")
+            verdicts[key] = _judge_for_tune(key, outer[key])
+    for key in ("class", "algo_class"):
+        _require_ppo(config.pop(key, None) or "PPO")
     config |= _section(config, "multiagent")
     config.pop("multiagent", None)
     defaults = vars(PPOConfig()) | DROPPED
     defaults |= {
         RENAMED[key]: defaults[key] for key in RENAMED if key[0] == "_" and key in defaults
     }
-    return Keys(config, defaults, RENAMED, verdicts), Keys(stop, {}, {}, verdicts, "stop.")
+    keys = Keys(config, defaults, RENAMED, verdicts)
+    _reset_idle(keys)
+    return keys, Keys(stop, {}, {}, verdicts, "stop.")
+
+
+def _judge_for_tune(key: str, value: Any) -> Verdict:
+    once = key in ("num_samples", "repeat") and value == 1
+    if once or is_empty(value) or any(fnmatch.fnmatch(key, p) for p in FOR_TUNE.split()):
+        return Verdict(key, "not needed", "it tells Tune how to run the experiment")
+    note, fatal = {
+        "restore": ("memtape does not read RLlib's checkpoints, and would start anew", True),
+        "num_samples": ("this is one run; give each of the others its own seed", False),
+        "time_budget_s": ("memtape stops at `steps` or `until_return`", False),
+    }.get(
+        key.replace("repeat", "num_samples"),
+        ("it is no key of an experiment; put it under config", True),
+    )
+    return Verdict(key, "unsupported", note, fatal)
+
+
+def _reset_idle(keys: Keys) -> None:
+    """Keys that differ from their defaults only in how they are written, or that nothing reads."""
+    callbacks, exploration = keys["callbacks_class"], keys["exploration_config"]
+    hooks = list(callbacks.values()) if isinstance(callbacks, Mapping) else callbacks
+    idle = {
+        "callbacks_class": all(
+            not hook or is_rllibs(hook, "RLlibCallback", "DefaultCallbacks")
+            for hook in (hooks if isinstance(hooks, list | tuple) else [hooks])
+        ),
+        "sample_collector": not keys["sample_collector"]
+        or is_rllibs(keys["sample_collector"], "SimpleListCollector"),
+        "exploration_config": isinstance(exploration, Mapping)
+        and exploration.keys() == {"type"}
+        and is_rllibs(exploration["type"], "StochasticSampling"),
+        "_learner_class": is_rllibs(keys["_learner_class"], "PPOTorchLearner"),
+        "observation_filter": not keys["observation_filter"],
+        "policies": not keys["policies"],
+        "model": not keys["model"],
+    }
+    for key in keys.changes():
+        reads = key.startswith(("input_", "prelearner")) and keys["input_"] == "sampler"
+        writes = key.startswith("output_") and not keys["output"]
+        if idle.get(key):
+            keys.reset(key)
+        elif reads or writes:
+            keys.not_needed(key, "no offline data is read or written")
 
 
 def as_dict(value: Any, key: str) -> dict[str, Any]:
+    value = read_back(value)
     if dataclasses.is_dataclass(value):
         return dict(vars(value))
     return dict(_section({key: value}, key))
@@ -73,6 +123,6 @@ def _choose(values: Mapping[str, Any], name: str | None) -> Mapping[str, Any]:
 
 
 def _require_ppo(algorithm: Any) -> None:
-    name = getattr(algorithm, "__name__", algorithm)
-    if name != "PPO":
+    name = str(read_back(getattr(algorithm, "__name__", algorithm))).rpartition(".")[2]
+    if name not in ("PPO", "PPOConfig", "PPOTrainer"):
         raise Error(f"the algorithm is {name}, but memtape trains PPO only; start from a PPOConfig")

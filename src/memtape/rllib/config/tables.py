@@ -29,24 +29,34 @@ RENAMED = {
 }
 
 #: Defaults of keys that RLlib has dropped.
-DROPPED = {"horizon": None, "soft_horizon": False, "no_done_at_end": False}
+DROPPED = {"horizon": None, "soft_horizon": False, "no_done_at_end": False, "sample_batch_size": -1}
+
+#: The keys of an experiment, beside `run`, `env`, `config` and `stop`, that change no result.
+FOR_TUNE = (
+    "name run checkpoint_* keep_checkpoints_num local_dir upload_dir storage_* sync_* trial_* "
+    "resources_per_trial trial_resources max_failures log_to_file loggers export_formats verbose "
+    "frameworks pass_criteria"
+)
 
 NOT_NEEDED = {
     "memtape always runs on PyTorch": "framework_str eager* *tf_session_args use_pytorch "
     "enable_tf1_exec_eagerly torch_compile_* torch_ddp_kwargs _tf_policy_* simple_optimizer",
     "memtape reads the keys of both of RLlib's stacks": "enable_rl_module_and_learner "
     "enable_env_runner_and_connector_v2 _enable_new_api_stack _enable_*_api enable_connectors "
-    "_prior_exploration_config _disable_execution_plan_api _per_module_overrides _is_frozen",
+    "_prior_exploration_config _disable_execution_plan_api _per_module_overrides _is_frozen "
+    "_use_trajectory_view_api",
     "it places or watches RLlib's processes": "num_cpus_* num_gpus_per_env_runner "
     "num_gpus_per_worker custom_resources_* placement_strategy _fake_gpus local_gpu_idx "
     "create_*_env_runner create_env_on_* max_requests_in_flight_* *_timeout_s remote_* "
     "restart_failed_* recreate_failed_* ignore_*_failures max_num_*_restarts delay_between_* "
     "num_consecutive_* validate_* num_aggregator_* gym_env_vectorize_mode sample_async "
     "evaluation_num_* evaluation_parallel_to_training evaluation_force_reset_* "
-    "policy_map_* policy_states_are_swappable",
+    "policy_map_* policy_states_are_swappable memory* object_store_memory* no_eager_on_workers "
+    "extra_python_environs_* __*__ worker_index",
+    "PPO has no replay buffer": "replay_*",
     "steps stay in the process that learns from them": "compress_observations episodes_to_numpy "
     "episode_lookback_horizon *_env_runner_states *env_runner_state_server* *_filter_stats "
-    "synchronize_filters",
+    "synchronize_filters sync_filters_*",
     "memtape reports every iteration, over the last 100 episodes": "log_* metrics_* min_time_s_* "
     "min_iter_time_s min_*_timesteps_per_* timesteps_per_iteration keep_per_episode_* monitor "
     "collect_metrics_timeout logger_* stats_cls_lookup sampler_perf_* render_env record_env "
@@ -54,11 +64,11 @@ NOT_NEEDED = {
     "memtape writes its own run folder": "checkpoint_* export_native_model_files "
     "_use_msgpack_checkpoints",
     "memtape checks every step, and calls no model with invented data": "disable_env_checking "
-    "_validate_config _disable_initialize_loss_from_dummy_batch",
+    "auto_wrap_old_gym_envs _validate_config _disable_initialize_loss_from_dummy_batch",
     "memtape takes the spaces from the environment": "observation_space action_space",
     "every action that memtape takes lies in its space": "clip_actions",
     "memtape deals whole segments anew in each epoch": "shuffle_batch_per_epoch",
-    "memtape applies no Atari preprocessing": "preprocessor_pref",
+    "memtape applies no Atari preprocessing": "preprocessor_pref *is_atari",
 }
 
 UNSUPPORTED = {

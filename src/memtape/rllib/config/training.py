@@ -1,54 +1,68 @@
 """Batch sizes, the loss, evaluation and stopping."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
-from memtape.rllib.config.keys import Keys
+from memtape.rllib.config.keys import Keys, same
 from memtape.rllib.config.source import as_dict
 from memtape.rllib.config.world import World
-from memtape.rollout.make import DEFAULT_ENVS
 
 #: A `vf_loss_coeff` under this was chosen to tame unscaled returns.
 _TAMING = 0.1
 
 
-def read_batches(keys: Keys, world: World, envs: int | None) -> tuple[dict[str, Any], int]:
-    """The settings, and the steps in one train batch. `envs` replaces RLlib's count."""
+def read_batches(keys: Keys, world: World, own: Mapping[str, Any]) -> tuple[dict[str, Any], int]:
+    """The settings, and about the steps in one train batch. `own` settings replace RLlib's."""
+    envs = own_value(own, "rollout", "envs")
+    envs = envs if isinstance(envs, int) and envs > 0 else None
     learners = max(keys.mapped("num_learners", "workers, from 2 up"), 1)
     if keys["train_batch_size_per_learner"] is None:
-        batch = keys.mapped("train_batch_size", "rollout.steps, times the environments") // learners
+        asked = keys.mapped("train_batch_size", "rollout.steps, times the environments") // learners
     else:
-        batch = keys.mapped("train_batch_size_per_learner", "rollout.steps, times rollout.envs")
+        asked = keys.mapped("train_batch_size_per_learner", "rollout.steps, times rollout.envs")
         keys.not_needed("train_batch_size", "train_batch_size_per_learner replaces it")
-    rows = batch
-    if keys.mapped("count_steps_by", "rollout.steps") == "agent_steps":
-        batch = math.ceil(batch / len(world.spaces))
     runners = max(keys.mapped("num_env_runners", "rollout.envs, all in one process"), 1)
     each = keys.mapped("num_envs_per_env_runner", "rollout.envs")
     count = envs or math.ceil(runners * each / learners)
-    steps: Any = math.ceil(batch / count)
-    if keys["batch_mode"] == "complete_episodes":
-        keys.mapped("batch_mode", 'rollout.steps = "episode": rollout.envs episodes are one batch')
+
+    agents, whole = len(world.spaces), keys["batch_mode"] == "complete_episodes"
+    by_agent = False
+    if keys["count_steps_by"] in ("env_steps", "agent_steps"):
+        by_agent = keys.mapped("count_steps_by", "what the batch counts") == "agent_steps"
+    if whole:
+        keys.mapped("batch_mode", 'rollout.steps = "episode", until the batch is full')
         keys.not_needed("rollout_fragment_length", "episodes are whole")
-        enough = math.ceil(batch / world.longest_episode) if world.longest_episode else DEFAULT_ENVS
-        count, steps = envs or max(count, enough), "episode"
     elif keys["batch_mode"] == "truncate_episodes":
         keys.mapped("batch_mode", "rollout.steps is a number")
         fragment = keys.mapped("rollout_fragment_length", "rollout.steps is a multiple of it")
         if fragment != "auto" and envs is None:
-            steps = math.ceil(steps / fragment) * fragment
-        batch = count * steps
-    size = keys.mapped("minibatch_size", "ppo.minibatches, the batch divided by it") or rows
-    settings: dict[str, Any] = {
-        "rollout": {"envs": count, "steps": steps},
-        "ppo": {
-            "epochs": keys.mapped("num_epochs", "ppo.epochs"),
-            "minibatches": max(round(rows / size), 1),
-        },
-    }
+            asked = math.ceil(asked / count / fragment) * count * fragment
+    # If every agent acts at every step, this many steps fill the batch. Otherwise it takes more.
+    steps = max(math.ceil(asked / count / (agents if by_agent else 1)), 1)
+    rollout: dict[str, Any] = {"envs": count, "steps": "episode" if whole else steps}
+    if (whole or (by_agent and agents > 1)) and own_value(own, "rollout", "steps") is None:
+        rollout["min_agent_steps" if by_agent and agents > 1 else "min_steps"] = asked
+
+    ppo = {"epochs": keys.mapped("num_epochs", "ppo.epochs")}
+    size = keys["minibatch_size"]
+    if size and (whole or agents > 1) and own_value(own, "ppo", "minibatches") is None:
+        # How many steps a policy gets is known only once they are collected.
+        ppo["minibatch_steps"] = keys.mapped("minibatch_size", "ppo.minibatch_steps")
+    elif own_value(own, "ppo", "minibatch_steps") is None:
+        keys.mapped("minibatch_size", "ppo.minibatches, the batch divided by it")
+        ppo["minibatches"] = max(round(count * steps / size), 1) if size else 1
+    else:
+        keys.not_needed("minibatch_size", "ppo.minibatch_steps replaces it")
+    settings: dict[str, Any] = {"rollout": rollout, "ppo": ppo}
     gpus = [keys.mapped(key, "device") for key in ("num_gpus", "num_gpus_per_learner")]
     settings |= {"device": "cuda"} if any(gpus) else {}
-    return settings | ({"workers": learners} if learners > 1 else {}), batch * learners
+    return settings | ({"workers": learners} if learners > 1 else {}), count * steps * learners
+
+
+def own_value(settings: Mapping[str, Any], section: str, key: str) -> Any:
+    values = settings.get(section)
+    return values.get(key) if isinstance(values, Mapping) else None
 
 
 def read_loss(keys: Keys) -> dict[str, Any]:
@@ -96,7 +110,7 @@ def read_evaluation(keys: Keys, batch: int) -> dict[str, Any]:
         return {}
     own = as_dict(keys.mapped("evaluation_config", "eval.greedy"), "evaluation_config")
     section = {"every_steps": interval * batch, "greedy": not own.get("explore", True)}
-    if own.keys() - {"explore"}:
+    if any(not same(value, keys[key]) for key, value in own.items() if key != "explore"):
         keys.unsupported("evaluation_config", "only its `explore` is followed", fatal=False)
     if keys["evaluation_duration_unit"] == "episodes" and keys["evaluation_duration"] != "auto":
         section["episodes"] = keys.mapped("evaluation_duration", "eval.episodes")
@@ -111,7 +125,9 @@ def read_stop(stop: Keys, batch: int, agents: int | None) -> dict[str, Any]:
     limits, settings = [], {}
     for key in stop.changes():
         name = key.rpartition("/")[2]
-        if name in ("timesteps_total", "num_env_steps_sampled", "num_env_steps_sampled_lifetime"):
+        if stop[key] in (None, math.inf):
+            stop.not_needed(key, "it is never reached")
+        elif name in ("timesteps_total", "num_env_steps_sampled", "num_env_steps_sampled_lifetime"):
             limits.append(int(stop.mapped(key, "steps")))
         elif name == "training_iteration":
             limits.append(int(stop.mapped(key, "steps") * batch))

@@ -51,15 +51,17 @@ def translate(
     _require_numbers(keys)
     world = read_world(keys)
     seats = read_seats(keys, list(world.spaces))
-    values, batch = read_batches(keys, world, _own_envs(settings))
+    values, batch = read_batches(keys, world, settings)
     values = world.settings | merge(values, {"ppo": read_loss(keys)})
-    values = merge(values, _read_policies(keys, world, seats)) | read_evaluation(keys, batch)
+    values = merge(values, _read_policies(keys, world, seats, settings)) | read_evaluation(
+        keys, batch
+    )
     learning = all(seat.learns for seat in seats.values())
     values |= read_stop(stop, batch, len(world.spaces) if learning else None)
     if keys["seed"] is not None:
         values["seed"] = keys.mapped("seed", "seed")
-    if keys["exploration_config"] == {"type": "StochasticSampling"}:
-        keys.not_needed("exploration_config", "memtape samples its actions too")
+    elif "seed" not in settings:
+        keys.say("seed", "mapped", "seed 0, where RLlib draws one; set a seed for each repeat")
     keys.finish(NOT_NEEDED, UNSUPPORTED)
     _require_supported(keys.verdicts, ignore)
     values = _lay_over(values, settings)
@@ -75,16 +77,12 @@ def _require_numbers(keys: Keys) -> None:
     least |= {"rollout_fragment_length": 1, "vf_loss_coeff": 0}
     for key in filter(keys.changed, least):
         value, kind = keys[key], int | float if key == "vf_loss_coeff" else int
+        if kind is int and isinstance(value, float) and value.is_integer():
+            keys.replace(key, value := int(value))
         off = value is None and key == "minibatch_size"
         if not off and not (isinstance(value, kind) and value >= least[key]):
             whole = "whole " if kind is int else ""
             raise Error(f"{key} is {value!r}; give a {whole}number of {least[key]} or more")
-
-
-def _own_envs(settings: dict[str, Any]) -> int | None:
-    rollout = settings.get("rollout")
-    envs = rollout.get("envs") if isinstance(rollout, dict) else None
-    return envs if isinstance(envs, int) and envs > 0 else None
 
 
 def _lay_over(values: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -97,8 +95,18 @@ def _lay_over(values: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any
     return merge(values, settings)
 
 
-def _read_policies(keys: Keys, world: World, seats: dict[str, Seat]) -> dict[str, Any]:
+def _read_policies(
+    keys: Keys, world: World, seats: dict[str, Seat], own_settings: dict[str, Any]
+) -> dict[str, Any]:
     preparation, spec = read_preparation(keys), keys["rl_module_spec"]
+    if isinstance(spec, str | dict):
+        keys.unsupported("rl_module_spec", "it was saved as text; give the RLModuleSpec itself")
+        spec = None
+    memory = own_settings.get("memory", {})
+    # Settings for memtape's layers ask for those.
+    native = (
+        "model" in own_settings or not isinstance(memory, dict) or bool(memory.keys() - {"args"})
+    )
     specs = getattr(spec, "rl_module_specs", spec)
     networks: dict[str, Network] = {}
     for name, seat in seats.items():
@@ -106,13 +114,15 @@ def _read_policies(keys: Keys, world: World, seats: dict[str, Seat]) -> dict[str
         if getattr(own, "load_state_path", None):
             keys.unsupported("rl_module_spec", "memtape does not read RLlib's checkpoints")
         space = world.spaces[seat.agents[0]][0]
-        networks[name] = read_network(keys, seat.overrides, own, preparation, space)
+        networks[name] = read_network(keys, seat.overrides, own, preparation, space, native)
         for key, value in seat.overrides.items():
             if key not in ("model", "model_config") and not same(value, keys[key]):
                 path, note = f"policies.{name}.{key}", "only the model can differ between policies"
                 keys.verdicts[path] = Verdict(path, "unsupported", note, fatal=True)
     every = list(networks.values())
-    ppo: dict[str, Any] = {"bptt_steps": min(network.max_seq_len for network in every)}
+    # A minibatch holds whole segments, so none may be longer than it.
+    lengths = [network.max_seq_len for network in every]
+    ppo: dict[str, Any] = {"bptt_steps": min(*lengths, keys["minibatch_size"] or lengths[0])}
     if any(network.custom_loss for network in every):
         ppo["losses"] = ["memtape.rllib:CustomLoss"]
     if any(network.inexact for network in every):

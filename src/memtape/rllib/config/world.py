@@ -4,12 +4,13 @@ import contextlib
 import inspect
 from typing import Any, NamedTuple
 
-import gymnasium as gym
+from ray.rllib.utils.serialization import NOT_SERIALIZABLE
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from memtape.errors import Error
 from memtape.rllib.config.keys import Keys
 from memtape.rllib.config.source import as_dict
+from memtape.rllib.envs import restart_numbering
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.make import open_envs
 from memtape.settings.names import find, name_of
@@ -25,7 +26,6 @@ class World(NamedTuple):
     settings: dict[str, Any]
     #: Each agent's observation and action space.
     spaces: dict[Any, tuple[Any, Any]]
-    longest_episode: int | None
 
 
 def read_world(keys: Keys) -> World:
@@ -33,34 +33,46 @@ def read_world(keys: Keys) -> World:
     env = keys.mapped("env", "env")
     if env is None:
         raise Error("the config names no environment; set its env")
-    config, longest = as_dict(keys.mapped("env_config", "env_args"), "env_config"), None
-    creator = _creator(env)
+    config = as_dict(keys.mapped("env_config", "env_args"), "env_config")
+    creator, dotted = _creator(env)
     if creator is None:
         if keys["horizon"] is not None:
             config["max_episode_steps"] = keys.mapped("horizon", "env_args.max_episode_steps")
         settings = {"env": env, "env_args": config}
     else:
         layout = {"runners": keys["num_env_runners"], "envs": keys["num_envs_per_env_runner"]}
-        arguments = {"creator": name_of(creator), "env_config": config, **layout}
+        passing = {"keywords": True} if dotted and _takes(creator, config) else layout
+        arguments = {"creator": name_of(creator), "env_config": config, **passing}
         settings = {"env": "memtape.rllib:make_env", "env_args": arguments}
     envs = open_envs(resolve(settings | {"rollout": {"envs": 1, "native": False}}))
     envs.close()
-    if creator is None:
-        spec = gym.registry.get(env.rpartition(":")[2])
-        longest = config.get("max_episode_steps", spec and spec.max_episode_steps)
+    restart_numbering()
     _check_action_scale(keys, envs.spaces)
-    return World(settings, envs.spaces, longest)
+    return World(settings, envs.spaces)
 
 
-def _creator(env: Any) -> Any:
-    """What takes an `env_config`, or None for a Gymnasium id. The order is RLlib's."""
+def _creator(env: Any) -> tuple[Any, bool]:
+    """What takes `env_config`, or None for a Gymnasium id, and whether a dotted path named it.
+
+    The order is RLlib's.
+    """
     if callable(env):
-        return env
+        return env, False
     if not isinstance(env, str):
         raise Error(f"env is a {type(env).__name__}; give an id, a class or a dotted path")
     if _global_registry.contains(ENV_CREATOR, env):
-        return _global_registry.get(ENV_CREATOR, env)
-    return find_dotted(env) if all(map(str.isidentifier, env.split("."))) and "." in env else None
+        return _global_registry.get(ENV_CREATOR, env), False
+    dotted = all(map(str.isidentifier, env.split("."))) and "." in env
+    return find_dotted(env) if dotted else None, dotted
+
+
+def _takes(creator: Any, keywords: dict[str, Any]) -> bool:
+    """RLlib calls a dotted path with keywords, but also writes a class as its dotted path."""
+    try:
+        inspect.signature(creator).bind(**keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def find_dotted(path: str) -> Any:
@@ -95,12 +107,17 @@ def read_seats(keys: Keys, agents: list[Any]) -> dict[str, Seat]:
     for agent in agents:
         followers.setdefault(_follow(keys, agent, list(specs)), []).append(agent)
     trained = keys.mapped("policies_to_train", "policies.NAME.frozen")
+    if isinstance(trained, str):
+        trained = None
+        if len(followers) > 1:
+            keys.unsupported("policies_to_train", "it was not saved; give the policies' names")
     per_module = keys.mapped("algorithm_config_overrides_per_module", "policies.NAME")
     seats = {}
     for name in filter(followers.__contains__, specs):
-        spec: Any = specs[name]
-        kind, *_, own = spec.get_state() if hasattr(spec, "get_state") else spec or (None, None)
-        if kind is not None and "PPO" not in getattr(kind, "__name__", ""):
+        kind, own = _read_spec(specs[name])
+        if isinstance(specs[name], str) and list(specs) != ["default_policy"]:
+            keys.unsupported("policies", f"the spec of {name} was not saved", fatal=False)
+        if kind is not None and "PPO" not in str(getattr(kind, "__name__", kind)):
             keys.unsupported("policies", f"{name} is not PPO; let the environment play its part")
         learns = trained is None or (trained(name, None) if callable(trained) else name in trained)
         overrides = as_dict(own, f"policies.{name}") | per_module.get(name, {})
@@ -108,9 +125,19 @@ def read_seats(keys: Keys, agents: list[Any]) -> dict[str, Seat]:
     return seats
 
 
+def _read_spec(spec: Any) -> tuple[Any, Any]:
+    """A policy's class and its own keys, from a `PolicySpec` in any of its forms."""
+    if hasattr(spec, "get_state"):
+        spec = spec.get_state()
+    if isinstance(spec, dict):
+        return spec.get("policy_class"), spec.get("config")
+    return (spec[0], spec[-1]) if isinstance(spec, list | tuple) and spec else (None, None)
+
+
 def _follow(keys: Keys, agent: Any, policies: list[str]) -> str:
     key = "policy_mapping_fn"
-    if not keys.changed(key) or keys[key] is None or agent == SOLE_AGENT:
+    unsaved = isinstance(keys[key], str) and keys[key].startswith(("<", NOT_SERIALIZABLE))
+    if not keys.changed(key) or keys[key] is None or unsaved or agent == SOLE_AGENT:
         keys.not_needed(key, "every agent follows the one policy")
         if len(policies) > 1:
             raise Error(f"there are {len(policies)} policies and no {key}; give one")

@@ -46,6 +46,8 @@ class ModelV2(Hosted):
         config = copy.deepcopy(MODEL_DEFAULTS | {"vf_share_layers": False}) | (config or {})
         if config["custom_model"]:
             config["custom_model"] = require_class(config["custom_model"], TorchModelV2)
+        if _wrapper_needs_nested_actions(config, action_space):
+            config["_disable_action_flattening"] = True
         flat = not (
             config["_disable_preprocessor_api"] or isinstance(observation_space, spaces.Box)
         )
@@ -123,10 +125,27 @@ def require_class(name: str, base: Any) -> Any:
     return target
 
 
+def _wrapper_needs_nested_actions(config: dict[str, Any], space: Any) -> bool:
+    """RLlib's wrappers miscount the categories of flattened actions, but for a `Discrete`."""
+    lstm = config["use_lstm"] and config["lstm_use_prev_action"]
+    attention = config["use_attention"] and config["attention_use_n_prev_actions"]
+    kinds = spaces.Discrete, spaces.MultiDiscrete
+    categories = any(isinstance(leaf, kinds) for _, leaf in leaves_of(space, ()))
+    return bool(lstm or attention) and categories and not isinstance(space, spaces.Discrete)
+
+
+class _Sizes(np.ndarray):
+    def sum(self, *args: Any, **options: Any) -> Any:
+        total = np.asarray(self).sum(*args, **options)
+        return total if np.ndim(total) else int(total)
+
+
 def _with_plain_sizes(space: Any) -> Any:
-    """RLlib's `LSTMWrapper` adds `Discrete.n` to a width, and `nn.LSTM` refuses a NumPy integer."""
+    """RLlib's `LSTMWrapper` adds sizes to a width, and `nn.LSTM` refuses a NumPy integer."""
     space = copy.deepcopy(space)
     for _, leaf in leaves_of(space, ()):
         if isinstance(leaf, spaces.Discrete):
             leaf.n = int(leaf.n)
+        elif isinstance(leaf, spaces.MultiDiscrete):
+            leaf.nvec = leaf.nvec.view(_Sizes)
     return space

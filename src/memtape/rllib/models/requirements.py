@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from ray.rllib.models.torch.attention_net import AttentionWrapper
 from ray.rllib.policy.view_requirement import ViewRequirement
 
 from memtape.errors import Error
@@ -57,7 +58,11 @@ class Requirements:
             elif view.batch_repeat_value not in (1, model.model_config["max_seq_len"]):
                 raise Error(f"{where} has a batch_repeat_value other than 1 or max_seq_len")
             else:
-                self._add(key, column, int(shifts[0]) if len(shifts) == 1 else shifts.tolist())
+                # RLlib drops a window's axis if it has one step, but its own wrapper indexes it.
+                kept = isinstance(model, AttentionWrapper) and isinstance(view.shift, str)
+                self._add(
+                    key, column, shifts.tolist() if kept or len(shifts) > 1 else int(shifts[0])
+                )
                 if view.batch_repeat_value > 1:
                     self.per_sequence.add(key)
 
