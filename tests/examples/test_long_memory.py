@@ -13,10 +13,11 @@ def test_cue_recall(example):
 
 
 def test_learned_edges(example):
-    assert 0 <= example("learned_edges").main(steps=2000, length=100, episodes=4) <= 1
+    # Guessing scores 0.25.
+    assert example("learned_edges").main(steps=80_000, length=300, episodes=50) > 0.6
 
 
-def test_sparse_cell(example):
+def test_sparse_cell(example, learns):
     module = example("sparse_cell")
     assert len(inspect.getsourcelines(module.SparseGraph)[0]) < 30
     assert module.main(steps=100).episodes == 32

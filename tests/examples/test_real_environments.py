@@ -1,8 +1,6 @@
 """The examples of many agents, images and views: small by default, whole with `-m slow`."""
 
-import importlib
-from pathlib import Path
-
+import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from pettingzoo.test import parallel_api_test
@@ -11,33 +9,43 @@ pytestmark = pytest.mark.filterwarnings("error::memtape.errors.Diagnostic")
 every_seed = pytest.mark.parametrize("seed", range(3))
 
 
-@pytest.fixture
-def example(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    return importlib.import_module
-
-
 def test_three_agents(example):
     module = example("three_agents")
     parallel_api_test(module.GoHome(), 20)
-    for memory in ("lstm", "none"):
-        assert 0 < module.main(memory, steps=1000) < 0.4
+    assert module.main("lstm", steps=25_000) > 0.6  # Guessing scores 1/6.
 
 
-def test_image_recall(example):
-    module = example("image_recall")
-    check_env(module.ImageRecall(), skip_render_check=True)
-    for memory in ("gru", "none"):
-        assert module.main(memory, steps=700) == pytest.approx(0.2, abs=0.05)
+def test_the_first_image_alone_gives_every_answer(example):
+    env = example("image_recall").ImageRecall()
+    check_env(env, skip_render_check=True)
+    for seed in range(20):
+        image, _ = env.reset(seed=seed)
+        lit = (image == 255).any(-1)
+        row, column = lit.all(1).argmax(), lit.all(0).argmax()
+        *colour, opaque = image[row, column]
+        answer = [row, column, example("image_recall").COLOURS.tolist().index(colour), opaque > 0]
+        steps = [env.step(np.array(answer)) for _ in range(4)]
+        assert sum(step[1] for step in steps) == pytest.approx(1)
+        assert steps[-1][2] and max(step[0].max() for step in steps) < 32
 
 
-def test_image_recall_with_2704_features_and_a_gru_of_that_size(example):
-    assert 0 <= example("image_recall").main(steps=24, wide=True, envs=1) <= 1
+@pytest.mark.parametrize("memory", ["gru", "none"])
+def test_image_recall(example, learns, memory):
+    example("image_recall").main(memory, steps=700)
 
 
-@pytest.mark.parametrize("views", [True, False])
-def test_pendulum_views(example, views):
-    assert -2000 < example("pendulum_views").main(views, steps=2000, episodes=1) < -250
+def test_image_recall_with_2704_features_and_a_gru_of_that_size(example, learns):
+    example("image_recall").main(steps=24, wide=True, envs=1)
+    assert max(weight.numel() for weight in learns[0].policy.parameters()) >= 3 * 2704**2
+
+
+def test_pendulum_views(example):
+    # Doing nothing scores about -1,200.
+    assert example("pendulum_views").main(steps=40_000, episodes=5) > -800
+
+
+def test_pendulum_without_views(example, learns):
+    example("pendulum_views").main(False, steps=2000, episodes=1)
 
 
 @pytest.mark.slow
