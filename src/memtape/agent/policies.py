@@ -11,7 +11,7 @@ from memtape.errors import Error, suggest
 from memtape.learn.algorithms import learner_class
 from memtape.ops.context import TorchRandom
 from memtape.policy.policy import Policy
-from memtape.settings.resolve import policies_of
+from memtape.settings.resolve import DEFAULT_POLICY, policies_of
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
 from memtape.store.spaces import encode
@@ -24,6 +24,8 @@ class Router:
 
     def __init__(self, settings: Settings) -> None:
         self.patterns = {name: policy.agents for name, policy in policies_of(settings).items()}
+        #: The policy called `default` takes the agents that are left, unless it names its own.
+        self._has_default = self.patterns.get(DEFAULT_POLICY) == [DEFAULT_POLICY]
 
     def find(self, agent: Any) -> str | None:
         for name, patterns in self.patterns.items():
@@ -34,6 +36,8 @@ class Router:
     def __call__(self, agent: Any) -> str:
         if (name := self.find(agent)) is not None:
             return name
+        if self._has_default:
+            return DEFAULT_POLICY
         raise Error(
             f"the agent {agent!r} matches no policy of {self.patterns}; add it to the agents of one"
         )

@@ -110,10 +110,13 @@ class Trunk(nn.Module):
 
     def encode(self, inputs: Columns, views: Mapping[str, Any], scaler: Scaler) -> Tensor:
         """The memory's input."""
-        features, encoder = self.encoder_input(inputs, scaler), self.encoder
+        return self.apply_encoder(self.encoder_input(inputs, scaler), inputs, views)
+
+    def apply_encoder(self, features: Tensor, inputs: Columns, views: Mapping[str, Any]) -> Tensor:
+        encoder = self.encoder
         if not isinstance(encoder, Encoder):
             return encoder(features)
-        x, rows = encoder(features, self.observations.tree(inputs), views), len(features)
+        x, rows = encoder(features, self.observations.tree(inputs), views), features.shape[0]
         if x.shape != (rows, self.encoded_size):
             raise Error(
                 f"{type(encoder).__name__} returned the shape {list(x.shape)} for {rows} steps; "

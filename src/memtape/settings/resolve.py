@@ -11,7 +11,7 @@ from memtape.settings.algorithms import for_algorithm, name_data
 from memtape.settings.convert import convert
 from memtape.settings.memory import MemorySettings, resolve_memory
 from memtape.settings.ppo import PPOSettings
-from memtape.settings.sections import EvalSettings, ModelSettings, PolicySettings, Settings
+from memtape.settings.sections import ModelSettings, PolicySettings, Settings
 
 DEFAULT_POLICY = "default"
 
@@ -78,8 +78,6 @@ def _refuse_ignored(settings: Settings) -> None:
         raise Error("ppo.context lengthens the gradient and ppo.bptt_steps shortens it; keep one")
     if settings.ray_address is not None and not settings.workers:
         raise Error("ray_address would be ignored; set workers to 1 or more")
-    if settings.eval.every_steps is None and settings.eval != EvalSettings():
-        raise Error("the eval settings would be ignored; set eval.every_steps")
     for name in ("lr", "clip", "entropy"):
         points = getattr(getattr(settings, settings.algorithm), name, None)
         if isinstance(points, list) and (np.diff([step for step, _ in points]) <= 0).any():

@@ -76,15 +76,13 @@ class Observations:
 
     def tree(self, columns: Columns) -> Any:
         """`columns` nested as the space is. A graph is a dict of its three columns."""
-        return self._nest(
-            {
-                part.path: {name.rpartition(".")[2]: columns[name] for name in part.columns}
-                if part.kind == "graph"
-                else columns[part.name]
-                for part in self.parts
-            },
-            False,
-        )
+        leaves = {
+            part.path: {name.rpartition(".")[2]: columns[name] for name in part.columns}
+            if part.kind == "graph"
+            else columns[part.name]
+            for part in self.parts
+        }
+        return leaves[()] if () in leaves else self._nest(leaves, False)
 
     def _nest(self, leaves: dict[Path, Any], as_space: bool) -> Any:
         def visit(space: Any, path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""PPO's own gradient for a fused policy, by hand. Autograd would cost a small model a sixth."""
+"""PPO's own gradient for a fused policy, by hand. Autograd costs a small model a seventh."""
 
 from typing import Any
 
@@ -6,37 +6,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.learn.extra import extra_loss
 from memtape.learn.learner import Learner
 from memtape.learn.ppo.loss import fused_loss
 from memtape.learn.ppo.objective import Objective
-from memtape.ops.kernels.jit import tensors
+from memtape.ops.kernels.jit import Floats, tensors
 from memtape.ops.kernels.score import score_backward, score_forward
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.policy import Output
 from memtape.tape.episodes import Batch
 
 
 class FusedObjective(Objective):
     @staticmethod
     def fits(learner: Learner) -> bool:
-        if learner.losses or learner.episodes.context:
+        if learner.episodes.context:
             return False
         fused = FusedPolicy.of(learner.policy)
         return fused is not None and all(fused.heads.values())
 
     def _gradient(self, batch: Batch, steps: int, first: bool) -> Tensor:
         fused: Any = FusedPolicy.of(self.policy)
-        actions, offsets = self.policy.actions, batch.segments.offsets
-        actor, critic = fused.heads.values()
-        # What a trunk takes may come from autograd: a user's encoder, or a learned start.
-        taken = [
-            (t.input(batch.inputs, {}), *(batch.state[k] or ())) for k, t in fused.trunks.items()
-        ]
-        trunks = list(zip(fused.trunks.values(), taken, strict=True))
-        recalled = [trunk.forward(x, offsets, state) for trunk, (x, *state) in trunks]
-        parameters, values = actor.forward(recalled[0]), critic.forward(recalled[-1])
-        if batch.tape.columns["legal"].size:
-            parameters[:, : actions.logits][~batch["legal"]] = ILLEGAL
+        actions, trained = self.policy.actions, self.learner.adam.trained
+        recalled, (parameters, values) = fused.forward(batch)
+        illegal = ~batch["legal"] if batch.tape.columns["legal"].size else None
+        if illegal is not None:
+            parameters[:, : actions.logits][illegal] = ILLEGAL
         stored, *recorded = (
             self.targets[name].numpy().take(batch.rows, 0)
             for name in ("action", "log_prob", "advantage", "target")
@@ -44,35 +40,37 @@ class FusedObjective(Objective):
         log_prob, entropy, slopes = score_forward(parameters, stored, actions.offsets)
         sums, dloss = fused_loss(log_prob, entropy, values.ravel(), *recorded, *self.weights)
         dloss *= np.float32(1) / np.float32(steps)  # As autograd rounds it.
-
-        gradients: dict[int, Any] = {}
-        pulls = []
-        for head, dy in (actor, score_backward(*dloss[:2], slopes)), (critic, dloss[2, :, None]):
-            pull, own = head.backward(np.ascontiguousarray(dy))
-            pulls.append(pull)
-            gradients.update(zip(map(id, head.parameters), own, strict=True))
-        ends, shared = [], len(trunks) == 1
-        for (trunk, given), dy in zip(
-            trunks, [pulls[0] + pulls[1]] if shared else pulls, strict=True
-        ):
-            wanted = [x.requires_grad for x in given]
-            found = trunk.backward(dy, wanted[0], any(wanted[1:]))
-            ends += [
-                (x, torch.from_numpy(dx))
-                for x, dx in zip(given, found, strict=False)
-                if x.requires_grad
+        dheads, extra = [score_backward(*dloss[:2], slopes), dloss[2].reshape(-1, 1)], []
+        if self.learner.losses:
+            loss, extra = self._extra(batch, steps, recorded[1:], parameters, values, recalled)
+            sums[-1] += loss
+            dheads = [
+                own if more is None else own + more
+                for own, more in zip(dheads, extra, strict=False)
             ]
-            gradients.update(zip(map(id, trunk.parameters), found[len(given) :], strict=True))
-        trained = self.learner.adam.trained
-        if rest := [p for p in trained if id(p) not in gradients]:
-            outputs, slopes = (
-                zip(*ends, strict=True) if ends else (rest[0] * 0, torch.zeros_like(rest[0]))
-            )
-            parts = torch.autograd.grad(outputs, rest, slopes, materialize_grads=True)
-            gradients |= {id(p): x.to_dense().numpy() for p, x in zip(rest, parts, strict=True)}
+            if illegal is not None:
+                dheads[0][:, : actions.logits][illegal] = 0
+        gradients, pulls = fused.backward(dheads, extra[2] if extra else None, trained)
+        for i, more in enumerate(extra[3:]):
+            gradients[i] = gradients[i] if more is None else gradients[i] + more
         if first:
             self.gaps = batch, log_prob - recorded[0]
-            if shared and any(p.requires_grad for p in self.policy.actor.parameters()):
+            learns = any(weights.requires_grad for weights in self.policy.actor.parameters())
+            if self.policy.critic is None and learns:
                 self._weigh_pulls(*tensors(pulls[1], pulls[0]))
-        flat = [*(gradients[id(parameter)] for parameter in trained), sums]
-        return torch.from_numpy(np.concatenate(flat, None, dtype=np.float32))
+        return torch.from_numpy(np.concatenate([*gradients, sums], None, dtype=np.float32))
+
+    def _extra(
+        self, batch: Batch, steps: int, targets: list[Floats], *outputs: Floats
+    ) -> tuple[float, list[Any]]:
+        """The users' terms, and their gradient or None for each of `outputs` and each weight."""
+        parameters, values, recalled = leaves = [x.requires_grad_() for x in tensors(*outputs)]
+        output = Output(parameters, {"value": values}, recalled, recalled, None)
+        given = dict(zip(("advantages", "targets"), tensors(*targets), strict=True))
+        loss = extra_loss(self.learner.losses, self.policy, batch, output, **given)
+        wanted = [*leaves, *self.learner.adam.trained]
+        if not loss.requires_grad:
+            return loss.item(), [None] * len(wanted)
+        # A term may share a graph with a user's encoder, which is still to be passed through.
+        found = torch.autograd.grad(loss / steps, wanted, retain_graph=True, allow_unused=True)
+        return loss.item(), [None if x is None else x.to_dense().numpy() for x in found]

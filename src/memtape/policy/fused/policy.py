@@ -1,8 +1,10 @@
-"""Acting with fused trunks."""
+"""A policy with fused trunks: acting, and a whole pass without autograd."""
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from memtape.ops.kernels.jit import Floats, Indices, host
 from memtape.policy.fused.layers import Layers, hooked
@@ -11,6 +13,7 @@ from memtape.policy.heads import checked_output
 from memtape.policy.policy import Policy
 from memtape.state.columns import Columns
 from memtape.state.tree import Tree
+from memtape.tape.episodes import Batch
 
 
 class FusedPolicy:
@@ -59,3 +62,41 @@ class FusedPolicy:
                 outputs[name] = layers.forward(x)
             x = recalled[-1]
         return outputs
+
+    def forward(self, batch: Batch) -> tuple[Floats, list[Floats]]:
+        """The actor's memory's output, and each head's. Every head has to be fused."""
+        # What a trunk takes may come from autograd: a user's encoder, or a learned start.
+        self._taken, recalled = [], []
+        for key, trunk in self.trunks.items():
+            x, state = trunk.input(batch.inputs, {}), batch.state[key] or ()
+            self._taken.append((x, *state))
+            recalled.append(trunk.forward(x, batch.segments.offsets, state))
+        heads: Any = self.heads.values()
+        return recalled[0], [head.forward(recalled[-1 if i else 0]) for i, head in enumerate(heads)]
+
+    def backward(
+        self, dheads: Sequence[Floats], drecalled: Floats | None, weights: Sequence[Tensor]
+    ) -> tuple[list[Floats], list[Floats]]:
+        """The gradient of each of `weights`, and the pulls of the actor's side and the critic's."""
+        found: dict[int, Floats] = {}
+        heads: Any = self.heads.values()
+        pulls, rest = [], torch.zeros(())
+        for head, dy in zip(heads, dheads, strict=True):
+            pull, gradients = head.backward(dy)
+            pulls.append(pull)
+            found.update(zip(map(id, head.parameters), gradients, strict=True))
+        pulls = [pulls[0] if drecalled is None else pulls[0] + drecalled, sum(pulls[2:], pulls[1])]
+        slopes = pulls if len(self.trunks) > 1 else [pulls[0] + pulls[1]]
+        for trunk, taken, dy in zip(self.trunks.values(), self._taken, slopes, strict=True):
+            wanted = [x.requires_grad for x in taken]
+            gradients = trunk.backward(dy, wanted[0], any(wanted[1:]))
+            found.update(zip(map(id, trunk.parameters), gradients[len(taken) :], strict=True))
+            for x, dx in zip(taken, gradients, strict=False):
+                if x.requires_grad:  # Handing autograd `dx` itself would have it import SymPy.
+                    rest = rest + x.float().flatten().dot(torch.from_numpy(dx.ravel()))
+        if others := [x for x in weights if id(x) not in found]:
+            parts: Any = map(torch.zeros_like, others)
+            if rest.requires_grad:
+                parts = torch.autograd.grad(rest, others, materialize_grads=True)
+            found.update(zip(map(id, others), (x.to_dense().numpy() for x in parts), strict=True))
+        return [found[id(x)] for x in weights], pulls

@@ -30,7 +30,7 @@ class FusedTrunk:
     def __init__(self, trunk: "Trunk", scaler: Scaler) -> None:
         self._trunk, self._scaler = trunk, scaler
         self._encoder = Layers.of(trunk.encoder)
-        self._on_arrays = self._encoder is not None and not trunk.embedders
+        self._flat = not trunk.embedders
         memory: Any = trunk.memory
         weights = [layer.weights() for layer in getattr(memory, "layers", ())]
         self._layers = [Layer(memory.kind, own) for own in weights]
@@ -52,13 +52,17 @@ class FusedTrunk:
 
     def step(self, inputs: Columns, slots: Indices, state: Sequence[Floats]) -> Floats:
         """One step of the rows `slots` of `state`, which it overwrites."""
-        if self._on_arrays:
-            x = self._trunk.features(inputs, self._scaler, len(slots))
-        else:
-            columns = {
-                k: torch.from_numpy(x) if type(x) is np.ndarray else x for k, x in inputs.items()
+        x = self._trunk.features(inputs, self._scaler, len(slots)) if self._flat else None
+        if x is None or self._encoder is None:
+            inputs = {
+                k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in inputs.items()
             }
-            x = _floats(self.input(columns, {}))
+            given = (
+                self.input(inputs, {})
+                if x is None
+                else self._trunk.apply_encoder(torch.from_numpy(x), inputs, {})
+            )
+            x = _floats(given)
         if self._encoder is not None:
             x = self._encoder.forward(x)
         for layer, rows in zip(self._layers, state, strict=True):

@@ -1,0 +1,78 @@
+"""This source beside the first release, and a changed model beside the default one."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from benchmarks.measurement import Measurement, Measurements
+from benchmarks.paths import ROOT
+from benchmarks.report.markdown import number, paragraph, spread, table
+
+RELEASE = "465bc8f"
+CHANGES = ["own encoder", "extra loss", "learned start"]
+MEMORIES = ["gru", "mingru", "lru", "ffm", "graph", "attention"]
+WARM_UPS, ROUNDS = 2, 21
+
+
+def measure(names: Sequence[str] = ("default", *CHANGES, *MEMORIES)) -> Measurements:
+    samples: dict[str, list[float]] = {}
+    with _serving(ROOT / "src") as now, _serving(_release_source()) as released:
+        for _ in range(WARM_UPS + ROUNDS):
+            for name in names:
+                for version, process in (("now", now), ("release", released)):
+                    print(name, file=process.stdin, flush=True)
+                    rate = float(process.stdout.readline())
+                    samples.setdefault(f"{version}/{name}", []).append(rate)
+    return {key: Measurement(samples=own[WARM_UPS:], peak_mib=0) for key, own in samples.items()}
+
+
+def _release_source() -> Path:
+    folder = ROOT / ".venv-release"
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+        folder.mkdir()
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder / "src"
+
+
+@contextlib.contextmanager
+def _serving(source: Path) -> Iterator[subprocess.Popen[str]]:
+    command = [sys.executable, "-m", "benchmarks.runners.memtape_turns"]
+    variables = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, env=variables, text=True, **pipes) as process:
+        os.sched_setaffinity(process.pid, [max(os.sched_getaffinity(0))])
+        yield process
+
+
+def _ratio(measured: Measurements, one: str, other: str) -> float:
+    """Taken within each round, since the machine's speed drifts between them."""
+    pairs = zip(measured[one].samples, measured[other].samples, strict=True)
+    return statistics.median(a / b for a, b in pairs)
+
+
+def section(measured: Measurements, images: Path) -> list[str]:
+    rows = [
+        [
+            name if name in ("default", *CHANGES) else f"`{name}`",
+            spread(measured[f"now/{name}"]),
+            number(_ratio(measured, f"now/{name}", "now/default")) + "×",
+            number(_ratio(measured, f"now/{name}", f"release/{name}")) + "×",
+        ]
+        for name in (key.removeprefix("now/") for key in measured if key.startswith("now/"))
+    ]
+    return [
+        "## Other models, and the first release",
+        paragraph(f"""
+            W1 at H = 64 with short episodes, on the built-in vector environment. The default is an
+            `lstm`. The own encoder is the default one written in PyTorch, and the extra loss
+            penalises the memory's output. Every model takes one iteration in turn, {ROUNDS} times,
+            in this source and in {RELEASE}, and is timed in CPU seconds on one core. A ratio is the
+            median of the rounds' own.
+        """),
+        table(["Model", "Steps/s", "Over the default", f"Over {RELEASE}"], rows),
+    ]
