@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from memtape.policy.encoder import Encoder
     from memtape.policy.heads import Head
     from memtape.run.algorithms import BC, PPO
+    from memtape.run.auto import Auto
     from memtape.run.result import Result
     from memtape.run.run import Run
     from memtape.settings.memory import MemorySettings
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Agent": "agent.agent",
+    "Auto": "run.auto",
     "BC": "run.algorithms",
     "Cell": "memory.cell",
     "Encoder": "policy.encoder",
@@ -69,10 +71,10 @@ _HOMES = {
 }
 
 __all__ = [
-    "BC", "PPO", "Agent", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError", "Error",
-    "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch", "ModelSettings",
-    "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Run", "Segments",
-    "Sparse", "View", "check", "load", "make_memory", "ops", "preset",
+    "BC", "PPO", "Agent", "Auto", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError",
+    "Error", "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch",
+    "ModelSettings", "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Run",
+    "Segments", "Sparse", "View", "check", "load", "make_memory", "ops", "preset",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

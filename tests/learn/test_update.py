@@ -48,7 +48,9 @@ def tape_of(*lengths):
 
 def test_advantages_have_mean_zero_over_real_steps():
     run, tape = tape_of(2, 5)
-    batch, _ = prepare(tape, run.policies["default"], run.settings.ppo, 1.0, Team())
+    learner = run.learners["default"]
+    learner.episodes.add(tape)
+    batch, _ = prepare(learner.episodes, learner.policy, learner.ppo, [1.0], Team(), None, None)
     assert batch["advantage"].shape == (7,)
     assert abs(batch["advantage"].mean()) < 1e-6
     assert batch["advantage"].std(correction=0) == pytest.approx(1, abs=1e-3)

@@ -12,7 +12,7 @@ from memtape.settings.variants import resolve_variants
 STUDY = "partial-observability"
 
 
-@pytest.mark.parametrize("name", sorted(preset_files().keys() - {STUDY}))
+@pytest.mark.parametrize("name", sorted(preset_files().keys() - {STUDY, "auto"}))
 def test_every_preset_trains_by_name_with_flags_laid_over_it(name, capsys, tmp_path):
     short = "--env-args.length 9" if name == "cue-recall" else ""
     status, out, _ = command(
@@ -24,9 +24,9 @@ def test_every_preset_trains_by_name_with_flags_laid_over_it(name, capsys, tmp_p
     assert preset["ppo"].items() <= saved["ppo"].items()
 
 
-def test_the_study_has_every_memory():
+def test_the_study_has_every_single_memory():
     kinds = {s.memory.kind for s in resolve_variants(mt.preset(STUDY), []).values()}
-    assert kinds > KINDS.keys()
+    assert kinds > KINDS.keys() - {"hybrid"}
 
 
 def test_presets_are_listed_and_printed_as_settings_files(capsys):

@@ -13,7 +13,7 @@ from memtape.ops.context import TorchRandom
 from memtape.policy.policy import Policy
 from memtape.settings.resolve import DEFAULT_POLICY, policies_of
 from memtape.settings.sections import Settings
-from memtape.spaces.actions import Actions
+from memtape.spaces.joint import actions_for
 from memtape.store.spaces import encode
 
 Spaces = tuple[Any, Any]
@@ -66,7 +66,7 @@ def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
     policy = policies_of(settings)[name]
     assert policy.model is not None and policy.memory is not None
     learner = learner_class(settings.algorithm)
-    heads = learner.heads(settings, Actions(spaces[1]))
+    heads = learner.heads(settings, actions_for(spaces[1], policy.model.joint_actions))
     return Policy(*spaces, policy.model, policy.memory, heads, learner.sample)
 
 

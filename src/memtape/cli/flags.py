@@ -13,7 +13,7 @@ from memtape.settings.catalogue import entries, locate
 from memtape.settings.convert import options
 from memtape.settings.files import read_settings
 from memtape.settings.memory import MemorySettings
-from memtape.settings.presets import preset
+from memtape.settings.presets import overlay, preset
 from memtape.settings.saved import merge
 
 _WORDS = {"true": True, "false": False, "null": None}
@@ -71,8 +71,9 @@ def admit_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     config = args.config or ""
     # A settings file has a suffix, so a bare word can only be a preset.
-    read = preset if re.fullmatch(r"[a-z\d_-]+", config) else read_settings
-    return merge(read(config) if config else {}, args.settings)
+    if re.fullmatch(r"[a-z\d_-]+", config):
+        return overlay(preset(config), args.settings)
+    return merge(read_settings(config) if config else {}, args.settings)
 
 
 def _add(parser: Any, flag: str, text: str) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from memtape.learn.adam import Adam
 from memtape.learn.extra import Loss
 from memtape.learn.guards import not_finite
+from memtape.learn.soap import Soap
 from memtape.learn.team import Team
 from memtape.policy import distribution
 from memtape.policy.policy import Policy
@@ -54,7 +55,8 @@ class Learner(nn.Module, ABC):
         }
         losses = (construct(find_class(name, Loss), offered, {}) for name in self.section.losses)
         self.losses = nn.ModuleList(losses).to(policy.device)
-        self.adam = Adam(self.parameters())
+        soap = getattr(self.section, "optimizer", None) == "soap"
+        self.adam = (Soap if soap else Adam)(self.parameters())
         self.episodes = Episodes()
 
     @abstractmethod

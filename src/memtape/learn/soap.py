@@ -69,9 +69,12 @@ class _Matrix(nn.Module):
             self.register_buffer(f"covariance{axis}", torch.zeros_like(eye))
             self.register_buffer(f"basis{axis}", eye)
 
+    def _within(self, flat: Tensor) -> Tensor:
+        return flat[self.start : self.start + self.shape.numel()].view(self.shape)
+
     def _sides(self, flat: Tensor) -> list[tuple[Tensor, Any, Any]]:
         """For each side: the matrix with that side as its rows, the covariance, and the basis."""
-        x, own = flat.as_strided(self.shape, (self.shape[1], 1), self.start), self._buffers
+        x, own = self._within(flat), self._buffers
         return [(x.T if i else x, own[f"covariance{i}"], own[f"basis{i}"]) for i in self.axes]
 
     def observe(self, gradient: Tensor) -> None:
@@ -79,8 +82,11 @@ class _Matrix(nn.Module):
             covariance.addmm_(x, x.T, beta=_BETAS[1] ** _OBSERVE)
 
     def turn(self, flat: Tensor, back: bool = False) -> None:
-        for x, _, basis in self._sides(flat):
-            x.copy_((basis if back else basis.T) @ x)
+        x = turned = self._within(flat)
+        left, right = map(self._buffers.get, ("basis0", "basis1"))
+        if left is not None:
+            turned = (left if back else left.T) @ turned
+        x.copy_(turned if right is None else turned @ (right.T if back else right))
 
     def renew(self, mean: Tensor, square: Tensor) -> None:
         """One step of power iteration on each basis, which the moments follow."""

@@ -111,3 +111,18 @@ def divergence(actions: Actions, old: Tensor, new: Tensor) -> Tensor:
         spread = ((2 * old_log).exp() + (old_mean - mean).square()) * (-2 * log).exp()
         total = total + (log - old_log + 0.5 * spread - 0.5).sum(1)
     return total
+
+
+def barrier(actions: Actions, parameters: Tensor) -> Tensor:
+    """Minus the mean log-probability of the legal options, summed over the choices, `[N]`.
+
+    Its slope in a logit is the probability less an even share. Entropy's fades as an option's
+    probability does, so only this one brings back an option that has all but vanished.
+    """
+    terms = []
+    for logits in parameters[:, : actions.logits].split_with_sizes(
+        np.diff(actions.offsets).tolist(), 1
+    ):
+        legal = (logits != ILLEGAL).to(logits.dtype)
+        terms.append((logits.log_softmax(1) * (legal / -legal.sum(1, keepdim=True))).sum(1))
+    return sum(terms[1:], terms[0])

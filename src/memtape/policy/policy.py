@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.policy.distribution import ILLEGAL, Sampler, sample
-from memtape.policy.heads import build_head, checked_output
+from memtape.policy.heads import checked_output
 from memtape.policy.scaler import Scaler
 from memtape.policy.trunk import Trunk
 from memtape.settings.memory import MemorySettings
 from memtape.settings.sections import ModelSettings
-from memtape.spaces.actions import Actions
+from memtape.spaces.joint import actions_for
 from memtape.spaces.observations import Observations
 from memtape.state.columns import Columns
 from memtape.state.indexing import send, take
@@ -23,8 +23,6 @@ from memtape.tape.episodes import Batch
 from memtape.tape.history import Frames, History
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
-
-_POLICY_GAIN = 0.01  # A new policy is close to uniform.
 
 
 class Output(NamedTuple):
@@ -66,7 +64,7 @@ class Policy(nn.Module):
             raise Error(f"{key!r} is both dropped and among model.critic_keys; remove it from one")
         keys = model.keys and [*model.keys, *model.critic_keys]
         self.observations = Observations(observation_space, keys, model.drop_keys, model.layout)
-        self.actions = actions = Actions(action_space)
+        self.actions = actions = actions_for(action_space, model.joint_actions)
         self.scaler = Scaler(self.observations, model.normalize)
         hidden = [*model.drop_keys, *model.critic_keys]
         visible = Observations(observation_space, keys, hidden, model.layout)
@@ -75,18 +73,9 @@ class Policy(nn.Module):
         if model.critic == "separate":
             self.critic = Trunk(self.observations, actions, model, model.critic_memory or memory)
 
-        def offer(trunk: Trunk, size: int) -> dict[str, Any]:
-            width = trunk.memory.output_size
-            return {"input_size": width, "output_size": size, "action_space": action_space}
-
-        self.policy_head = build_head(
-            model.policy_head,
-            offer(self.actor, actions.parameter_size),
-            _POLICY_GAIN,
-            actions.values,
-        )
+        self.policy_head = self.actor.head(model.policy_head, actions.parameter_size, True)
         for name, size in heads.items():
-            head = build_head(model.value_head, offer(self.critic or self.actor, size))
+            head = (self.critic or self.actor).head(model.value_head, size)
             self.add_module(f"{name}_head", head)
         self._plan_inputs()
 

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.memory.build import build_memory, stacked_view
+from memtape.memory.compose import InSequence
 from memtape.memory.contract import call
 from memtape.ops.kernels.jit import on_kernels
+from memtape.policy.counts import ActionCounts, PastCounts
 from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
 from memtape.policy.features import FeatureKernel, flat_features, flat_size
 from memtape.policy.fused.trunk import FusedTrunk
-from memtape.policy.heads import tanh_layers
+from memtape.policy.heads import build_head, tanh_layers
 from memtape.policy.scaler import Scaler
 from memtape.policy.viewer import present, view_sizes
 from memtape.settings.memory import MemorySettings
@@ -27,6 +29,14 @@ from memtape.state.tree import Tree
 from memtape.tape.history import Frames
 from memtape.tape.segments import Segments
 from memtape.tape.views import View, gather_views
+
+_POLICY_GAIN = 0.01  # A new policy is close to uniform.
+
+
+def counts_actions(model: ModelSettings, memory: MemorySettings) -> bool:
+    if model.action_counts is None:
+        return any(part.kind == "hybrid" for stage in memory.stages() for part in stage)
+    return model.action_counts
 
 
 class Trunk(nn.Module):
@@ -62,8 +72,20 @@ class Trunk(nn.Module):
             self.encoded_size = [size, *model.encoder][-1]
         self.input_size = size
         self.memory = build_memory(memory, self.encoded_size, self._offer)
+        #: The last so many of the memory's outputs are offsets to the logits.
+        self.counted = actions.logits if counts_actions(model, memory) else 0
+        if self.counted:
+            counts = ActionCounts(self.memory.output_size, self.counted)
+            self.memory = InSequence([self.memory, counts])
         self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
         self._offer(self.views)  # Refuses a view that cannot be flat.
+
+    def head(self, setting: Any, size: int, is_policy: bool = False) -> nn.Module:
+        """A new head of `size` outputs that reads this trunk."""
+        width, actions = self.memory.output_size - self.counted, self.actions
+        offered = {"input_size": width, "output_size": size, "action_space": actions.space}
+        head = build_head(setting, offered, *((_POLICY_GAIN, actions.values) if is_policy else ()))
+        return PastCounts(head, self.counted, adds=is_policy) if self.counted else head
 
     def _offer(self, views: Mapping[str, View]) -> dict[str, Any]:
         return {

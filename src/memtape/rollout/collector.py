@@ -44,6 +44,7 @@ class Collector:
     ) -> None:
         self.envs, self.actors, self.limit, self._seed = envs, actors, limit, seed
         self.reports: dict[str, Report] = {}
+        self._ended = False
 
     @torch.no_grad()
     def collect(self, rollout: RolloutSettings) -> Rollout:
@@ -58,9 +59,20 @@ class Collector:
             if rollout.min_agent_steps:
                 acted += sum(len(report.waiting) for report in self.reports.values())
             self.tick(restart=not whole)
+        if rollout.overrun:
+            self._overrun(envs.steps + envs.count * rollout.overrun, ended + envs.count)
         tapes = {name: self.actors[name].cut(report) for name, report in self.reports.items()}
         used = 0 if self.limit is None else self.limit.used
         return Rollout(tapes, envs.steps - before, envs.episodes - ended, self.finished(), used)
+
+    def _overrun(self, steps: int, episodes: int) -> None:
+        """Go on to a tick that ends an episode, once `episodes` have ended, but not past `steps`.
+
+        Episodes of one length end together, so none of them is cut.
+        """
+        envs = self.envs
+        while envs.steps < steps and not (self._ended and envs.episodes >= episodes):
+            self.tick(restart=True)
 
     def finished(self) -> dict[str, list[Finished]]:
         """Each policy's episodes that have ended since this was last asked."""
@@ -85,7 +97,9 @@ class Collector:
         }
         if self.limit is not None:
             self.limit.check()
+        before = self.envs.episodes
         self._take(self.envs.step(actions, restart=restart))
+        self._ended = self.envs.episodes > before
 
     def _act(self, name: str, report: Report) -> np.ndarray:
         try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from memtape.settings.fields import Count, setting
+from memtape.settings.fields import Count, Natural, setting
 from memtape.settings.memory import MemorySettings
 
 Layout = Literal["auto", "channels_first", "channels_last", "flat"]
@@ -32,4 +32,10 @@ class ModelSettings:
     )
     previous_action: bool = setting(True, "give the encoder the previous action")
     previous_reward: bool = setting(False, "give the encoder the previous reward")
+    action_counts: bool | None = setting(
+        None, "shift each logit by its action's count and mean reward; on with hybrid if not set"
+    )
+    joint_actions: Natural = setting(
+        0, "a MultiDiscrete space of up to this many combinations becomes one choice among them"
+    )
     normalize: bool = setting(True, "scale observations by their running statistics")

@@ -19,11 +19,23 @@ class PPOSettings:
     context: Natural | Literal["episode"] = setting(
         0, "steps before a rollout's cut that are encoded again for their gradient, or episode"
     )
-    lr: Schedule = setting(3e-3, "Adam's learning rate, or [[step, value], ...]")
+    optimizer: Literal["adam", "soap"] = setting(
+        "adam", "adam, or soap, which learns more from each update and takes longer over it"
+    )
+    lr: Schedule = setting(3e-3, "learning rate, or [[step, value], ...]")
     gamma: Share = setting(0.99, "discount")
+    horizons: list[Share] = setting(
+        list, "lower discounts, rising, to blend with gamma in shares that the data chooses"
+    )
+    time_limit: Literal["bootstrap", "auto"] = setting(
+        "bootstrap", "bootstrap at a truncation; auto: gamma's return ends where all episodes do"
+    )
     gae_lambda: Share = setting(0.95, "lambda of generalised advantage estimation")
     clip: Schedule = setting(0.2, "how far the probability ratio may move, or a schedule")
     entropy: Schedule = setting(0.0, "weight of the entropy bonus, or a schedule")
+    barrier: Schedule = setting(
+        0.0, "weight of a log barrier that keeps every discrete action possible, or a schedule"
+    )
     value_weight: Weight = setting(0.5, "weight of the squared value error")
     max_grad_norm: Positive | None = setting(0.5, "longest gradient; none for no limit")
     scale_returns: bool = setting(True, "divide rewards by the running size of returns")

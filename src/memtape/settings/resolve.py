@@ -76,9 +76,18 @@ def _refuse_ignored(settings: Settings) -> None:
         raise Error('ppo.context would be ignored, as rollout.steps = "episode" cuts no episode')
     if ppo.context and ppo.bptt_steps is not None:
         raise Error("ppo.context lengthens the gradient and ppo.bptt_steps shortens it; keep one")
+    if (np.diff([*ppo.horizons, ppo.gamma]) <= 0).any():
+        raise Error(
+            f"ppo.horizons must rise and stay below ppo.gamma, but are {ppo.horizons} with a gamma "
+            f"of {ppo.gamma}; change either"
+        )
+    if settings.rollout.overrun and settings.rollout.steps == "episode":
+        raise Error(
+            'rollout.overrun would be ignored, as rollout.steps = "episode" cuts no episode'
+        )
     if settings.ray_address is not None and not settings.workers:
         raise Error("ray_address would be ignored; set workers to 1 or more")
-    for name in ("lr", "clip", "entropy"):
+    for name in ("lr", "clip", "entropy", "barrier"):
         points = getattr(getattr(settings, settings.algorithm), name, None)
         if isinstance(points, list) and (np.diff([step for step, _ in points]) <= 0).any():
             raise Error(

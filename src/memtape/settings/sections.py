@@ -20,6 +20,9 @@ class RolloutSettings:
     steps: Count | Literal["episode"] = setting(
         128, "steps per environment between updates, or episode for one whole episode each"
     )
+    overrun: Natural = setting(
+        0, "most further steps per environment, taken so that a rollout ends where episodes do"
+    )
     min_steps: Natural = setting(0, "go on past rollout.steps until a rollout has this many steps")
     min_agent_steps: Natural = setting(0, "the same, counting each agent's step")
     processes: Natural = setting(0, "subprocesses that step the environments; 0 for none")

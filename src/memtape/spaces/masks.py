@@ -10,11 +10,14 @@ from gymnasium import spaces
 
 from memtape.envs import MASK_KEY
 from memtape.spaces.actions import Actions, Array
+from memtape.spaces.joint import JointActions
 from memtape.state.columns import BadRow
 
 
 def legal_actions(actions: Actions, masks: Sequence[Any]) -> Array:
     """`[n, logits]` from masks in the form that `Space.sample` takes, or flat, or None."""
+    if isinstance(actions, JointActions):
+        return actions.join(legal_actions(actions.parts, masks))
     legal = np.ones((len(masks), actions.logits), bool)
     for index, mask in enumerate(() if _read_flat(actions, masks, legal) else masks):
         try:

@@ -13,6 +13,7 @@ from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Policy
 from memtape.policy.viewer import present
 from memtape.spaces.actions import Actions
+from memtape.spaces.joint import JointActions
 from memtape.spaces.parts import Part
 from memtape.spaces.paths import dotted
 from memtape.tape.views import SOURCES, View
@@ -30,7 +31,7 @@ def blank_inputs(policy: Policy, mask: bool, noise: bool) -> dict[str, Tensor]:
     if "previous_reward" in policy.extras:
         inputs["reward"] = torch.zeros(())
     if mask:
-        inputs[MASK_KEY] = torch.ones(actions.logits, dtype=torch.bool)
+        inputs[MASK_KEY] = torch.ones(getattr(actions, "parts", actions).logits, dtype=torch.bool)
     if noise:
         inputs["noise"] = torch.zeros(actions.feature_size)
     return inputs
@@ -66,7 +67,10 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
     x = trunk.encode(columns, views, policy.scaler)
     parameters = policy.policy_head(trunk.memory._export(x, views, carry, "memory"))[0]
     if MASK_KEY in given:
-        logits = parameters[: actions.logits].masked_fill(~given[MASK_KEY], ILLEGAL)
+        legal = (
+            actions.join(given[MASK_KEY]) if isinstance(actions, JointActions) else given[MASK_KEY]
+        )
+        logits = parameters[: actions.logits].masked_fill(~legal, ILLEGAL)
         parameters = torch.cat([logits, parameters[actions.logits :]])
     chosen, features = _choose(actions, parameters, given.get("noise"))
     if "previous_action" in policy.extras:
@@ -118,6 +122,9 @@ def _choose(
     values = scores[actions.logits :]
     if actions.values:
         features.append(values.clamp(*torch.from_numpy(actions.bounds)))
+    if isinstance(actions, JointActions):
+        picks = list(torch.from_numpy(actions.table).index_select(0, picks[0][None])[0])
+        actions = actions.parts
     chosen = {}
     for leaf in actions.leaves:
         space, shift = leaf.space, torch.tensor(leaf.shift)

@@ -13,9 +13,10 @@ from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, Trends, scheduled
 from memtape.learn.minibatches import plan
 from memtape.learn.ppo.fused import FusedObjective
+from memtape.learn.ppo.horizons import Blend
 from memtape.learn.ppo.loss import MEASURES, Weights
 from memtape.learn.ppo.objective import Objective
-from memtape.learn.ppo.targets import prepare
+from memtape.learn.ppo.targets import TimeLimit, prepare
 from memtape.learn.ppo.trends import PPOTrends
 from memtape.learn.returns import ReturnScale
 from memtape.learn.team import Team
@@ -29,7 +30,7 @@ from memtape.tape.tape import Tape
 class PPO(Learner):
     @staticmethod
     def heads(settings: Settings, actions: Actions) -> dict[str, int]:
-        return {"value": 1}
+        return {"value": 1 + len(settings.ppo.horizons)}
 
     def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
         super().__init__(policy, settings, team)
@@ -37,23 +38,31 @@ class PPO(Learner):
         self.episodes = Episodes(math.inf if ppo.context == "episode" else ppo.context)
         self.segment_steps, self._rollout_steps = ppo.bptt_steps, settings.rollout.steps
         self.return_scale = ReturnScale()
+        self.shorter_scales: Any = nn.ModuleList(ReturnScale() for _ in ppo.horizons)
+        self.blend = Blend([*ppo.horizons, ppo.gamma]) if ppo.horizons else None
+        self.time_limit = TimeLimit() if ppo.time_limit == "auto" else None
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         ppo, team, episodes = self.ppo, self.team, self.episodes
         lr = scheduled(ppo.lr, steps)
+        scales = self._scales()
         weights = Weights(
-            scheduled(ppo.clip, steps), ppo.value_weight, scheduled(ppo.entropy, steps)
+            scheduled(ppo.clip, steps),
+            ppo.value_weight / len(scales),
+            scheduled(ppo.entropy, steps),
         )
-        if ppo.scale_returns:
-            self.return_scale.update(episodes.tape, ppo.gamma, team)
-        scale = self.return_scale.value()
-        targets, explained = prepare(episodes.tape, self.policy, ppo, scale, team)
-        kl_weight = float(self.kl_weight)
-        kind = FusedObjective if FusedObjective.fits(self) and not kl_weight else Objective
-        objective = kind(self, targets, weights, kl_weight)
+        targets, explained = prepare(
+            episodes, self.policy, ppo, scales, team, self.blend, self.time_limit
+        )
+        kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
+        fused = not (kl_weight or barrier or self.blend) and FusedObjective.fits(self)
+        objective = (FusedObjective if fused else Objective)(
+            self, targets, weights, kl_weight, barrier
+        )
 
-        metrics = {"lr": lr, "explained_variance": explained, "return_scale": scale}
+        metrics = {"lr": lr, "explained_variance": explained, "return_scale": scales[0]}
+        metrics |= self.blend.metrics() if self.blend else {}
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
         count = len(self.adam.weights)
         for chosen, size in plan(
@@ -78,6 +87,14 @@ class PPO(Learner):
         metrics |= dict(zip(MEASURES, (totals / seen).tolist(), strict=True))
         metrics |= {"updates": len(norms), "gradient_norm": sum(norms) / max(len(norms), 1)}
         return metrics | objective.metrics | self._adapt_kl_weight(metrics["kl"])
+
+    def _scales(self) -> list[float]:
+        """The unit of each of the value head's outputs, after taking in the new tape."""
+        ppo, scales = self.ppo, [self.return_scale, *self.shorter_scales]
+        if ppo.scale_returns:
+            for scale, gamma in zip(scales, [ppo.gamma, *ppo.horizons], strict=True):
+                scale.update(self.episodes.tape, gamma, self.team)
+        return [scale.value() for scale in scales]
 
     def _minibatches(self, steps: int) -> int:
         if self.ppo.minibatch_steps is None:

@@ -9,7 +9,7 @@ from memtape.learn.extra import extra_loss
 from memtape.learn.learner import Learner, flatten
 from memtape.learn.ppo.loss import MEASURES, Weights, ppo_loss
 from memtape.ops.kernels.jit import Floats
-from memtape.policy.distribution import divergence, score
+from memtape.policy.distribution import barrier, divergence, score
 from memtape.policy.policy import Output
 from memtape.state.indexing import Indices, take
 from memtape.tape.episodes import Batch
@@ -23,6 +23,7 @@ class Objective:
     targets: dict[str, Tensor]
     weights: Weights
     kl_weight: float
+    barrier: float
 
     def __post_init__(self) -> None:
         self.policy = self.learner.policy
@@ -37,13 +38,13 @@ class Objective:
             self._batch = None
             return self.learner.flat_gradient(None, [], len(MEASURES) + 1)
         episodes, initial_state = self.learner.episodes, self.policy.initial_state
-        if first and episodes.context:
+        self._batch = episodes.batch(chosen, initial_state)
+        if first and self._batch.scored is not None:
             # Context is encoded with newer weights than it was acted on, so it would show a gap.
             with torch.no_grad():
                 bare = episodes.batch(chosen, initial_state, context=False)
                 _, own, log_prob, _ = self._score(bare)
                 self.gaps = bare, (log_prob - own["log_prob"]).cpu().numpy()
-        self._batch = episodes.batch(chosen, initial_state)
         return self._gradient(self._batch, steps, first)
 
     def _gradient(self, batch: Batch, steps: int, first: bool) -> Tensor:
@@ -51,6 +52,11 @@ class Objective:
         if self.gaps is None:
             self.gaps = batch, (log_prob.detach() - own["log_prob"]).cpu().numpy()
         loss, measures = ppo_loss(log_prob, entropy, output.values, own, self.weights)
+        if "shorter_targets" in own:
+            errors = output.heads["value"][:, 1:] - own["shorter_targets"]
+            loss = loss + self.weights.value * errors.square().sum()
+        if self.barrier and self.policy.actions.choices:
+            loss = loss + self.barrier * barrier(self.policy.actions, output.parameters).sum()
         if self.kl_weight:
             kl = divergence(self.policy.actions, own["parameters"], output.parameters)
             loss = loss + self.kl_weight * kl.sum()

@@ -1,42 +1,61 @@
-"""Advantages and value targets for a tape."""
+"""Advantages and value targets for a tape, for each of the value head's discounts."""
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from memtape.learn.ppo.horizons import Blend, team_moments
 from memtape.learn.returns import advantages as estimate
 from memtape.learn.team import Team
 from memtape.policy.distribution import score
 from memtape.policy.policy import Policy
-from memtape.settings.sections import PPOSettings
+from memtape.settings.ppo import PPOSettings
 from memtape.state.indexing import send
+from memtape.tape.episodes import Episodes
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 
 
 def prepare(
-    tape: Tape | None, policy: Policy, ppo: PPOSettings, scale: float, team: Team
+    episodes: Episodes,
+    policy: Policy,
+    ppo: PPOSettings,
+    scales: list[float],
+    team: Team,
+    blend: Blend | None,
+    limit: "TimeLimit | None",
 ) -> tuple[dict[str, Tensor], float]:
-    """What the loss reads for each step, and the values' explained variance."""
-    advantages = targets = np.zeros(0)
+    """What the loss reads for each step, and the values' explained variance.
+
+    The values and their `scales` are for `ppo.gamma`, and then for each of `ppo.horizons`.
+    """
+    tape, gammas, found = episodes.tape, [ppo.gamma, *ppo.horizons], {}
+    ends = None if limit is None else limit.update(tape, team)
+    advantages, targets = np.zeros((2, len(gammas), 0 if tape is None else len(tape)))
     if tape is not None:
-        rewards, values = tape.columns["reward"] / scale, tape.columns["outputs"]["value"][:, 0]
-        after = bootstraps(tape, policy)[:, 0]
-        advantages = estimate(rewards, values, after, tape.last, ppo.gamma, ppo.gae_lambda)
-        targets = advantages + values
-    (mean, variance), (_, target_variance) = _moments(np.stack([advantages, targets]), team)
-    explained = 1 - variance / target_variance if target_variance > 0 else 0.0
-    if tape is None:
-        return {}, explained
-    arrays = {
-        "advantage": (advantages - mean) / (variance**0.5 + 1e-8),
-        "target": targets,
-        "action": tape.columns["action"],
-        "parameters": tape.columns["outputs"]["parameters"],
-    }
-    found = {name: send(rows.astype(np.float32), policy.device) for name, rows in arrays.items()}
-    found["log_prob"] = score(policy.actions, found["parameters"], found["action"])[0]
-    return found, explained
+        values, after = tape.columns["outputs"]["value"], bootstraps(tape, policy)
+        if ends is not None:
+            after[ends, 0] = 0
+        for k, (gamma, scale) in enumerate(zip(gammas, scales, strict=True)):
+            given = tape.columns["reward"] / scale, values[:, k], after[:, k], tape.last, gamma
+            advantages[k] = estimate(*given, ppo.gae_lambda)
+            targets[k] = advantages[k] + values[:, k]
+            if blend is not None and k == 0:  # The others are judged by it, so it has no bias.
+                advantages[k] = estimate(*given, 1.0)
+        arrays = {"action": tape.columns["action"], "target": targets[0]}
+        arrays |= {"parameters": tape.columns["outputs"]["parameters"]}
+        arrays |= {"shorter_targets": targets[1:].T} if ppo.horizons else {}
+        found = {name: send(x.astype(np.float32), policy.device) for name, x in arrays.items()}
+        found["log_prob"] = score(policy.actions, found["parameters"], found["action"])[0]
+    mean, variance = team_moments(np.stack([advantages[0], targets[0]]), team)
+    explained = float(1 - variance[0] / variance[1]) if variance[1] > 0 else 0.0
+    advantage = advantages[0]
+    if blend is not None:
+        rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
+        advantage = blend.update(rising, episodes, policy, found, team)
+        mean, variance = team_moments(advantage[None], team)
+    advantage = (advantage - mean[0]) / (variance[0] ** 0.5 + 1e-8)
+    return found | {"advantage": send(advantage.astype(np.float32), policy.device)}, explained
 
 
 @torch.no_grad()
@@ -50,10 +69,20 @@ def bootstraps(tape: Tape, policy: Policy) -> np.ndarray:
     return values
 
 
-def _moments(rows: np.ndarray, team: Team) -> list[tuple[float, float]]:
-    """The mean and variance of each row, over the whole team."""
-    sums = np.stack([np.full(len(rows), rows.shape[1]), rows.sum(1), np.square(rows).sum(1)])
-    count, first, second = team.sum(torch.from_numpy(sums)).numpy()
-    mean = first / np.maximum(count, 1)
-    variance = np.maximum(second / np.maximum(count, 1) - mean**2, 0)
-    return list(zip(mean.tolist(), variance.tolist(), strict=True))
+class TimeLimit(nn.Module):
+    """Finds the truncations that no episode has outlasted.
+
+    A memory can count steps, so the value after such a step is never trained. With a discount near
+    1 nothing holds it in place, and a bootstrap from it can run away.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: The latest step that any episode has taken.
+        self.longest = nn.Buffer(torch.zeros((), dtype=torch.int64))
+
+    def update(self, tape: Tape | None, team: Team) -> np.ndarray | None:
+        latest = torch.zeros(team.size, dtype=torch.int64)
+        latest[team.rank] = 0 if tape is None else int(tape.columns["step"].max())
+        longest = int(self.longest.clamp_(min=int(team.sum(latest).max())))
+        return tape and tape.columns["truncated"] & (tape.columns["step"] >= longest)

@@ -1,5 +1,8 @@
 """Settings files that come with the package. The first line of each says what it is for."""
 
+import copy
+import numbers
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,4 +24,29 @@ def preset_file(name: str) -> Path:
 
 def preset(name: str, **changes: Any) -> dict[str, Any]:
     """The settings of a preset, with `changes` laid over them: `mt.PPO(**mt.preset(name))`."""
-    return merge(read_settings(preset_file(name)), changes)
+    return overlay(read_settings(preset_file(name)), changes)
+
+
+def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A preset's `values` under `changes`. What a change cannot work with gives way to it."""
+    values = copy.deepcopy(values)
+    ppo, rollout = values.get("ppo", {}), values.get("rollout", {})
+    if _given(changes, "rollout", "steps") == "episode":
+        ppo.pop("context", None)
+        rollout.pop("overrun", None)
+    if _given(changes, "ppo", "bptt_steps") is not None:
+        ppo.pop("context", None)
+    if _given(changes, "ppo", "minibatches") is not None:
+        ppo.pop("minibatch_steps", None)
+    if "horizons" in ppo and isinstance(gamma := _given(changes, "ppo", "gamma"), numbers.Real):
+        ppo["horizons"] = [lower for lower in ppo["horizons"] if lower < gamma]
+    policies = changes.get("policies")
+    for key in ("memory", "model") if policies and isinstance(policies, Mapping) else ():
+        if all(_given(policies, name, key) is not None for name in policies):
+            values.pop(key, None)
+    return merge(values, changes)
+
+
+def _given(changes: Mapping[str, Any], section: str, key: str) -> Any:
+    own = changes.get(section)
+    return own.get(key) if isinstance(own, Mapping) else getattr(own, key, None)

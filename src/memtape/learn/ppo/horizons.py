@@ -1,0 +1,153 @@
+"""A blend of discounts, chosen from the data.
+
+With advantages A_0 … A_K for rising discounts, the longest is A_0 + (A_1 − A_0) + … Each term adds
+later rewards, and with them noise. A term is kept as far as it is seen to move the policy's
+gradient in a new direction, on which separate parts of the rollout agree.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memtape.learn.returns import Doubles
+from memtape.learn.team import Team
+from memtape.policy.distribution import score
+from memtape.policy.policy import Policy
+from memtape.tape.episodes import Episodes
+
+#: The parts of a rollout that are compared, and the most features that they are compared on.
+_PARTS, _FEATURES = 32, 64
+#: The newest iteration's share in the averages, and the standard errors that chance may explain.
+_RATE, _CHANCE = 0.1, 2.0
+#: Noise averages out over iterations, so a signal counts this many times: in the policy's
+#: confidence, whose single number is the noisier estimate, and in the weights of its head.
+_TRUST = np.array([[2.0], [12.0]])
+#: Without any sign of a signal, a term still gets this share of the first one's deviation.
+_LEAST = 0.3
+#: About this many steps are encoded at a time.
+_STEPS = 2048
+
+
+class Blend(nn.Module):
+    """Every member of a team holds the same one.
+
+    Attributes:
+        gammas: rising.
+        shares: of each discount in the latest blend. They add up to 1.
+    """
+
+    def __init__(self, gammas: list[float]) -> None:
+        super().__init__()
+        self.gammas, self.shares = gammas, np.zeros(len(gammas))
+        #: The running `_agreements`, in the confidence and in the head.
+        self.agreements = nn.Buffer(torch.zeros(2, 3, 2, len(gammas), dtype=torch.float64))
+        self.iterations = nn.Buffer(torch.zeros((), dtype=torch.int64))
+
+    def update(
+        self,
+        advantages: Doubles,
+        episodes: Episodes,
+        policy: Policy,
+        acted: dict[str, Tensor],
+        team: Team,
+    ) -> Doubles:
+        """The blend `[N]` of `advantages: [K, N]`, which are in the rewards' own unit."""
+        terms = np.diff(advantages, axis=0, prepend=0)
+        mean, variance = team_moments(terms, team)
+        unit = np.sqrt(variance.sum()) + 1e-30
+        terms = (terms - mean[:, None]) / unit
+        features = _features(episodes, policy, team)
+        slopes = np.zeros((0, 1 + policy.actions.parameter_size), np.float32)
+        if episodes.tape is not None:
+            slopes = _slopes(policy, acted["parameters"], acted["action"])
+        parts = team.sum(_gradients(terms.T.astype(np.float32), slopes, features))
+        return self.weigh(parts, np.sqrt(variance) / unit) @ terms
+
+    def weigh(self, parts: Tensor, deviations: Doubles) -> Doubles:
+        """The weight of each term, from its `_gradients` and its deviation."""
+        found = [_agreements(own.double()) for own in (parts[..., :1], parts[..., 1:])]
+        (ratio, variance), rate = self.agreements, max(_RATE, 1 / int(self.iterations.add_(1)))
+        new, new_variance = torch.stack(found, 2).to(ratio.device)
+        ratio.lerp_(new, rate)
+        variance.mul_((1 - rate) ** 2).add_(new_variance, alpha=rate**2)
+
+        (own, shared, before), errors = ratio.clamp(min=0), variance.sqrt()
+        # What only repeats the direction of the shorter terms would add nothing but its noise.
+        novel = own - shared.square() / (before + errors[2] + 1e-12)
+        signal = _TRUST * (novel - _CHANCE * errors[0]).clamp(min=0).cpu().numpy()
+        least = np.minimum(_LEAST * (deviations[0] + 1e-9) / (deviations + 1e-9), 1)
+        weights = np.maximum((signal / (1 + signal)).max(0), least)
+        weights[0] = 1
+        # A later reward never counts for more than an earlier one.
+        weights = np.maximum.accumulate(weights[::-1])[::-1]
+        self.shares = weights - np.append(weights[1:], 0)
+        return weights
+
+    def metrics(self) -> dict[str, float]:
+        """`horizon` is the shares' geometric mean of 1 / (1 − γ), in steps."""
+        steps = 1 / np.maximum(1 - np.array(self.gammas), 1e-6)
+        shares = zip(self.gammas, self.shares.tolist(), strict=True)
+        return {"horizon": float(np.prod(steps**self.shares))} | {
+            f"horizon_share_{gamma:g}": share for gamma, share in shares
+        }
+
+
+def team_moments(rows: Doubles, team: Team) -> tuple[Doubles, Doubles]:
+    """The mean and variance of each row, over the whole team."""
+    sums = np.stack([np.full(len(rows), rows.shape[1]), rows.sum(1), np.square(rows).sum(1)])
+    count, first, second = team.sum(torch.from_numpy(sums)).numpy()
+    mean = first / np.maximum(count, 1)
+    return mean, np.maximum(second / np.maximum(count, 1) - mean**2, 0)
+
+
+@torch.no_grad()
+def _features(episodes: Episodes, policy: Policy, team: Team) -> np.ndarray:
+    """Evenly spaced outputs of the memory for each step, standardised, and a constant."""
+    width, lengths = policy.actor.memory.output_size, episodes.lengths
+    stride = -(-width // _FEATURES)
+    rows = np.ones((-(-width // stride) + 1, lengths.sum()), np.float32)
+    groups = lengths.cumsum() // _STEPS
+    for group in np.unique(groups):
+        batch = episodes.batch(np.flatnonzero(groups == group), policy.initial_state, context=False)
+        rows[:-1, batch.rows] = policy.replay(batch).recalled[:, ::stride].T.float().cpu().numpy()
+    mean, variance = team_moments(rows[:-1].astype(np.float64), team)
+    rows[:-1] = (rows[:-1] - mean[:, None]) / (np.sqrt(variance[:, None]) + 1e-3)
+    return rows.T
+
+
+def _slopes(policy: Policy, parameters: Tensor, actions: Tensor) -> np.ndarray:
+    """Of each action's log-probability: in the policy's confidence, and in each head output."""
+    parameters = parameters.detach().requires_grad_()
+    log_prob, entropy = score(policy.actions, parameters, actions)
+    (slopes,) = torch.autograd.grad(log_prob.sum(), parameters)
+    return torch.cat([(log_prob + entropy).detach()[:, None], slopes], 1).cpu().numpy()
+
+
+def _gradients(terms: np.ndarray, slopes: np.ndarray, features: np.ndarray) -> Tensor:
+    """Each term's policy gradient in each part of the rollout, as `[K, parts, 1 + P × F]`.
+
+    The first column is in the confidence, and the rest in a linear head over the `features`.
+    """
+    found = []
+    columns = (torch.from_numpy(x).tensor_split(_PARTS) for x in (terms, slopes, features))
+    for term, slope, feature in zip(*columns, strict=True):
+        head = (term[:, :, None] * slope[:, None, 1:]).flatten(1).T @ feature
+        found.append(torch.cat([term.T @ slope[:, :1], head.reshape(terms.shape[1], -1)], 1))
+    return torch.stack(found, 1)
+
+
+def _agreements(terms: Tensor) -> Tensor:
+    """Of each term with itself, with the sum of those before it, and of that sum with itself."""
+    before = terms.cumsum(0) - terms
+    pairs = (terms, terms), (terms, before), (before, before)
+    return torch.stack([_agreement(a, b) for a, b in pairs], 1)
+
+
+def _agreement(a: Tensor, b: Tensor) -> Tensor:
+    """The product of two signals over that of their noises, and its variance by chance: `[2, K]`.
+
+    Products between different parts estimate the signal, and those within one the noise.
+    """
+    noise = (a.square().sum((1, 2)) * b.square().sum((1, 2))).sqrt() + 1e-100
+    between = a @ b.mT / noise[:, None, None] * (1 - torch.eye(a.shape[1]))
+    return torch.stack([between.sum((1, 2)), 2 * between.square().sum((1, 2))])

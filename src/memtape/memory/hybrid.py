@@ -1,0 +1,97 @@
+"""A GRU for what changes step by step, and attention for what has to be looked up.
+
+    h = GRU(x),    m_t = LN(W [x, h]),    score(t, j) = q(x, h) · m_j + (A φ(t) + b) · φ(j)
+
+φ holds the cosines and sines of the step. A is a 2 × 2 matrix for each head and frequency, so a
+head can learn to read a fixed distance back, or a fixed step, or earlier steps in reverse.
+"""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memtape import ops
+from memtape.memory.contract import Memory
+from memtape.memory.export.carry import Carry, Views
+from memtape.memory.recurrent import Recurrent
+from memtape.ops.kernels import hybrid as kernels
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.hybrid import acting_arrays
+from memtape.ops.kernels.jit import host, no_autocast, tensors
+from memtape.state.indexing import send
+from memtape.state.log import Log
+from memtape.state.tree import Tree
+from memtape.tape.segments import Segments
+
+#: φ repeats after this many steps. Its 16 waves are from about 3 to 700 steps long.
+_PERIOD = 2048
+_TURNS = np.round(650 * (np.arange(1, 17) / 16) ** 2)
+#: A and b are this many times their parameters, so that a head sharpens in few updates.
+_SHARPNESS = 4.0
+
+
+class Hybrid(Memory):
+    """The output is h, each head's mean of m, and a gated layer over both and x."""
+
+    _kinds = {"hybrid": {"size": 64, "heads": 4, "window": 512}}
+    _work = "attention", "banded attention", "PyTorch's fused attention on blocks"
+
+    def __init__(
+        self, input_size: int, *, size: int, heads: int, window: int | Literal["episode"]
+    ) -> None:
+        super().__init__()
+        self.heads, self.width = heads, -(-size // heads)
+        self.past = None if window == "episode" else window - 1
+        both, read = input_size + size, heads * self.width
+        self.output_size = 2 * size + read
+        self.gru = Recurrent("gru", input_size, size=size, layers=1, learned_start=False)
+        self.project = Dense(both, self.width + read)
+        self.mix = Dense(both + read, 2 * size, gain=0.6)
+        self.position = nn.Parameter(torch.zeros(3 * heads, 2 * len(_TURNS)))
+        with torch.no_grad():
+            self.project.weight[self.width :] *= 0.3
+            # One head starts on step 0, where a task is often stated. The others read evenly.
+            self.position[2 * heads, : len(_TURNS)] = 0.4 / _SHARPNESS
+        angles = torch.from_numpy(np.arange(_PERIOD)[:, None] * _TURNS * (2 * np.pi / _PERIOD))
+        self.code = nn.Buffer(torch.cat([angles.cos(), angles.sin()], 1).float(), persistent=False)
+        eye = torch.eye(2 * len(_TURNS))
+        self.pairs = nn.Buffer(torch.stack([eye, eye.roll(len(_TURNS), 1)]), persistent=False)
+
+    def initial_state(self, episodes: int) -> Tree:
+        return [self.gru.initial_state(episodes), Log(episodes, window=self.past)]
+
+    @no_autocast
+    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+        h, hidden = self.gru(x, segments, state[0])
+        rows, queries = self._prepare(x, h, send(segments.steps % _PERIOD, x.device))
+        means, log = ops.attend(queries, rows, self.width, segments, state[1], scale=1)
+        return self._finish(x, h, means), [hidden, log]
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        h = self.gru._export(x, views, carry, f"{name}.gru")
+        row, queries = self._prepare(x, h, carry.step[None] % _PERIOD)
+        rows = carry.append(f"{name}.rows", row, self.past)
+        scores = (queries[0] @ rows.T).masked_fill(carry.steps_of(rows) < 0, -1e30)
+        return self._finish(x, h, (scores.softmax(1) @ rows[:, : self.width])[None])
+
+    def _prepare(self, x: Tensor, h: Tensor, steps: Tensor) -> tuple[Tensor, ...]:
+        """The rows to store, [m, φ], and the queries `[N, heads, ...]` that score them."""
+        heads, width, code = self.heads, self.width, self.code.index_select(0, steps)
+        position = self.position * _SHARPNESS
+        if arrays := acting_arrays(self.project, x):
+            return tensors(*kernels.prepare(*map(host, (x, h, code, position)), *arrays))
+        m, content = self.project(torch.cat([x, h], 1)).split_with_sizes([width, heads * width], 1)
+        blocks = position.view(3, heads, -1, 1)
+        weight = (blocks[:2] * self.pairs[:, None]).sum(0).flatten(0, 1)
+        place = ops.dense(code, weight, blocks[2].flatten())
+        queries = content.view(-1, heads, width) * width**-0.5, place.view(-1, heads, code.shape[1])
+        return torch.cat([torch.layer_norm(m, (width,)), code], 1), torch.cat(queries, 2)
+
+    def _finish(self, x: Tensor, h: Tensor, means: Tensor) -> Tensor:
+        read = means.flatten(1)
+        if arrays := acting_arrays(self.mix, x):
+            return torch.from_numpy(kernels.finish(host(x), host(h), host(read), *arrays))
+        gate, value = self.mix(torch.cat([x, h, read], 1)).chunk(2, 1)
+        return torch.cat([h, read, nn.functional.silu(gate) * value], 1)
