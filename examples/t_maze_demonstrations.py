@@ -29,7 +29,7 @@ def demonstrations(length, count):
     return episodes
 
 
-def clone(data, memory=MEMORY, seed=0, steps=500_000):
+def clone(data, memory=MEMORY, seed=0, steps=1_000_000):
     length = len(data[0]["actions"]) - 1
     run = mt.BC(MAZE, env_args={"length": length}, data=data, memory=memory, seed=seed)
     run.train(steps)
