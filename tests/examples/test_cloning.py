@@ -29,9 +29,7 @@ def test_a_clone_keeps_its_teachers_return(seed, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run(f"train --env {CARTPOLE} --seed {seed} --until-return 475 --out teacher")
     run("record teacher --episodes 100 --out data")
-    run(
-        f"train --algorithm bc --env {CARTPOLE} --seed {seed} --data data --steps 500000 --out clone"
-    )
+    run(f"train --algorithm bc --env {CARTPOLE} --seed {seed} --data data --steps 5e5 --out clone")
     found = {
         f"{who}{how}": run(f"eval {who} --seed 99{how}")
         for who in ("teacher", "clone")
