@@ -115,19 +115,12 @@ def test_names_are_found_wherever_they_stand(run, settings):
         {"env": "my_task:cartpole", "env_args": {"mode": "random:uniform", "on": "C:\\x"}},
         {"model": {"drop_keys": ["time:left"]}, "device": "cuda:0"},
         {"memory": {"kind": "graph", "edges": ["back:1", "my_task:cartpole"]}},
-        {"workers": 1, "ray_address": "127.0.0.1:6379"},
+        {"workers": 1, "ray_address": "cluster.invalid:6379"},
     ],
 )
 def test_ones_own_run_needs_no_trust(run, settings):
     edit_settings(run, **settings)
     assert read_checkpoint(run).settings.env == settings.get("env", small().settings.env)
-
-
-def test_a_cluster_is_joined_only_with_consent(run):
-    edit_settings(run, workers=1, ray_address="cluster.invalid:6379")
-    with pytest.raises(mt.Error, match=r"cluster\.invalid.*--trust"):
-        read_checkpoint(run)
-    assert mt.load(run) and read_checkpoint(run, unused=["ray_address"])
 
 
 def test_trust_or_another_environment_opens_it(run):

@@ -57,8 +57,7 @@ def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
     """The checkpoint under the flags' settings. Its environment is named before it is built."""
     from memtape.store.checkpoint import read_checkpoint
 
-    unused = {"ray_address"} | ({"env"} & args.settings.keys())
-    saved = read_checkpoint(run, args.checkpoint, trust=args.trust, unused=unused)
+    saved = read_checkpoint(run, args.checkpoint, trust=args.trust, unused=args.settings)
     settings = resolve(merge(saved.settings, args.settings))
     for key, value in args.settings.items():
         for name in [f"{key}.{inner}" for inner in value] if key == "rollout" else [key]:

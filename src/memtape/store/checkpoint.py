@@ -66,7 +66,7 @@ def read_checkpoint(
 
     Args:
         trust: let them name any code.
-        unused: settings that the caller ignores or replaces; `env` and `ray_address` matter.
+        unused: settings that the caller ignores or replaces; `env` matters.
     """
     checkpoint, version = _read(Path(run), which)
     place = Path(run).resolve()

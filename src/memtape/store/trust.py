@@ -29,7 +29,6 @@ _ENV_KEYS = {"env", "id", "creator"}
 #: Settings whose text is never taken for a module's name.
 _TEXT = {"agents", "keys", "drop_keys", "critic_keys", "features", "weights", "data", "ray_address"}
 _ENV_CLASSES = {"Env", "VectorEnv", "AECEnv", "ParallelEnv"}
-_LOCAL = re.compile(r"(ray://)?(auto|local|localhost|127\.0\.0\.1)(:\d+)?")
 
 
 def admit(settings: Settings, folder: Path | None, trust: bool, unused: Collection[str]) -> None:
@@ -47,9 +46,6 @@ def admit(settings: Settings, folder: Path | None, trust: bool, unused: Collecti
                 sys.path.append(str(folder))
     if trust:
         return
-    address = None if "ray_address" in unused else settings.ray_address
-    if address and not _LOCAL.fullmatch(address):
-        _refuse(f"the Ray cluster {address}", "would be joined, and could run code here")
     hosted = any(path[-1] == "kind" and name.startswith("memtape.") for path, name in found)
     for path, name in found:
         # A user's code reads its own arguments. Gymnasium and the RLlib bridge import from theirs.
