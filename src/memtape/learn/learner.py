@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.errors import Error
 from memtape.learn.adam import Adam
 from memtape.learn.extra import Loss
 from memtape.learn.guards import not_finite
@@ -53,7 +54,12 @@ class Learner(nn.Module, ABC):
             "observation_space": policy.observations.space,
             "action_space": policy.actions.space,
         }
-        losses = (construct(find_class(name, Loss), offered, {}) for name in self.section.losses)
+        kinds, args = [find_class(name, Loss) for name in self.section.losses], settings.loss_args
+        for name in args.keys() - {kind.__name__ for kind in kinds}:
+            raise Error(
+                f"loss_args.{name} would be ignored; add that class to {self.algorithm}.losses"
+            )
+        losses = (construct(kind, offered, args.get(kind.__name__, {})) for kind in kinds)
         self.losses = nn.ModuleList(losses).to(policy.device)
         soap = getattr(self.section, "optimizer", None) == "soap"
         self.adam = (Soap if soap else Adam)(self.parameters())

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.ops.kernels.dense import Dense
+from memtape.settings.model import ModelSettings
 from memtape.settings.names import construct, find_class
 
 _FIRST_LOG_DEVIATION = -0.5
+#: Those that `Dense` does not have in its kernel.
+_ACTIVATIONS = {"elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU, "leaky_relu": nn.LeakyReLU}
 
 
 class Head(nn.Module, ABC):
@@ -28,8 +31,11 @@ class Head(nn.Module, ABC):
         """`[N, output_size]` for `x: [N, input_size]`."""
 
 
-def tanh_layers(input_size: int, widths: Sequence[int]) -> list[nn.Module]:
-    return [Dense(a, b, "tanh") for a, b in pairwise([input_size, *widths])]
+def hidden_layers(input_size: int, widths: Sequence[int], activation: Any) -> list[nn.Module]:
+    sizes = pairwise([input_size, *widths])
+    if activation not in _ACTIVATIONS:
+        return [Dense(a, b, activation) for a, b in sizes]
+    return [layer for a, b in sizes for layer in (Dense(a, b), _ACTIVATIONS[activation]())]
 
 
 class AppendDeviations(nn.Module):
@@ -44,12 +50,14 @@ class AppendDeviations(nn.Module):
 
 
 def build_head(
-    setting: Sequence[int] | str, offered: dict[str, Any], gain: float = 1.0, deviations: int = 0
+    model: ModelSettings, key: str, offered: dict[str, Any], gain: float = 1.0, deviations: int = 0
 ) -> nn.Module:
+    """The head that `model` describes under `key`."""
+    setting = getattr(model, key)
     if isinstance(setting, str):
-        return construct(find_class(setting, Head), offered, {})
+        return construct(find_class(setting, Head), offered, getattr(model, f"{key}_args"))
     size = offered["input_size"]
-    layers = tanh_layers(size, setting)
+    layers = hidden_layers(size, setting, model.activation)
     layers.append(Dense([size, *setting][-1], offered["output_size"] - deviations, gain=gain))
     if deviations:
         layers.append(AppendDeviations(deviations))

@@ -73,9 +73,9 @@ class Policy(nn.Module):
         if model.critic == "separate":
             self.critic = Trunk(self.observations, actions, model, model.critic_memory or memory)
 
-        self.policy_head = self.actor.head(model.policy_head, actions.parameter_size, True)
+        self.policy_head = self.actor.head(model, actions.parameter_size, True)
         for name, size in heads.items():
-            head = (self.critic or self.actor).head(model.value_head, size)
+            head = (self.critic or self.actor).head(model, size)
             self.add_module(f"{name}_head", head)
         self._plan_inputs()
 

@@ -16,7 +16,7 @@ from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
 from memtape.policy.features import FeatureKernel, flat_features, flat_size
 from memtape.policy.fused.trunk import FusedTrunk
-from memtape.policy.heads import build_head, tanh_layers
+from memtape.policy.heads import build_head, hidden_layers
 from memtape.policy.scaler import Scaler
 from memtape.policy.viewer import present, view_sizes
 from memtape.settings.memory import MemorySettings
@@ -59,7 +59,9 @@ class Trunk(nn.Module):
         self.encoder: Any
         if isinstance(model.encoder, str):
             custom = find_class(model.encoder, Encoder)
-            self.encoder = construct(custom, {"input_size": size} | self._offer(custom.views), {})
+            self.encoder = construct(
+                custom, {"input_size": size} | self._offer(custom.views), model.encoder_args
+            )
             if not hasattr(self.encoder, "output_size"):
                 raise Error(f"{model.encoder} has no output_size; set it in the constructor")
             self.encoded_size = self.encoder.output_size
@@ -68,7 +70,7 @@ class Trunk(nn.Module):
             embedders = [EMBEDDERS[part.kind](part, frames) for part in parts]
             self.embedders.extend(embedders)
             size += sum(embedder.output_size for embedder in embedders)
-            self.encoder = nn.Sequential(*tanh_layers(size, model.encoder))
+            self.encoder = nn.Sequential(*hidden_layers(size, model.encoder, model.activation))
             self.encoded_size = [size, *model.encoder][-1]
         self.input_size = size
         self.memory = build_memory(memory, self.encoded_size, self._offer)
@@ -80,11 +82,14 @@ class Trunk(nn.Module):
         self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
         self._offer(self.views)  # Refuses a view that cannot be flat.
 
-    def head(self, setting: Any, size: int, is_policy: bool = False) -> nn.Module:
+    def head(self, model: ModelSettings, size: int, is_policy: bool = False) -> nn.Module:
         """A new head of `size` outputs that reads this trunk."""
         width, actions = self.memory.output_size - self.counted, self.actions
         offered = {"input_size": width, "output_size": size, "action_space": actions.space}
-        head = build_head(setting, offered, *((_POLICY_GAIN, actions.values) if is_policy else ()))
+        key, own = (
+            ("policy_head", (_POLICY_GAIN, actions.values)) if is_policy else ("value_head", ())
+        )
+        head = build_head(model, key, offered, *own)
         return PastCounts(head, self.counted, adds=is_policy) if self.counted else head
 
     def _offer(self, views: Mapping[str, View]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The layers around the memory."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from memtape.settings.fields import Count, Natural, setting
 from memtape.settings.memory import MemorySettings
@@ -12,12 +12,18 @@ Layout = Literal["auto", "channels_first", "channels_last", "flat"]
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     encoder: list[Count] | str = setting(
-        lambda: [64], "widths of the tanh layers before the memory, or module:Class"
+        lambda: [64], "widths of the layers before the memory, or module:Class"
     )
     policy_head: list[Count] | str = setting(
-        list, "widths of the tanh layers between the memory and the action, or module:Class"
+        list, "widths of the layers between the memory and the action, or module:Class"
     )
     value_head: list[Count] | str = setting(list, "the same for the value")
+    activation: Literal["tanh", "relu", "sigmoid", "elu", "gelu", "silu", "leaky_relu"] = setting(
+        "tanh", "of those layers: tanh, relu, sigmoid, elu, gelu, silu or leaky_relu"
+    )
+    encoder_args: dict[str, Any] = setting(dict, "keyword arguments for a module:Class encoder")
+    policy_head_args: dict[str, Any] = setting(dict, "the same for a policy head")
+    value_head_args: dict[str, Any] = setting(dict, "the same for a value head")
     critic: Literal["shared", "separate"] = setting(
         "shared", "separate gives the critic its own encoder and memory"
     )

@@ -60,6 +60,14 @@ def _resolve_model(model: ModelSettings, path: str) -> ModelSettings:
     for key in ("critic_memory", "critic_keys"):
         if getattr(model, key) and model.critic == "shared":
             raise Error(f'{path}.{key} would be ignored; set {path}.critic = "separate"')
+    parts = {key: getattr(model, key) for key in ("encoder", "policy_head", "value_head")}
+    for key, part in parts.items():
+        if getattr(model, f"{key}_args") and not isinstance(part, str):
+            raise Error(f"{path}.{key}_args would be ignored; set {path}.{key} to your own class")
+    if model.activation != "tanh" and not any(p and isinstance(p, list) for p in parts.values()):
+        raise Error(
+            f"{path}.activation would be ignored; give {path}.encoder or a head some widths"
+        )
     if model.critic_memory is None:
         return model
     memory = resolve_memory(model.critic_memory, f"{path}.critic_memory")

@@ -76,6 +76,9 @@ class Settings:
     rollout: RolloutSettings = setting(RolloutSettings, "collecting steps")
     ppo: PPOSettings = setting(PPOSettings, "learning from them with PPO")
     bc: BCSettings = setting(BCSettings, "behaviour cloning")
+    loss_args: dict[str, dict[str, Any]] = setting(
+        dict, "keyword arguments for each extra loss, under its class's name"
+    )
     eval: EvalSettings = setting(EvalSettings, "evaluation while training")
     policies: dict[str, PolicySettings] = setting(
         dict, "policies by name, for many agents; one shared policy if empty"
