@@ -17,10 +17,11 @@ from memtape.state.indexing import (
     take,
 )
 from memtape.state.leaf import Leaf
-from memtape.state.pool import Pool
+from memtape.state.pool import Pool, reserve
 from memtape.state.ragged import Ragged
 
 _LEAST_CAPACITY = 16
+_ARRAYS = "lengths", "first", "_numbers", "_blocks"
 
 
 class Log(Leaf):
@@ -151,36 +152,32 @@ class Log(Leaf):
             return
         rows = self._pending.detach() if self._pending.requires_grad else self._pending
         pool = self._pool = self._pool or Pool(rows)
-        counts = self.lengths - self._stored
-        fits = self._numbers >= 0
-        if len(pool.tip):
-            # A tip beyond our rows belongs to another branch that went on from the same snapshot.
-            fits &= pool.tip[self._numbers] == self._stored
-            fits &= pool.end[self._numbers] >= self.lengths
-            # Of two episodes in this batch that share a block, only one may extend it.
-            order = np.arange(len(self))
-            pool.claim[self._numbers] = order
-            fits &= pool.claim[self._numbers] == order
-        if np.count_nonzero(fits) < len(fits):
-            self._move(np.flatnonzero(~fits), pool)
-        places = pool.origin[self._numbers] + self._stored
-        one_each = rows.shape[0] == np.count_nonzero(counts) == len(counts)
-        pool.write(places if one_each else ranges(places, counts), rows)
-        pool.tip[self._numbers] = self.lengths
+        done, places = np.zeros(len(self.lengths), bool), np.empty(rows.shape[0], np.int64)
+        while not reserve(pool.table, self._numbers, self._stored, self.lengths, done, places):
+            self._move((~done).nonzero()[0], pool)
+        pool.write(places, rows)
         self._pending, self._stored = None, self.lengths
 
     def _move(self, episodes: Indices, pool: Pool) -> None:
         """Give `episodes` blocks of their own in `pool`, with room to double."""
-        first = self.first[episodes]
-        kept = self._stored[episodes] - first
-        capacity = np.maximum(2 * (self.lengths[episodes] - first), _LEAST_CAPACITY)
-        numbers, blocks = pool.allocate(first, capacity)
-        if self._pool is not None and kept.any():
-            starts = self._pool.origin[self._numbers[episodes]] + first
-            pool.copy(self._pool.rows, starts, pool.origin[numbers] + first, kept)
-        pool.tip[numbers] = first + kept
-        self._numbers, self._blocks = self._numbers.copy(), self._blocks.copy()
-        self._numbers[episodes], self._blocks[episodes] = numbers, blocks
+        numbers, blocks = self._numbers.copy(), self._blocks.copy()
+        for i in episodes.tolist():
+            first, stored, length = self.first.item(i), self._stored.item(i), self.lengths.item(i)
+            end = first + max(2 * (length - first), _LEAST_CAPACITY)
+            numbers[i], blocks[i] = pool.adopt(self._pool or pool, numbers[i], first, stored, end)
+        self._numbers, self._blocks = numbers, blocks
+
+    def _put(self, episodes: Indices, new: Self) -> Self:
+        new._commit()
+        self._commit()
+        if new._pool not in (None, self._pool):
+            return super()._put(episodes, new)
+        log = self._copy()
+        for name in _ARRAYS:
+            array = vars(log)[name] = vars(self)[name].copy()
+            array[episodes] = vars(new)[name]
+        log._stored = log.lengths
+        return log
 
     def _select(self, episodes: Indices) -> Self:
         self._commit()
@@ -200,7 +197,7 @@ class Log(Leaf):
                 part._move(np.flatnonzero(part._numbers >= 0), pool)
                 part._pool = pool
         log = parts[0]._copy()
-        for name in ("lengths", "first", "_numbers", "_blocks"):
+        for name in _ARRAYS:
             setattr(log, name, np.concatenate([getattr(part, name) for part in parts]))
         log._pool, log._stored = pool, log.lengths
         return log

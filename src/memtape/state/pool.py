@@ -1,10 +1,12 @@
 """The storage behind logs: one buffer, so that a batch of episodes is read by one gather."""
 
 import weakref
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from memtape.compiler import kernel
 from memtape.state.indexing import Indices, has_array, offsets_of, ranges, send, take
 
 _CHUNK = 1 << 16  # Rows copied at a time, which bounds the temporary memory.
@@ -20,39 +22,49 @@ class Pool:
     """Blocks of rows, each for a range of one episode's positions.
 
     Position `p` of block `b` is `rows[origin[b] + p]`. The block holds the positions from
-    `low[b]` up to `tip[b]`, and has room up to `end[b]`. `claim` is scratch space.
+    `low[b]` up to `tip[b]`, and has room up to `end[b]`.
     """
 
     def __init__(self, like: Tensor) -> None:
-        self.rows = like.new_empty(0, *like.shape[1:])
-        self.origin, self.low, self.tip, self.end, self.claim = np.zeros((5, 0), np.int64)
-        self._alive: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
+        self._store(like.new_empty(0, *like.shape[1:]))
+        self.table = np.zeros((4, 0), np.int64)
+        self.origin, self.low, self.tip, self.end = self.table
+        self._blocks: list[Any] = []  # A weak reference, or None, for each number.
         self._unused: list[int] = []
         self._top = 0
 
-    def allocate(self, low: Indices, capacity: Indices) -> tuple[Indices, list[Block]]:
-        """Empty blocks that start at the positions `low`: their numbers, and what holds them."""
-        offsets = offsets_of(capacity)
-        if self._top + offsets[-1] > len(self.rows):
-            self._compact(int(offsets[-1]))
-        if len(self._unused) < len(low):
-            self._renumber(len(low))
-        numbers = np.array([self._unused.pop() for _ in low], np.int64)
-        self.origin[numbers] = self._top + offsets[:-1] - low
-        self.low[numbers] = self.tip[numbers] = low
-        self.end[numbers] = low + capacity
-        self._top += int(offsets[-1])
-        blocks = [Block() for _ in low]
-        self._alive.update(zip(numbers.tolist(), blocks, strict=True))
-        return numbers, blocks
+    def _store(self, rows: Tensor) -> None:
+        self.rows = rows
+        #: The same rows, as an array if they can be one.
+        self._quick: Any = rows.numpy() if has_array(rows) else rows
+
+    def adopt(self, source: "Pool", number: int, low: int, tip: int, end: int) -> tuple[int, Block]:
+        """A new block that begins as a copy of `source`'s: its number, and what holds it."""
+        if self._top + end - low > len(self._quick):
+            self._compact(end - low)
+        if not self._unused:
+            self._renumber()
+        new, block = self._unused.pop(), Block()
+        if tip > low:
+            start = source.origin[number]
+            self._quick[self._top : self._top + tip - low] = source._quick[
+                start + low : start + tip
+            ]
+        self.table[:, new] = self._top - low, low, tip, end
+        self._top += end - low
+        self._blocks[new] = weakref.ref(block)
+        return new, block
 
     def write(self, index: Indices, rows: Tensor) -> None:
-        if has_array(rows):
-            self.rows.numpy()[index] = rows.numpy()
-        else:
+        if self._quick is self.rows:
             self.rows.index_copy_(0, send(index, rows.device), rows)
+        else:
+            self._quick[index] = rows.numpy()
 
-    def copy(self, source: Tensor, starts: Indices, targets: Indices, lengths: Indices) -> None:
+    def _alive(self) -> Indices:
+        return np.flatnonzero([bool(block and block()) for block in self._blocks])
+
+    def _copy(self, source: Tensor, starts: Indices, targets: Indices, lengths: Indices) -> None:
         """Copy runs of `source` into this pool."""
         origin, target = ranges(starts, lengths), ranges(targets, lengths)
         for i in range(0, len(origin), _CHUNK):
@@ -60,20 +72,43 @@ class Pool:
 
     def _compact(self, extra: int) -> None:
         """Move the living blocks into a buffer twice their size, for an amortised O(1)."""
-        alive = np.array(list(self._alive), np.int64)
+        alive = self._alive()
         low, old = self.low[alive], self.rows
         offsets = offsets_of(self.end[alive] - low)
         self._top = int(offsets[-1])
-        self.rows = old.new_empty(2 * (self._top + extra), *old.shape[1:])
-        self.copy(old, self.origin[alive] + low, offsets[:-1], self.tip[alive] - low)
+        self._store(old.new_empty(2 * (self._top + extra), *old.shape[1:]))
+        self._copy(old, self.origin[alive] + low, offsets[:-1], self.tip[alive] - low)
         self.origin[alive] = offsets[:-1] - low
 
-    def _renumber(self, extra: int) -> None:
+    def _renumber(self) -> None:
         """Reclaim the numbers of dead blocks, and keep at least half of all numbers unused."""
-        alive = set(self._alive)
-        count = max(len(self.origin), 2 * (len(alive) + extra))
-        table = np.zeros((5, count), np.int64)
-        table[:4, : len(self.origin)] = self.origin, self.low, self.tip, self.end
-        self.origin, self.low, self.tip, self.end, self.claim = table
+        alive = self._alive()
+        extra = max(2 * len(alive) + 2 - len(self._blocks), 0)
+        self.table = np.pad(self.table, ((0, 0), (0, extra)))
+        self.origin, self.low, self.tip, self.end = self.table
+        self._blocks += [None] * extra
         # The last number stays unused: a log with no block yet refers to it as -1.
-        self._unused = [number for number in range(count - 1) if number not in alive]
+        self._unused = sorted(set(range(len(self._blocks) - 1)).difference(alive.tolist()))
+
+
+@kernel
+def reserve(
+    table: Indices, numbers: Indices, stored: Indices, lengths: Indices, done: Any, places: Indices
+) -> bool:
+    """Let each episode's block go on from `stored` to `lengths` if it can, and mark it `done`.
+
+    Once all are done, this fills `places` with where the new rows belong, and gives true.
+    """
+    origin, tip, end, complete = table[0], table[2], table[3], True
+    for i in range(len(numbers)):
+        # A tip beyond our rows belongs to another branch that went on from the same snapshot.
+        block = numbers[i]
+        if not done[i] and block >= 0 and tip[block] == stored[i] and end[block] >= lengths[i]:
+            tip[block], done[i] = lengths[i], True
+        complete = complete and done[i]
+    n = 0
+    for i in range(len(numbers) if complete else 0):
+        for position in range(stored[i], lengths[i]):
+            places[n] = origin[numbers[i]] + position
+            n += 1
+    return complete
