@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from memtape.compiler import kernel
 from memtape.errors import Error
 from memtape.memory.graph.rule import Edges, Nodes, Rule, edges_of
-from memtape.state.indexing import owners, ranges
+from memtape.state.indexing import Indices, owners, ranges
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
 
@@ -22,16 +23,26 @@ class Hops(Rule):
         super().__init__()
         self.hops, self.first = sorted(set(hops)), first
         self.reach = None if first else max(hops)
+        self._hops = np.array([min(hop, 1 << 62) for hop in self.hops], np.int64)
 
     def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
         steps = nodes.segments.steps
-        # With `first`, a hop that lands on step 0 is that edge.
-        rows = [(steps >= hop + self.first).nonzero()[0] for hop in self.hops]
-        sources = [steps[row] - hop for row, hop in zip(rows, self.hops, strict=True)]
-        if self.first:
-            rows.append(steps.nonzero()[0])
-            sources.append(np.zeros_like(rows[-1]))
-        return Edges(np.concatenate(rows), np.concatenate(sources)), state
+        edges = np.empty((2, len(steps) * (len(self.hops) + self.first)), np.int64)
+        count = _hop(steps, self._hops, self.first, edges)
+        return Edges(edges[0, :count], edges[1, :count]), state
+
+
+@kernel
+def _hop(steps: Indices, hops: Indices, first: bool, edges: Indices) -> int:
+    """Fill the start of `edges` with rows and the steps that they read, and count them."""
+    count = 0
+    for k in range(len(hops) + first):
+        for row in range(len(steps)):
+            # With `first`, a hop that lands on step 0 is that edge.
+            if steps[row] >= (hops[k] + first if k < len(hops) else 1):
+                edges[0, count], edges[1, count] = row, steps[row] - hops[k] if k < len(hops) else 0
+                count += 1
+    return count
 
 
 class All(Rule):

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from memtape.memory.contract import Memory
@@ -89,12 +88,10 @@ class Graph(Memory):
         if segments.reads is not None:
             weights = x.new_ones(len(edges.rows)) if edges.weights is None else edges.weights
             segments.add_reads(edges.rows, edges.steps, weights)
-        sources, old = _locate(edges, segments)
-        for depth, layer in enumerate(self.layers):
+        for depth, (layer, before) in enumerate(zip(self.layers, state["nodes"], strict=True)):
             if depth:
-                logs.append(state["nodes"][depth].append(x, segments.lengths))
-            table = torch.cat([x, logs[depth].read(*old)]) if len(old[0]) else x
-            x = layer(join_neighbours(table, x.shape[0], edges.rows, sources, edges.weights))
+                logs.append(before.append(x, segments.lengths))
+            x = layer(join_neighbours(x, before, segments, *edges))
         return x, {"nodes": logs, "features": features, "rules": [kept for _, kept in results]}
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
@@ -114,18 +111,3 @@ class Graph(Memory):
             )
             fixed = [Edges(rows, steps, send(weights, x.device).to(x.dtype))]
         return concat(fixed + learned)
-
-
-def _locate(edges: Edges, segments: Segments) -> tuple[Any, tuple[Any, Any]]:
-    """Each edge's source among this call's rows followed by old ones, and the old ones to read."""
-    back = segments.steps[edges.rows] - edges.steps
-    sources = edges.rows - back
-    episodes = segments.index[edges.rows]
-    old = (edges.steps < segments.starts[episodes]).nonzero()[0]
-    episodes, steps, places = episodes[old], edges.steps[old], np.arange(len(old))
-    if len(segments.steps) > len(segments) and len(old):
-        # The rows of a segment share old nodes, each of which is read once.
-        keys, places = np.unique(episodes << 32 | steps, return_inverse=True)
-        episodes, steps = np.divmod(keys, 1 << 32)
-    sources[old] = len(segments.steps) + places
-    return sources, (episodes, steps)

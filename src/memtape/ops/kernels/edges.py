@@ -15,83 +15,126 @@ _UNWEIGHTED = np.empty(0, np.float32)
 
 
 def join_neighbours(
-    nodes: Tensor, count: int, targets: Indices, sources: Indices, weights: Tensor | None
+    x: Tensor, log: Any, segments: Any, targets: Indices, steps: Indices, weights: Tensor | None
 ) -> Tensor:
-    """The first `count` of `nodes: [M, D]`, each beside the sum of its neighbours: `[count, 2D]`.
+    """Each row of `x: [N, D]` beside the sum of its neighbours, as `[N, 2D]`.
 
-    Edge `e` adds `weights[e] * nodes[sources[e]]` to row `targets[e]`. The caller vouches that
-    both are in range.
+    Edge `e` adds `weights[e]` times step `steps[e]` of its episode to row `targets[e]`. The caller
+    vouches that it points backward. Steps before a segment are read from `log`, which ends there.
     """
-    if not on_kernels(nodes):
-        into, origin = (
-            torch.from_numpy(index).to(nodes.device, non_blocking=True)
-            for index in (targets, sources)
-        )
-        messages = nodes[origin] if weights is None else nodes[origin] * weights[:, None]
-        own = nodes[:count]
-        return torch.cat([own, torch.zeros_like(own).index_add(0, into, messages)], 1)
+    if not on_kernels(x):
+        return _plain(x, log, segments, targets, steps, weights)
+    stored, origins = log.storage() or (x[:0], log.lengths)
+    layout = segments.offsets, segments.starts, segments.index
+    sources = np.empty(len(steps), np.int64)
+    if not _locate(targets, steps, *layout, origins, log.first, log.lengths, sources):
+        return _plain(x, log, segments, targets, steps, weights)  # The log says what it lacks.
     if torch.is_grad_enabled():
-        return _Join.apply(nodes, weights, count, targets, sources)
-    return torch.from_numpy(_forward(host(nodes), _array(weights), count, targets, sources))
+        return _Join.apply(x, weights, host(stored), targets, sources)
+    return _join(x, weights, host(stored), targets, sources)
+
+
+def _plain(
+    x: Tensor, log: Any, segments: Any, targets: Indices, steps: Indices, weights: Tensor | None
+) -> Tensor:
+    nodes, episodes = x, segments.index[targets]
+    sources = targets - segments.steps[targets] + steps
+    if len(old := (steps < segments.starts[episodes]).nonzero()[0]):
+        # The rows of a segment share old nodes, each of which is read once.
+        keys, places = np.unique(episodes[old] << 32 | steps[old], return_inverse=True)
+        nodes, sources[old] = torch.cat([x, log.read(*np.divmod(keys, 1 << 32))]), len(x) + places
+    into, origin = (torch.from_numpy(i).to(x.device, non_blocking=True) for i in (targets, sources))
+    messages = nodes[origin] if weights is None else nodes[origin] * weights[:, None]
+    return torch.cat([x, torch.zeros_like(x).index_add(0, into, messages)], 1)
 
 
 def _array(weights: Tensor | None) -> Floats:
     return _UNWEIGHTED if weights is None else host(weights)
 
 
+def _join(x: Tensor, weights: Tensor | None, *edges: Any) -> Tensor:
+    out = np.empty((x.shape[0], 2 * x.shape[1]), np.float32)
+    _forward(host(x), _array(weights), out, *edges)
+    return torch.from_numpy(out)
+
+
 class _Join(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, nodes: Tensor, weights: Tensor | None, count: int, *edges: Any) -> Tensor:
-        ctx.save_for_backward(nodes, weights)
+    def forward(ctx: Any, x: Tensor, weights: Tensor | None, *edges: Any) -> Tensor:
+        ctx.save_for_backward(x, weights)
         ctx.edges = edges
-        return torch.from_numpy(_forward(host(nodes), _array(weights), count, *edges))
+        return _join(x, weights, *edges)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        nodes, weights = ctx.saved_tensors
-        dnodes, dweights = _backward(host(nodes), _array(weights), host(dout), *ctx.edges)
+        x, weights = ctx.saved_tensors
+        dx, dweights = _backward(host(x), _array(weights), host(dout), *ctx.edges)
         wrap = torch.from_numpy
-        return wrap(dnodes), None if weights is None else wrap(dweights), None, None, None
+        return wrap(dx), None if weights is None else wrap(dweights), None, None, None
+
+
+@kernel
+def _locate(
+    targets: Indices,
+    steps: Indices,
+    offsets: Indices,
+    starts: Indices,
+    index: Indices,
+    origins: Indices,
+    first: Indices,
+    lengths: Indices,
+    sources: Indices,
+) -> bool:
+    """Fill `sources` with rows of this call, or `~row` of the log. False if the log lacks one."""
+    for e in range(len(steps)):
+        segment = index[targets[e]]
+        if steps[e] >= starts[segment]:
+            sources[e] = offsets[segment] + steps[e] - starts[segment]
+        elif first[segment] <= steps[e] < lengths[segment]:
+            sources[e] = ~(origins[segment] + steps[e])
+        else:
+            return False
+    return True
 
 
 @kernel
 def _forward(
-    nodes: Floats, weights: Floats, count: int, targets: Indices, sources: Indices
-) -> Floats:
-    size = nodes.shape[1]
-    out = np.empty((count, 2 * size), np.float32)
+    x: Floats, weights: Floats, out: Floats, old: Floats, targets: Indices, sources: Indices
+) -> None:
+    size = x.shape[1]
     own, sums = out[:, :size], out[:, size:]
-    for i in range(count):
+    for i in range(len(x)):
         for j in range(0, size, WIDTH):
-            store(own, i, j, load(nodes, i, j))
+            store(own, i, j, load(x, i, j))
             store(sums, i, j, splat(0.0))
     for e in range(len(targets)):
-        weight = weights[e] if len(weights) else np.float32(1)
+        weight, row, source = weights[e] if len(weights) else np.float32(1), targets[e], sources[e]
         for j in range(0, size, WIDTH):
-            store(
-                sums, targets[e], j, load(sums, targets[e], j) + load(nodes, sources[e], j) * weight
-            )
-    return out
+            node = load(x, source, j) if source >= 0 else load(old, ~source, j)
+            store(sums, row, j, load(sums, row, j) + node * weight)
 
 
 @kernel
 def _backward(
-    nodes: Floats, weights: Floats, dout: Floats, targets: Indices, sources: Indices
+    x: Floats, weights: Floats, dout: Floats, old: Floats, targets: Indices, sources: Indices
 ) -> tuple[Floats, Floats]:
-    size = nodes.shape[1]
+    size = x.shape[1]
     down, dsums = dout[:, :size], dout[:, size:]
-    dnodes, dweights = np.empty(nodes.shape, np.float32), np.empty(len(weights), np.float32)
-    for i in range(len(nodes)):
+    dx, dweights = np.empty(x.shape, np.float32), np.empty(len(weights), np.float32)
+    for i in range(len(x)):
         for j in range(0, size, WIDTH):
-            store(dnodes, i, j, load(down, i, j) if i < len(dout) else splat(0.0))
+            store(dx, i, j, load(down, i, j))
     for e in range(len(targets)):
-        weight, product = weights[e] if len(weights) else np.float32(1), splat(0.0)
+        weight, source = weights[e] if len(weights) else np.float32(1), sources[e]
+        product = splat(0.0)
         for j in range(0, size, WIDTH):
             grad = load(dsums, targets[e], j)
-            store(dnodes, sources[e], j, load(dnodes, sources[e], j) + grad * weight)
+            if source >= 0:
+                store(dx, source, j, load(dx, source, j) + grad * weight)
             if len(weights):
-                product = product + grad * load(nodes, sources[e], j)
+                node = load(x, source, j) if source >= 0 else load(old, ~source, j)
+                product = product + grad * node
         if len(weights):
             dweights[e] = total(product)
-    return dnodes, dweights
+    return dx, dweights
