@@ -7,6 +7,7 @@ onto the weighted mean, so heads read m_j itself. And φ(i − j) is φ(j) rotat
 takes that rotation. A step is then stored once, as (m_j, φ(j)), and no update outdates it.
 """
 
+import functools
 import math
 from typing import Any, Literal
 
@@ -18,9 +19,9 @@ from memtape import ops
 from memtape.errors import Error
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.kernels import gtrxl
+from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.jit import host, no_autocast, on_kernels, parameter_arrays
+from memtape.ops.kernels.jit import no_autocast
 from memtape.state.indexing import Indices, send
 from memtape.state.log import Log
 from memtape.state.tree import Tree
@@ -28,15 +29,26 @@ from memtape.tape.segments import Segments
 
 _FREQUENCIES = 10_000.0 ** -(np.arange(16) / 16)
 _GATE_BIAS = 2.0
+_TABLE_STEPS = 2048
+_PER_HEAD = "nhi,hio->nho"
 
 
 def position_code(steps: Indices, like: Tensor) -> Tensor:
     """φ as `[N, 32]`, cosines then sines. Angles are float64, to stay exact in long episodes."""
+    if like.dtype is not torch.float32:
+        return send(_code(steps), like.device).to(like.dtype)
+    early = steps.max() < _TABLE_STEPS
+    return send(_table().take(steps, 0) if early else _code(steps).astype(np.float32), like.device)
+
+
+def _code(steps: Indices) -> Any:
     angles = steps[:, None] * _FREQUENCIES
-    code = np.concatenate([np.cos(angles), np.sin(angles)], 1)
-    if like.dtype is torch.float32:
-        return send(code.astype(np.float32), like.device)
-    return send(code, like.device).to(like.dtype)
+    return np.concatenate([np.cos(angles), np.sin(angles)], 1)
+
+
+@functools.cache
+def _table() -> Any:
+    return _code(np.arange(_TABLE_STEPS)).astype(np.float32)
 
 
 class Attention(Memory):
@@ -104,7 +116,6 @@ class _Layer(nn.Module):
         def per_head(rows: int, columns: int, inputs: int) -> nn.Parameter:
             return nn.Parameter(torch.randn(heads, rows, columns) / math.sqrt(inputs))
 
-        self.size = size
         self.u, self.v = (nn.Parameter(torch.zeros(heads, 1, width)) for _ in range(2))
         self.key, self.position = per_head(width, size, size), per_head(width, positions, positions)
         self.value = per_head(size, width, size)
@@ -114,33 +125,24 @@ class _Layer(nn.Module):
         self.hidden, self.out = Dense(size, size, "relu"), Dense(size, size, "relu")
         self.attention_gate, self.feed_gate = _Gate(size), _Gate(size)
 
+    @fused
     def prepare(self, x: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to store `[N, E]`, and the queries `[N, heads, E]` that score such rows."""
-        if (arrays := self._arrays(x)) is not None:
-            rows, queries = gtrxl.prepare(host(x), host(code), (*arrays[:4], *arrays[5:7]))
-            return torch.from_numpy(rows), torch.from_numpy(queries)
         heads, width, size = self.key.shape
         m = nn.functional.layer_norm(x, (size,))
-        q = self.query(m).view(-1, heads, width).transpose(0, 1)
-        content = torch.bmm(q + self.u, self.key / math.sqrt(width))
-        a, b = torch.bmm(q + self.v, self.position / math.sqrt(width)).chunk(2, -1)
-        cos, sin = code.chunk(2, -1)
+        q = self.query(m).unflatten(1, (heads, width))
+        content = torch.einsum(_PER_HEAD, (q + self.u[:, 0]) * width**-0.5, self.key)
+        a, b = torch.einsum(_PER_HEAD, (q + self.v[:, 0]) * width**-0.5, self.position).chunk(2, -1)
+        cos, sin = code.unflatten(1, (2, -1)).chunk(2, 1)
         queries = torch.cat([content, a * cos - b * sin, a * sin + b * cos], -1)
-        return torch.cat([m, code], 1), queries.transpose(0, 1)
+        return torch.cat([m, code], 1), queries
 
+    @fused
     def finish(self, x: Tensor, means: Tensor) -> Tensor:
         """The layer's output, from its input and each head's weighted mean `[N, heads, size]`."""
-        if (arrays := self._arrays(x)) is not None:
-            weights = arrays[4], arrays[7:15], arrays[15:21], arrays[21:]
-            return torch.from_numpy(gtrxl.finish(host(x), host(means), *weights))
-        values = torch.bmm(means.transpose(0, 1), self.value).transpose(0, 1).flatten(1)
+        values = torch.einsum(_PER_HEAD, means, self.value).flatten(1)
         x = self.attention_gate(x, self.merge(values))
         return self.feed_gate(x, self.out(self.hidden(self.norm(x))))
-
-    def _arrays(self, x: Tensor) -> Any:
-        """The parameters in their order above, if the acting kernels serve this call."""
-        fits = not torch.is_grad_enabled() and on_kernels(x) and x.shape[1:] == (self.size,)
-        return parameter_arrays(self) if fits else None
 
 
 class _Gate(nn.Module):

@@ -5,6 +5,7 @@ y = LN(W₃[Re S', Im S']) ⊙ g + W₅x ⊙ (1 − g),    g = σ(W₄x)
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.lru import scan_pairs
+from memtape.ops.fuse import fused, remembered
 from memtape.ops.kernels.dense import Dense
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -41,21 +43,28 @@ class FFM(Memory):
     def initial_state(self, episodes: int) -> Tree:
         return self.alpha.new_zeros(episodes, len(self.alpha) * _CONTEXTS, 2)
 
-    def decay(self) -> Tensor:
-        turn = torch.stack([self.omega.cos(), self.omega.sin()], -1)
-        return ((-self.alpha.abs()).exp()[:, None, None] * turn).flatten(0, 1)
-
     def write(self, x: Tensor) -> Tensor:
-        u = self.value(x) * self.input_gate(x)
-        return (u[:, :, None] * self.real).view(len(x), -1, 2)
+        u = (self.value(x) * self.input_gate(x)).unflatten(1, (-1, 1))
+        return (u * self.real).flatten(1).unflatten(1, (-1, 2))
 
     def read(self, h: Tensor, x: Tensor) -> Tensor:
         z = nn.functional.layer_norm(self.mix(h.flatten(1)), (self.output_size,))
         return torch.lerp(self.skip(x), z, self.output_gate(x))
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        h, after = scan_pairs(self.decay(), self.write(x), segments, state)
+        return self._run(x, segments, state, decay=_decay(self.alpha, self.omega))
+
+    @fused
+    def _run(self, x: Tensor, segments: Segments, state: Tensor, *, decay: Tensor) -> Any:
+        h, after = scan_pairs(decay, self.write(x), segments, state)
         return self.read(h, x), after
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        return self.read(carry.scan_pairs(f"{name}.h", self.decay(), self.write(x)[0]), x)
+        decay = _decay(self.alpha, self.omega)
+        return self.read(carry.scan_pairs(f"{name}.h", decay, self.write(x)[0]), x)
+
+
+@remembered
+def _decay(alpha: Tensor, omega: Tensor) -> Tensor:
+    turn = torch.stack([omega.cos(), omega.sin()], -1)
+    return ((-alpha.abs()).exp()[:, None, None] * turn).flatten(0, 1)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from memtape import ops
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
+from memtape.ops.fuse import fused, remembered
 from memtape.ops.kernels.dense import Dense
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -39,16 +40,14 @@ class LRU(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
         for layer, before in zip(self.layers, state, strict=True):
-            b = layer.write(x).view(len(x), -1, 2) * layer.gamma
-            h, after = scan_pairs(layer.decay(), b, segments, before)
+            x, after = layer.run(x, segments, before, decay=_decay(layer.nu, layer.theta))
             finals.append(after)
-            x = layer.read(h, x)
         return x, finals
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         for i, layer in enumerate(self.layers):
-            written = layer.write(x).view(-1, 2) * layer.gamma
-            x = layer.read(carry.scan_pairs(f"{name}.{i}.h", layer.decay(), written), x)
+            decay = _decay(layer.nu, layer.theta)
+            x = layer.read(carry.scan_pairs(f"{name}.{i}.h", decay, layer.written(x)[0]), x)
         return x
 
 
@@ -57,6 +56,12 @@ def scan_pairs(a: Tensor, b: Tensor, segments: Segments, state: Tensor) -> tuple
     a, b, state = (torch.view_as_complex(pairs.contiguous()) for pairs in (a, b, state))
     h, after = ops.scan(a, b, segments, state)
     return torch.view_as_real(h), torch.view_as_real(after)
+
+
+@remembered
+def _decay(nu: Tensor, theta: Tensor) -> Tensor:
+    radius, phase = (-nu.exp()).exp(), theta.exp()
+    return torch.stack([radius * phase.cos(), radius * phase.sin()], -1)
 
 
 class _Layer(nn.Module):
@@ -70,9 +75,13 @@ class _Layer(nn.Module):
         self.mix = Dense(2 * size + inputs, size, "tanh")
         self.value, self.gate = Dense(size, size), Dense(size, size, "sigmoid")
 
-    def decay(self) -> Tensor:
-        radius, phase = (-self.nu.exp()).exp(), self.theta.exp()
-        return torch.stack([radius * phase.cos(), radius * phase.sin()], -1)
+    @fused
+    def run(self, x: Tensor, segments: Segments, state: Tensor, *, decay: Tensor) -> Any:
+        h, after = scan_pairs(decay, self.written(x), segments, state)
+        return self.read(h, x), after
+
+    def written(self, x: Tensor) -> Tensor:
+        return self.write(x).unflatten(1, (-1, 2)) * self.gamma
 
     def read(self, h: Tensor, x: Tensor) -> Tensor:
         y = self.mix(torch.cat([h.flatten(1), x], 1))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from memtape import ops
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
+from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -32,18 +33,20 @@ class MinGRU(Memory):
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
-        layers = zip(self.gates, self.candidates, self.outputs, state, strict=True)
-        for gate, candidate, output, before in layers:
-            z = gate(x)
-            h, after = ops.scan(1 - z, z * candidate(x), segments, before)
+        for depth, before in zip(range(len(self.gates)), state, strict=True):
+            x, after = self._layer(depth, x, segments, before)
             finals.append(after)
-            x = output(torch.cat([h, x], 1))
         return x, finals
 
+    @fused
+    def _layer(self, depth: int, x: Tensor, segments: Any, state: Tensor) -> tuple[Tensor, Tensor]:
+        z = self.gates[depth](x)
+        h, after = ops.scan(1 - z, z * self.candidates[depth](x), segments, state)
+        return self.outputs[depth](torch.cat([h, x], 1)), after
+
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        layers = zip(self.gates, self.candidates, self.outputs, strict=True)
-        for i, (gate, candidate, output) in enumerate(layers):
-            before = carry.get(f"{name}.{i}.h", torch.zeros(self.output_size))
-            h = carry.after[f"{name}.{i}.h"] = torch.lerp(before, candidate(x)[0], gate(x)[0])
-            x = output(torch.cat([h[None], x], 1))
+        for depth in range(len(self.gates)):
+            before = carry.get(f"{name}.{depth}.h", torch.zeros(self.output_size))
+            x, after = self._layer(depth, x, [0, 1], before[None])
+            carry.after[f"{name}.{depth}.h"] = after[0]
         return x

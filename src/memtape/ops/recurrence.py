@@ -9,6 +9,7 @@ from memtape.ops.arguments import offsets_from, require, require_alike
 from memtape.ops.kernels import recurrent
 from memtape.ops.kernels.jit import no_autocast, on_kernels
 from memtape.ops.kernels.scan import linear_scan
+from memtape.ops.trace import Rows
 
 _STEPS, _SEGMENTS = "a row for each step", "a row for each segment"
 
@@ -81,6 +82,8 @@ def scan(a: Tensor, b: Tensor, segments: Any, state: Tensor | None = None) -> tu
         segments: an `mt.Segments`, or its offsets.
         state: `[B, ...]`, the h before each segment. None means zeros.
     """
+    if isinstance(b, Rows):  # Inside a fused method.
+        return b.trace.scan(a, b, state)
     offsets = offsets_from("scan", segments)
     row = getattr(b, "shape", ())[1:]
     require("scan", "b", b, (offsets[-1], *row), _STEPS)

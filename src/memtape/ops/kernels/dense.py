@@ -10,11 +10,19 @@ from torch.autograd.function import once_differentiable
 from memtape.compiler import kernel
 from memtape.ops.kernels.jit import Floats, host, no_autocast, on_kernels, parameter_arrays
 from memtape.ops.kernels.matmul import column_sums, matmul
-from memtape.ops.kernels.simd import WIDTH, at_least, load, sigmoid, store, tanh, where_positive
+from memtape.ops.kernels.simd import (
+    WIDTH,
+    at_least,
+    inline,
+    load,
+    sigmoid,
+    store,
+    tanh,
+    where_positive,
+)
 
 Activation = Literal["none", "tanh", "relu", "sigmoid"]
-# Numba would compile a kernel again for each plain number that another kernel passes it.
-NONE, TANH, RELU, SIGMOID = np.arange(4)
+NONE, TANH, RELU, SIGMOID = range(4)
 _PLAIN: list[Any] = [lambda x: x, torch.tanh, torch.relu, torch.sigmoid]
 
 
@@ -77,14 +85,12 @@ class _Dense(torch.autograd.Function):
         return wrap(dx) if wanted else None, wrap(dweight), wrap(dbias), None
 
 
-@kernel
-def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
-    y = np.empty((len(x), len(weight)), np.float32)
-    matmul(x, weight.T, y, False)
-    shift = bias.reshape(1, -1)
+@inline
+def activate(y: Floats, bias: Floats, code: int) -> None:
+    """`y = activation(y + bias)`, for `bias: [1, D]`."""
     for i in range(len(y)):
         for j in range(0, y.shape[1], WIDTH):
-            value = load(y, i, j) + load(shift, 0, j)
+            value = load(y, i, j) + load(bias, 0, j)
             if code == TANH:
                 value = tanh(value)
             elif code == RELU:
@@ -92,6 +98,28 @@ def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
             elif code == SIGMOID:
                 value = sigmoid(value)
             store(y, i, j, value)
+
+
+@inline
+def through_activation(y: Floats, dy: Floats, dz: Floats, code: int) -> None:
+    """Set `dz`, the gradient before the activation that gave `y`."""
+    for i in range(len(y)):
+        for j in range(0, y.shape[1], WIDTH):
+            out, grad = load(y, i, j), load(dy, i, j)
+            if code == TANH:
+                grad = grad * (1.0 - out * out)
+            elif code == RELU:
+                grad = where_positive(grad, out)
+            elif code == SIGMOID:
+                grad = grad * out * (1.0 - out)
+            store(dz, i, j, grad)
+
+
+@kernel
+def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
+    y = np.empty((len(x), len(weight)), np.float32)
+    matmul(x, weight.T, y, False)
+    activate(y, bias.reshape(1, -1), code)
     return y
 
 
@@ -102,16 +130,7 @@ def dense_backward(
     dz = dy
     if code:
         dz = np.empty(dy.shape, np.float32)
-        for i in range(len(y)):
-            for j in range(0, y.shape[1], WIDTH):
-                out, grad = load(y, i, j), load(dy, i, j)
-                if code == TANH:
-                    grad = grad * (1.0 - out * out)
-                elif code == RELU:
-                    grad = where_positive(grad, out)
-                else:
-                    grad = grad * out * (1.0 - out)
-                store(dz, i, j, grad)
+        through_activation(y, dy, dz, code)
     dx = np.empty((len(x) if wants_dx else 0, x.shape[1]), np.float32)
     if wants_dx:
         matmul(dz, weight, dx, False)

@@ -31,15 +31,15 @@ def _has_avx512() -> bool:
 _WIDE = 2 if _has_avx512() else 1
 
 
-def _routine(*signature: Any) -> Any:
+def routine(*signature: Any) -> Any:
     """Compiled once, for any strides, and only when a kernel that calls it is compiled."""
 
     def decorate(function: Any) -> Any:
-        routine = numba.njit(error_model="numpy", no_cpython_wrapper=True)(function)
+        compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True)(function)
         # Without this private method, Numba compiles for each layout, which only takes longer.
-        if template := getattr(routine, "get_call_template", None):
-            routine.get_call_template = lambda args, kws: template(signature, kws)
-        return routine
+        if template := getattr(compiled, "get_call_template", None):
+            compiled.get_call_template = lambda args, kws: template(signature, kws)
+        return compiled
 
     return decorate
 
@@ -70,7 +70,7 @@ def _make_strip(count: int) -> Any:
 _wide_strip, _strip = _make_strip(_WIDE), _make_strip(1)
 
 
-@_routine(_MATRIX)
+@routine(_MATRIX)
 def pack(b: Floats) -> Floats:
     """`b: [K, N]`, of any strides, as panels `[N / 16, K, 16]` filled up with zeros."""
     depth, columns = b.shape
@@ -98,7 +98,7 @@ def pack(b: Floats) -> Floats:
     return flat.reshape(count, depth, WIDTH)
 
 
-@_routine(_MATRIX, _PANELS, _MATRIX, types.boolean)
+@routine(_MATRIX, _PANELS, _MATRIX, types.boolean)
 def multiply(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, for a packed `b`. The rows of `out` are contiguous."""
     for top in range(0, len(a), _ROW_BLOCK):
@@ -110,7 +110,7 @@ def multiply(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
             _strip(a, top, bottom, panels, rest, out, add)
 
 
-@_routine(_MATRIX, _MATRIX, _MATRIX, types.boolean)
+@routine(_MATRIX, _MATRIX, _MATRIX, types.boolean)
 def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, in blocks that fit the caches."""
     for j in range(0, b.shape[1], _COLUMN_BLOCK):
@@ -120,7 +120,7 @@ def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
             multiply(a[:, k : k + _DEPTH_BLOCK], panels, out[:, j:right], add or k > 0)
 
 
-@_routine(_MATRIX)
+@routine(_MATRIX)
 def column_sums(a: Floats) -> Floats:
     sums = np.zeros((1, a.shape[1]), np.float32)
     for i in range(len(a)):

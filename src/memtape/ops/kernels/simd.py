@@ -253,6 +253,13 @@ def _flush(builder: Any, a: Any) -> Any:
     return builder.select(tiny, _ZEROS, a)
 
 
+def _turn(builder: Any, a: Any) -> Any:
+    lanes = [n - 1 if n % 2 else WIDTH + n + 1 for n in range(WIDTH)]
+    return builder.shuffle_vector(a, builder.fneg(a), ir.Constant(_INTS, lanes))
+
+
+#: Eight complex numbers, as pairs, times i.
+turn = _unary(_turn)
 splat = _unary(lambda builder, a: a)
 total = _unary(_sum, types.float32)
 largest = _unary(

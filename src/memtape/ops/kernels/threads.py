@@ -45,9 +45,14 @@ def _pool(_process: int, workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, "memtape")
 
 
+def worth(work: int) -> int:
+    """The threads that `work` multiply-adds pay for."""
+    return max(min(_count.get(), work // _LEAST_WORK), 1)
+
+
 def split(offsets: Indices, work: int) -> list[slice]:
     """Runs of segments with about equal row counts, as many as `work` multiply-adds pay for."""
-    parts = min(_count.get(), work // _LEAST_WORK)
+    parts = worth(work)
     if parts < 2:
         return [slice(0, len(offsets) - 1)]
     targets = np.linspace(0, offsets[-1], parts + 1)

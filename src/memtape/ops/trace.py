@@ -1,0 +1,228 @@
+"""Recording what a function does to each row, as instructions for `kernels/program.py`."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memtape.ops.kernels import program
+from memtape.ops.kernels.dense import activation_code
+from memtape.ops.kernels.jit import Indices
+
+
+class Trace:
+    """Whatever has no instruction raises `NotImplementedError`, `TypeError` or `AttributeError`.
+
+    Attributes:
+        weights: those of `tensors` that were read. Number 0 is left for `constants`.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+        self.weights: list[Tensor] = []
+        self.constants: list[float] = []
+        self.steps: list[dict[str, int]] = []
+        self.buffers: list[tuple[int, int]] = []
+        self.vectors: list[tuple[int, int, int]] = []
+        self._filled: dict[tuple[float, int], Indices] = {}
+
+    def _emit(self, op: int, out: Indices, a: Indices, **fields: Any) -> None:
+        """Each operand is one run of columns."""
+        operands = {name: np.ravel(x)[0] for name, x in (fields | {"out": out, "a": a}).items()}
+        self.steps.append({"op": op, "width": out.size, "depth": a.size, **operands})
+
+    def new(self, kind: int, shape: Sequence[int]) -> Indices:
+        """The columns of a new buffer."""
+        width = int(np.prod(shape))
+        self.buffers.append((kind, width))
+        return (np.arange(width) + (len(self.buffers) - 1 << 32)).reshape(shape)
+
+    def multiply_add(self, a: Any, b: Any, c: Any, kind: int = program.SCRATCH) -> "Rows":
+        shape = np.broadcast_shapes(*(_row_shape(x) for x in (a, b, c)))
+        out = self.new(kind, shape)
+        columns = np.stack([x.ravel() for x in (out, *(self._spread(x, shape) for x in (a, b, c)))])
+        # One instruction for each run in which every operand's columns follow one another.
+        cuts = np.flatnonzero((np.diff(columns) != 1).any(0)) + 1
+        for start, stop in itertools.pairwise([0, *cuts, out.size]):
+            result, x, y, z = columns[:, start:stop]
+            self._emit(program.MULTIPLY_ADD, result, x, b=y, c=z)
+        return Rows(self, out)
+
+    def product(self, x: "Rows", matrices: Tensor, bias: Any = 0) -> "Rows":
+        """`x: [N, heads, I]` times `matrices: [heads, I, O]`."""
+        heads, depth, width = matrices.shape
+        if x.columns.shape != (heads, depth):
+            raise NotImplementedError
+        out, columns = self.new(program.KEPT, (heads, width)), self._in_one_run(x)
+        for a, matrix, result in zip(columns, matrices, out, strict=True):
+            fields = dict(zip(("weight", "offset"), self._find(matrix), strict=True))
+            fields["row_stride"], fields["column_stride"] = matrix.stride()
+            self._emit(program.DENSE, result, a, b=self._spread(bias, (width,)), **fields)
+        return Rows(self, out)
+
+    def activate(self, x: "Rows", name: str, *, join: bool = True) -> "Rows":
+        """If it can `join` the product just before it, that product's own result is gone."""
+        last, code = self.steps[-1] if self.steps else {"op": -1}, activation_code(name)
+        join = join and last["op"] == program.DENSE and "activation" not in last
+        if join and x.columns.tolist() == list(range(last["out"], last["out"] + last["width"])):
+            last["activation"] = code
+            return Rows(self, vars(x).pop("columns"))
+        out = self.new(program.SCRATCH, x.columns.shape)
+        one, zero = self._spread(1, out.shape), self._spread(0, out.shape)
+        self._emit(program.ACTIVATE, out, self._in_one_run(x), b=one, c=zero, activation=code)
+        return Rows(self, out)
+
+    def normalize(self, x: "Rows", shape: Any, weight: Any, bias: Any, eps: float) -> "Rows":
+        if x.columns.shape != tuple(shape) or eps != program.EPSILON:
+            raise NotImplementedError
+        rows = Rows(self, self.new(program.SCRATCH, shape))
+        self._emit(program.NORMALIZE, rows.columns, self._in_one_run(x))
+        if weight is None:
+            return rows
+        return self.multiply_add(rows, weight, 0 if bias is None else bias)
+
+    def scan(self, a: Any, b: "Rows", state: "State") -> tuple["Rows", "State"]:
+        """A complex `a` is a tensor, and `b` then holds pairs."""
+        shape = b.columns.shape
+        if state.shape != shape or any(step["op"] == program.SCAN for step in self.steps):
+            raise NotImplementedError
+        if isinstance(a, Tensor) and a.is_complex():
+            real, imaginary = (self._spread(x, shape) for x in torch.view_as_real(a).chunk(2, -1))
+        else:
+            real = imaginary = self._in_one_run(Rows(self, self._spread(a, shape)))
+        out = self.new(program.KEPT, shape)
+        self._emit(program.SCAN, out, real, b=self._in_one_run(b), c=imaginary)
+        return Rows(self, out), state
+
+    def _in_one_run(self, x: "Rows") -> Indices:
+        return (x if (np.diff(x.columns.ravel()) == 1).all() else x * 1).columns
+
+    def _spread(self, x: Any, shape: Sequence[int]) -> Indices:
+        """The columns that hold `x`, broadcast to a row's `shape`."""
+        if isinstance(x, Rows):
+            if x.columns.ndim != len(shape):
+                raise NotImplementedError
+            if x.columns.shape == (*shape[:-1], 1) and shape[-1] > 1:
+                out = self.new(program.SCRATCH, shape)
+                self._emit(program.REPEAT, out, self._in_one_run(x))
+                return out
+            return np.broadcast_to(x.columns, shape)
+        if isinstance(x, Tensor):
+            columns, (weight, offset) = self.new(program.VECTOR, shape), self._find(x)
+            offsets = offset + np.array(x.expand(*shape).stride()) @ _places(shape)
+            self.vectors += [(c, weight, at) for c, at in zip(columns.flat, offsets, strict=True)]
+            return columns
+        key = float(x), int(np.prod(shape))
+        if key not in self._filled:
+            self._filled[key] = self.new(program.CONSTANT, key[1:])
+            self.vectors += [(c, 0, len(self.constants)) for c in self._filled[key]]
+            self.constants.append(key[0])
+        return self._filled[key].reshape(shape)
+
+    def _find(self, view: Tensor) -> tuple[int, int]:
+        """The number of the weight that `view` is part of, and its offset there."""
+        for tensor in self._tensors:
+            offset = view.data_ptr() - tensor.data_ptr()
+            if 0 <= offset < tensor.nbytes:
+                if id(tensor) not in map(id, self.weights):
+                    self.weights.append(tensor)
+                return 1 + list(map(id, self.weights)).index(id(tensor)), offset // 4
+        raise NotImplementedError
+
+
+def _places(shape: Sequence[int]) -> Indices:
+    return np.indices(shape).reshape(len(shape), -1)
+
+
+def _row_shape(x: Any) -> tuple[int, ...]:
+    return x.columns.shape if isinstance(x, Rows) else tuple(getattr(x, "shape", ()))
+
+
+class _Traced:
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any, keywords: Any = None) -> Any:
+        if function not in _FUNCTIONS:
+            raise NotImplementedError
+        return _FUNCTIONS[function](*args, **keywords or {})
+
+    def contiguous(self) -> Self:
+        return self
+
+
+class State(_Traced):
+    """Stands for the state of a scan, `[B, *shape]`."""
+
+    def __init__(self, shape: Sequence[int]) -> None:
+        self.shape = tuple(shape)
+
+
+class Rows(_Traced):
+    """Stands for a tensor `[N, ...]`. Reshaping, cutting and joining only rearrange `columns`."""
+
+    def __init__(self, trace: Trace, columns: Indices) -> None:
+        self.trace, self.columns = trace, columns
+
+    def __add__(self, other: Any) -> "Rows":
+        return self.trace.multiply_add(self, 1, other)
+
+    def __sub__(self, other: Any) -> "Rows":
+        return self.trace.multiply_add(other, -1, self)
+
+    def __rsub__(self, other: Any) -> "Rows":
+        return self.trace.multiply_add(self, -1, other)
+
+    def __mul__(self, other: Any) -> "Rows":
+        return self.trace.multiply_add(self, other, 0)
+
+    def flatten(self, start: int) -> "Rows":
+        return Rows(self.trace, self.columns.reshape(*self.columns.shape[: start - 1], -1))
+
+    def unflatten(self, axis: int, sizes: Sequence[int]) -> "Rows":
+        axis, shape = _axis(axis, self), self.columns.shape
+        return Rows(self.trace, self.columns.reshape(*shape[:axis], *sizes, *shape[axis + 1 :]))
+
+    def chunk(self, count: int, axis: int) -> list["Rows"]:
+        return [Rows(self.trace, part) for part in np.split(self.columns, count, _axis(axis, self))]
+
+    def split(self, sizes: Sequence[int], axis: int) -> list["Rows"]:
+        parts = np.split(self.columns, np.cumsum(sizes)[:-1], _axis(axis, self))
+        return [Rows(self.trace, part) for part in parts]
+
+
+def _axis(axis: int, x: Rows) -> int:
+    if not (axis := axis % (x.columns.ndim + 1)):
+        raise NotImplementedError
+    return axis - 1
+
+
+def _cat(parts: Sequence[Rows], axis: int) -> Rows:
+    return Rows(parts[0].trace, np.concatenate([p.columns for p in parts], _axis(axis, parts[0])))
+
+
+def _linear(x: Rows, weight: Tensor, bias: Tensor | None) -> Rows:
+    bias_or_zero = 0 if bias is None else bias
+    return x.trace.product(x.unflatten(1, (1, -1)), weight.T[None], bias_or_zero).flatten(1)
+
+
+def _einsum(equation: str, x: Rows, matrices: Tensor) -> Rows:
+    if equation != "nhi,hio->nho":
+        raise NotImplementedError
+    return x.trace.product(x, matrices)
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.cat: _cat,
+    torch.einsum: _einsum,
+    torch.lerp: lambda start, end, weight: start.trace.multiply_add(end - start, weight, start),
+    torch.nn.functional.linear: _linear,
+    torch.nn.functional.layer_norm: lambda x, *args, **named: x.trace.normalize(x, *args, **named),
+    torch.nn.functional.silu: lambda x, inplace: x * x.trace.activate(x, "sigmoid", join=False),
+    torch.view_as_complex: lambda x: x,
+    torch.view_as_real: lambda x: x,
+    torch.tanh: lambda x: x.trace.activate(x, "tanh"),
+    torch.relu: lambda x: x.trace.activate(x, "relu"),
+    torch.sigmoid: lambda x: x.trace.activate(x, "sigmoid"),
+}
