@@ -145,6 +145,11 @@ def test_an_environment_gets_rllibs_arguments(env, env_config):
     assert len(made) > 2 and made == made[:1] * len(made)
 
 
+def test_a_misspelt_keyword_is_not_passed_as_a_config():
+    with pytest.raises(mt.Error, match="unexpected keyword argument 'sise'"):
+        translate({"env": f"{__name__}.with_keywords", "env_config": {"sise": 3}})
+
+
 def test_the_same_config_numbers_its_environments_the_same_way():
     numbers = []
     for _ in range(2):

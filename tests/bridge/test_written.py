@@ -18,7 +18,7 @@ from support import rllib_models as models
 
 import memtape as mt
 from memtape.cli.main import main
-from memtape.rllib import translate
+from memtape.rllib import make_env, translate
 from memtape.settings.files import read_settings
 from memtape.settings.yaml_text import format_yaml, parse_yaml
 
@@ -90,6 +90,9 @@ def test_every_form_of_a_config_gives_the_same_settings(name, form):
         {"model": None, "env_config": None, "observation_filter": None},
         {"train_batch_size": 4e3, "minibatch_size": np.int64(128), "num_workers": 2.0},
         {"lr": {"grid_search": [5e-5]}, "gamma": tune.choice([0.99])},
+        {"num_gpus": 2, "_fake_gpus": True, "enable_async_evaluation": True},
+        {"env_runner_cls": "<class 'ray.rllib.evaluation.rollout_worker.RolloutWorker'>"},
+        {"model": {"uses_new_env_runners": True, "num_framestacks": "auto"}},
         {"__stdout_file__": None, "__trial_info__": object()},
     ],
     ids=lambda keys: next(iter(keys)),
@@ -132,6 +135,13 @@ def test_an_experiments_own_keys_and_the_seed_are_reported():
     assert outcomes == ["not needed", "unsupported", "unsupported", "not needed"]
     assert "seed 0, where RLlib draws one" in str(translation)
     assert "draws" not in str(translate(ENV | {"seed": 0})) + str(translate(ENV, seed=1))
+
+
+def test_an_experiment_from_an_older_rllib_finds_its_example_environment():
+    config = {"env": "ray.rllib.examples.env.repeat_after_me_env.RepeatAfterMeEnv"}
+    config |= {"env_config": {"config": {"repeat_delay": 2}}}
+    config |= {"model": {"fcnet_activation": "linear", "uses_new_env_runners": True}}
+    assert make_env(**translate(config).settings["env_args"]).delay == 2
 
 
 def test_a_model_of_ones_own_gets_its_keys_that_are_off():

@@ -119,9 +119,9 @@ class Keys:
                 continue
             if not self.changed(key):
                 self.not_needed(key, AT_DEFAULT)
-            elif note := _look_up(key, not_needed):
+            elif note := look_up(key, not_needed):
                 self.not_needed(key, note)
-            elif note := _look_up(key, unsupported):
+            elif note := look_up(key, unsupported):
                 self.unsupported(key, note)
             elif key in self._known:
                 self.unsupported(key, "memtape has no such setting")
@@ -136,7 +136,7 @@ def same(a: Any, b: Any) -> bool:
         return False
 
 
-def _look_up(key: str, table: Mapping[str, str]) -> str | None:
+def look_up(key: str, table: Mapping[str, str]) -> str | None:
     for note, patterns in table.items():
         if any(fnmatch.fnmatchcase(key, pattern) for pattern in patterns.split()):
             return note

@@ -13,7 +13,7 @@ from ray.tune.registry import RLLIB_MODEL, _global_registry
 
 from memtape.errors import Error
 from memtape.rllib.config.connectors import Preparation
-from memtape.rllib.config.keys import Keys
+from memtape.rllib.config.keys import Keys, look_up
 from memtape.rllib.config.source import as_dict
 from memtape.rllib.config.world import find_dotted
 from memtape.rllib.models.observations import every_key
@@ -31,6 +31,7 @@ _NOT_NEEDED = {
     "memtape's log deviations do not depend on the input": "free_log_std log_std_clip_param",
     "memtape encodes observations and actions itself": "_disable_* framestack dim grayscale "
     "zero_mean always_check_shapes num_framestacks _use_default_native_models",
+    "memtape reads the keys of both of RLlib's stacks": "uses_new_env_runners",
 }
 _NEVER = ("custom_action_dist", "custom_preprocessor")
 
@@ -108,11 +109,13 @@ def read_network(
     read = _NEW.keys() - {key for key, _ in _PREVIOUS.values()} if is_new else _OLD
     for key in (model.changes().keys() | unlike) - {"max_seq_len"}:
         if module is None and not model["custom_model"] and key not in read:
+            if key not in _OLD | _NEW and look_up(key, _NOT_NEEDED):
+                continue
             model.unsupported(key, f"RLlib's own network ignores it, and {reason}")
         else:
             note = f"memory.args.config: RLlib builds the network, since {reason}"
             model.say(key, "mapped", note)
-    model.finish({}, {})
+    model.finish(_NOT_NEEDED, {})
     layers = {
         "encoder": "memtape.rllib:NoEncoder",
         "policy_head": "memtape.rllib:PolicyPart",

@@ -67,6 +67,7 @@ def _reset_idle(keys: Keys) -> None:
     """Keys that differ from their defaults only in how they are written, or that nothing reads."""
     callbacks, exploration = keys["callbacks_class"], keys["exploration_config"]
     hooks = list(callbacks.values()) if isinstance(callbacks, Mapping) else callbacks
+    runners = "RolloutWorker", "SingleAgentEnvRunner", "MultiAgentEnvRunner"
     idle = {
         "callbacks_class": all(
             not hook or is_rllibs(hook, "RLlibCallback", "DefaultCallbacks")
@@ -78,6 +79,7 @@ def _reset_idle(keys: Keys) -> None:
         and exploration.keys() == {"type"}
         and is_rllibs(exploration["type"], "StochasticSampling"),
         "_learner_class": is_rllibs(keys["_learner_class"], "PPOTorchLearner"),
+        "env_runner_cls": is_rllibs(keys["env_runner_cls"], *runners),
         "observation_filter": not keys["observation_filter"],
         "policies": not keys["policies"],
         "model": not keys["model"],

@@ -43,13 +43,14 @@ NOT_NEEDED = {
     "enable_tf1_exec_eagerly torch_compile_* torch_ddp_kwargs _tf_policy_* simple_optimizer",
     "memtape reads the keys of both of RLlib's stacks": "enable_rl_module_and_learner "
     "enable_env_runner_and_connector_v2 _enable_new_api_stack _enable_*_api enable_connectors "
-    "_prior_exploration_config _disable_execution_plan_api _per_module_overrides _is_frozen "
+    "*_prior_exploration_config _disable_execution_plan_api _per_module_overrides _is_frozen "
     "_use_trajectory_view_api",
     "it places or watches RLlib's processes": "num_cpus_* num_gpus_per_env_runner "
     "num_gpus_per_worker custom_resources_* placement_strategy _fake_gpus local_gpu_idx "
     "create_*_env_runner create_env_on_* max_requests_in_flight_* *_timeout_s remote_* "
     "restart_failed_* recreate_failed_* ignore_*_failures max_num_*_restarts delay_between_* "
     "num_consecutive_* validate_* num_aggregator_* gym_env_vectorize_mode sample_async "
+    "enable_async_evaluation "
     "evaluation_num_* evaluation_parallel_to_training evaluation_force_reset_* "
     "policy_map_* policy_states_are_swappable memory* object_store_memory* no_eager_on_workers "
     "extra_python_environs_* __*__ worker_index",

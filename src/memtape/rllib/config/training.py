@@ -56,7 +56,7 @@ def read_batches(keys: Keys, world: World, own: Mapping[str, Any]) -> tuple[dict
         keys.not_needed("minibatch_size", "ppo.minibatch_steps replaces it")
     settings: dict[str, Any] = {"rollout": rollout, "ppo": ppo}
     gpus = [keys.mapped(key, "device") for key in ("num_gpus", "num_gpus_per_learner")]
-    settings |= {"device": "cuda"} if any(gpus) else {}
+    settings |= {"device": "cuda"} if any(gpus) and not keys["_fake_gpus"] else {}
     return settings | ({"workers": learners} if learners > 1 else {}), count * steps * learners
 
 

@@ -68,14 +68,18 @@ def _creator(env: Any) -> tuple[Any, bool]:
 
 def _takes(creator: Any, keywords: dict[str, Any]) -> bool:
     """RLlib calls a dotted path with keywords, but also writes a class as its dotted path."""
+    signature = inspect.signature(creator)
     try:
-        inspect.signature(creator).bind(**keywords)
+        signature.bind(**keywords)
     except TypeError:
-        return False
+        first = next(iter(signature.parameters.values()), None)
+        # If it could not take a config either, the call says which keyword is wrong.
+        return first is None or isinstance(first.default, int | float | str)
     return True
 
 
 def find_dotted(path: str) -> Any:
+    path = path.replace("ray.rllib.examples.env.", "ray.rllib.examples.envs.classes.")  # Moved.
     module, _, name = path.rpartition(".")
     return find(f"{module}:{name}")
 
