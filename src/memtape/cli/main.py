@@ -16,6 +16,7 @@ from memtape import __version__
 from memtape.cli.flags import admit_settings
 from memtape.cli.output import plain_warnings, say
 from memtape.errors import Error, suggest
+from memtape.settings.hints import on_command_line
 from memtape.store.layout import is_run
 
 COMMANDS = [
@@ -49,9 +50,10 @@ class _Terminated(BaseException):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status: 2 for a user's mistake."""
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        with plain_warnings(), _own_modules(), _stoppable():
-            _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with plain_warnings(), on_command_line(words), _own_modules(), _stoppable():
+            _dispatch(words)
     except Error as error:
         if os.environ.get("MEMTAPE_TRACEBACK"):
             raise

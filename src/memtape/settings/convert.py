@@ -12,18 +12,29 @@ from typing import Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from memtape.errors import Error, suggest
+from memtape.errors import Error
+from memtape.settings.hints import hint
 from memtape.settings.memory import MemorySettings
 from memtape.settings.names import name_of
-from memtape.settings.sections import Settings
+from memtape.settings.sections import ALGORITHMS, Settings
 
 T = TypeVar("T")
+
+
+class _Unknown(Exception):
+    """A key that its section lacks: the section's path, the key, its value, and the valid keys."""
 
 
 def convert(values: Any, section: type[T], path: str) -> T:
     """`values` as the dataclass `section`, which stands at `path` among the settings."""
     try:
         return msgspec.convert(_plain(values, section, path), section, strict=False)
+    except _Unknown as unknown:
+        where, key, value, valid = unknown.args
+        given: Any = values.get("algorithm") if isinstance(values, Mapping) else None
+        algorithm = given if given in ALGORITHMS else Settings.algorithm
+        fix = hint(where, key, value, valid, algorithm)
+        raise Error(f"unknown setting {where}{'.' * bool(where)}{key}; {fix}") from None
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$")
         key = (path + place.rstrip("`")).lstrip(".")
@@ -111,13 +122,5 @@ def _plain_section(value: Any, section: Any, path: str) -> Any:
     prefix = f"{path}." if path else ""
     for key in value:
         if key not in fields:
-            raise Error(f"unknown setting {prefix}{key}; {_nearest(str(key), fields)}")
+            raise _Unknown(path, str(key), value[key], fields)
     return {key: _plain(item, fields[key], prefix + key) for key, item in value.items()}
-
-
-def _nearest(key: str, fields: Mapping[str, Any]) -> str:
-    """A key of that name in another section is likelier to be meant than a similar one here."""
-    for section in dataclasses.fields(Settings):
-        if dataclasses.is_dataclass(section.type) and key in section.type.__dataclass_fields__:
-            return f"did you mean '{section.name}.{key}'?"
-    return suggest(key, fields)
