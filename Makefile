@@ -32,5 +32,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable '.[dev,minari,onnx,pettingzoo,ray,suites]'
+	$(PIP) --editable '.[dev,minari,onnx,pettingzoo,ray,suites,tune,video]'
 	touch $@ .venv/.core

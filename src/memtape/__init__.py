@@ -14,6 +14,8 @@ from memtape.startup import loading
 if TYPE_CHECKING:
     from memtape import ops
     from memtape.agent.agent import Agent, load
+    from memtape.analysis.plots.curves import plot
+    from memtape.analysis.video import video
     from memtape.learn.extra import Loss, Minibatch
     from memtape.memory.build import make_memory
     from memtape.memory.cell import Cell
@@ -67,14 +69,17 @@ _HOMES = {
     "check": "memory.check",
     "load": "agent.agent",
     "make_memory": "memory.build",
+    "plot": "analysis.plots.curves",
     "preset": "settings.presets",
+    "video": "analysis.video",
 }
 
 __all__ = [
     "BC", "PPO", "Agent", "Auto", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError",
     "Error", "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch",
     "ModelSettings", "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Run",
-    "Segments", "Sparse", "View", "check", "load", "make_memory", "ops", "preset",
+    "Segments", "Sparse", "View", "check", "load", "make_memory", "ops", "plot", "preset",
+    "video",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

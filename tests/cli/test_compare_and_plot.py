@@ -11,8 +11,9 @@ import pytest
 from matplotlib.figure import Figure
 from support.runs import SMALL_FLAGS, Counter, command, rows, small
 
+import memtape as mt
 from memtape.analysis.intervals import mean_and_margin
-from memtape.analysis.plots.curves import plot_curves
+from memtape.analysis.plots.curves import plot, plot_curves
 from memtape.store.checkpoint import read_checkpoint
 
 
@@ -105,6 +106,27 @@ def test_curves_show_the_metrics_and_keep_names_as_text(capsys, figures):
     assert figures[0].legends[0].get_texts()[0].get_text() == name
     assert Path(name, "curves.png").read_bytes().startswith(b"\x89PNG")
     assert "did you mean 'entropy'" in command(capsys, "plot", name, "--metric entrpy")[2]
+
+
+def test_several_metrics_get_a_panel_each_within_the_range(capsys, figures):
+    small("none", Counter).train(160, out="a")
+    name = "info/$\\oops$ [a]\x1b"
+    lines = [json.dumps(row | {name: row["steps"] / 2, "info/b": 1}) for row in rows("a", ())]
+    Path("a/metrics.jsonl").write_text("\n".join(lines))
+    assert command(capsys, "plot a --metric entropy,info/* --between 64 128")[0] == 0
+    labels = [axes.get_ylabel() for axes in figures[0].axes]
+    assert labels == ["entropy", "info/$\\oops$ [a]\\x1b", "info/b"]
+    assert figures[0].axes[1].lines[0].get_xydata().tolist() == [[64, 32], [96, 48], [128, 64]]
+    assert "in that range" in command(capsys, "plot a --between 1 2")[2]
+
+    # A run in hand needs no folder, and need not have every metric.
+    run = small("gru", Counter)
+    run.train(64)
+    figure = plot([run, "a"], "entropy", name)
+    assert [len(axes.lines) for axes in figure.axes] == [2, 1]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    with pytest.raises(mt.Error, match="no metric 'info/c"):
+        plot(run, "info/c*")
 
 
 @pytest.mark.parametrize("count", [2, 14, 30])

@@ -5,10 +5,18 @@ the run's.
 """
 
 import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from memtape.cli.output import add_output_flags, reporting, summary
+from memtape.cli.output import add_output_flags, reporting, say, summary
 from memtape.cli.saved import add_playing, to_play
+from memtape.errors import Error, counted
 from memtape.startup import loading
+
+if TYPE_CHECKING:
+    from memtape.store.checkpoint import Checkpoint
+
+_FOR_VIDEO = {"reads": False, "policy": None, "video_episodes": 1, "frames": 1000, "fps": None}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,14 +29,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_playing(parser)
     add_output_flags(parser)
+    group = parser.add_argument_group("video", "The environment has to render rgb_array.")
+    group.add_argument("--video", type=Path, metavar="FILE", help="film it too, as .mp4 or .gif")
+    group.add_argument(
+        "--reads", action="store_true", help="show beside each frame what the memory read"
+    )
+    group.add_argument("--policy", metavar="NAME", help="whose reads, if the run has several")
+    group.add_argument("--video-episodes", type=int, metavar="N", help="(default: 1)")
+    group.add_argument("--frames", type=int, metavar="N", help="the most frames (default: 1000)")
+    group.add_argument("--fps", type=float, metavar="X", help="(default: the environment's, or 30)")
+    parser.set_defaults(**_FOR_VIDEO)
 
 
 def run(args: argparse.Namespace) -> None:
+    for key, default in _FOR_VIDEO.items():
+        if args.video is None and getattr(args, key) != default:
+            raise Error(f"--{key.replace('_', '-')} would be ignored without --video")
     with reporting(args) as report:
         with loading():
             from memtape.run.evaluate import evaluate
 
         saved = to_play(args.run, args)
+        filmed = {} if args.video is None else _film(saved, args)
         result = evaluate(
             saved,
             args.episodes,
@@ -37,4 +59,13 @@ def run(args: argparse.Namespace) -> None:
             seed=saved.settings.seed,
             progress=not args.quiet,
         )
-        report(*summary(result))
+        report(*summary(result, **filmed))
+
+
+def _film(saved: "Checkpoint", args: argparse.Namespace) -> dict[str, str]:
+    from memtape.analysis.video import film
+
+    how = {key: getattr(args, key) for key in ("greedy", "forget", *_FOR_VIDEO)}
+    count, cut = film(saved, args.video, how.pop("video_episodes"), **how)
+    say(f"Wrote {args.video}, {counted(count, 'frame')}" + "; --frames cut it short" * cut)
+    return {"video": str(args.video)}

@@ -6,19 +6,20 @@ from pathlib import Path
 from memtape.cli.output import add_output_flags, reporting
 from memtape.cli.saved import add_playing, add_policy, output_path, to_play
 from memtape.errors import Error
-from memtape.settings.files import read_settings
-from memtape.settings.resolve import resolve
-from memtape.settings.sections import Settings
-from memtape.store.layout import SETTINGS, is_run, seed_runs, slug
 
-_FOR_CURVES = {"metric": "mean_return", "x": "steps"}
+_FOR_CURVES = {"metric": "mean_return", "x": "steps", "between": None}
 _FOR_READS = {"first": 1000, "policy": None, "greedy": False, "checkpoint": "latest"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or a comparison's")
     parser.add_argument("--out", metavar="FILE", help="a .png, .svg or .pdf (default: in RUN)")
-    parser.add_argument("--metric", help="a key of metrics.jsonl (default: mean_return)")
+    parser.add_argument(
+        "--metric", help="keys of metrics.jsonl, as in entropy,'info/*' (default: mean_return)"
+    )
+    parser.add_argument(
+        "--between", type=float, nargs=2, metavar=("FROM", "TO"), help="a range of the x axis"
+    )
     parser.add_argument("--x", choices=["steps", "seconds"], help="the x axis (default: steps)")
     parser.add_argument(
         "--reads", action="store_true", help="draw what a graph or attention read at each step"
@@ -51,23 +52,6 @@ def _draw_reads(args: argparse.Namespace, path: Path) -> None:
 
 
 def _draw_curves(args: argparse.Namespace, path: Path) -> None:
-    from memtape.analysis.plots.curves import plot_curves
+    from memtape.analysis.plots.curves import plot
 
-    groups: dict[str, list[Path]] = {}
-    for folder in map(Path, args.runs):
-        found = [folder] if is_run(folder) else seed_runs(folder)
-        if not found:
-            raise Error(f"{folder} holds no run; give a folder of `memtape train` or `compare`")
-        for one in found:
-            label = str(folder)
-            if one != folder:
-                kind = _settings(one).memory.kind
-                name = kind if slug(kind) == one.parent.name else one.parent.name
-                label = name if len(args.runs) == 1 else f"{folder.name}: {name}"
-            groups.setdefault(label, []).append(one)
-    envs = {_settings(one).env: 0 for runs in groups.values() for one in runs}
-    plot_curves(groups, path, ", ".join(envs), args.metric, args.x)
-
-
-def _settings(run: Path) -> Settings:
-    return resolve(read_settings(run / SETTINGS))
+    plot(args.runs, *args.metric.split(","), x=args.x, between=args.between, out=path)

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from memtape.compiler import kernel
+from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.vector import Array, VectorTask
 
 _GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
@@ -47,7 +48,10 @@ def _draw(generator: np.random.Generator) -> Array:
 class StatelessCartPole(gym.Env[Array, Any]):
     """With `terminate=False` the pole may fall and only the time limit ends an episode."""
 
-    def __init__(self, terminate: bool = True) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 50}
+
+    def __init__(self, terminate: bool = True, render_mode: str | None = None) -> None:
+        self.render_mode = checked_mode(render_mode)
         self.observation_space, self.action_space = _spaces()
         self._limits = _LIMITS if terminate else _LIMITS * np.inf
         self._physics = np.zeros((1, 4))
@@ -62,6 +66,16 @@ class StatelessCartPole(gym.Env[Array, Any]):
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
         (fallen,) = _advance_carts(self._physics, np.array([int(action)]), self._limits).tolist()
         return self._physics[0, ::2].astype(np.float32), 1.0, fallen, False, {}
+
+    def render(self) -> Any:
+        place, _, angle, _ = self._physics[0]
+        x, y = WIDTH * (0.5 + place / 5.6), HEIGHT - 40
+        tip = x + 110 * math.sin(angle), y - 110 * math.cos(angle)
+        return picture(
+            ("line", (0, y + 13, WIDTH, y + 13), {"fill": GREY, "width": 3}),
+            ("rectangle", (x - 22, y - 10, x + 22, y + 12), {"fill": INK}),
+            ("line", (x, y, *tip), {"fill": COLOURS[1], "width": 7}),
+        )
 
 
 class VectorStatelessCartPole(VectorTask):

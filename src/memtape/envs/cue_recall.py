@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.vector import Array, VectorTask
 from memtape.errors import Error
 
@@ -42,7 +43,10 @@ def _draw(generator: np.random.Generator, bounds: tuple[int, int]) -> Array:
 class CueRecall(gym.Env[Array, Any]):
     """`length` is the number of steps, or an inclusive range that each episode draws it from."""
 
-    def __init__(self, length: int | Sequence[int] = 50) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 4}
+
+    def __init__(self, length: int | Sequence[int] = 50, render_mode: str | None = None) -> None:
+        self.render_mode = checked_mode(render_mode)
         self.observation_space, self.action_space = _spaces()
         self._bounds = _bounds(length)
         self._symbols, self._step = np.zeros(2, np.int8), 0
@@ -58,6 +62,16 @@ class CueRecall(gym.Env[Array, Any]):
         self._step += 1
         last = self._step == len(self._symbols) - 1
         return self._observe(), float(last and action == self._symbols[0]), last, False, {}
+
+    def render(self) -> Any:
+        """The symbol, over a bar that shows how much of the episode is gone."""
+        symbol, gone = int(self._symbols[self._step]), self._step / (len(self._symbols) - 1)
+        shape = {"n_sides": 3 + symbol, "fill": COLOURS[symbol]}
+        return picture(
+            ("regular_polygon", (WIDTH / 2, HEIGHT / 2 - 8, 70), shape),
+            ("rectangle", (0, HEIGHT - 10, WIDTH, HEIGHT), {"fill": GREY}),
+            ("rectangle", (0, HEIGHT - 10, WIDTH * gone, HEIGHT), {"fill": INK}),
+        )
 
     def _observe(self) -> Array:
         observation = _ONE_HOT[self._symbols[self._step]].copy()

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.vector import Array, VectorTask
 from memtape.errors import Error
 
@@ -54,7 +55,10 @@ class _Mazes:
 class TMaze(gym.Env[Array, Any]):
     """`length` is the corridor's."""
 
-    def __init__(self, length: int = 100) -> None:
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
+
+    def __init__(self, length: int = 100, render_mode: str | None = None) -> None:
+        self.render_mode = checked_mode(render_mode)
         self.observation_space, self.action_space = _spaces()
         self._mazes, self._steps = _Mazes(1, length), np.zeros(1, np.int64)
 
@@ -70,6 +74,18 @@ class TMaze(gym.Env[Array, Any]):
         self._steps += 1
         rewards, last = self._mazes.advance(np.reshape(action, 1), self._steps)
         return self._mazes.observe(self._steps)[0], float(rewards[0]), bool(last[0]), False, {}
+
+    def render(self) -> Any:
+        """The named arm is green, though the agent is told so only at step 0."""
+        maze, end, middle = self._mazes, WIDTH - 32, HEIGHT / 2
+        x, y = 32 + (end - 32) * maze.x[0] / maze.length, middle - 48 * maze.y[0]
+        goal = middle - 48 * maze.arm[0]
+        return picture(
+            ("rectangle", (16, middle - 16, end, middle + 16), {"fill": GREY}),
+            ("rectangle", (end - 16, middle - 64, end + 16, middle + 64), {"fill": GREY}),
+            ("rectangle", (end - 16, goal - 16, end + 16, goal + 16), {"fill": COLOURS[2]}),
+            ("ellipse", (x - 10, y - 10, x + 10, y + 10), {"fill": INK}),
+        )
 
 
 class VectorTMaze(VectorTask):

@@ -22,12 +22,27 @@ _STYLE: Any = {
 }
 
 
-@contextlib.contextmanager
-def canvas(path: Path, size: tuple[float, float]) -> Iterator[Any]:
-    """Gives axes, and writes them to `path` in the format of its suffix."""
-    with matplotlib.rc_context(_STYLE):
-        figure = Figure(size, dpi=130, layout="constrained")
-        yield figure.subplots()
+SUFFIXES = [".png", ".svg", ".pdf"]
+
+
+class Picture(Figure):
+    """A figure that a notebook shows, whether or not pyplot is in use."""
+
+    def _repr_png_(self) -> bytes:
+        return self._encoded("png")
+
+    def _encoded(self, form: str) -> bytes:
         content = io.BytesIO()
-        figure.savefig(content, format=path.suffix[1:].lower())
-    write_whole(path, content.getvalue())
+        with matplotlib.rc_context(_STYLE):
+            self.savefig(content, format=form)
+        return content.getvalue()
+
+
+@contextlib.contextmanager
+def canvas(path: Path | None, size: tuple[float, float]) -> Iterator[Picture]:
+    """Gives a figure, and writes it to `path`, if there is one, in the format of its suffix."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Picture(size, dpi=130, layout="constrained")
+        yield figure
+    if path is not None:
+        write_whole(path, figure._encoded(path.suffix[1:].lower()))

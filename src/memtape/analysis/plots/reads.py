@@ -25,6 +25,22 @@ class _Enough(Exception):
     pass
 
 
+def require_reads(saved: Checkpoint, policy: str, reads: list[Reads]) -> None:
+    if not reads:
+        kind = getattr(policies_of(saved.settings)[policy].memory, "kind", "")
+        raise Error(
+            f"the memory {kind} does not say what it reads; graph and attention do, and so does an "
+            "mt.Memory that adds to segments.reads"
+        )
+
+
+def shares_of(reads: list[Reads], row: Any) -> tuple[Any, Any]:
+    """The steps that `row` read, once for each head or layer, and their shares, which sum to 1."""
+    sources = np.concatenate([read.steps[read.rows == row] for read in reads])
+    weights = np.concatenate([read.weights.numpy()[read.rows == row] for read in reads])
+    return sources, weights / max(weights.sum(), 1e-30)
+
+
 def episode_reads(saved: Checkpoint, policy: str, most: int, greedy: bool) -> list[Any]:
     """For each step of the policy's first agent: the steps that it read, and their shares."""
     steps: list[Any] = []
@@ -33,19 +49,12 @@ def episode_reads(saved: Checkpoint, policy: str, most: int, greedy: bool) -> li
     def watch(name: str, report: Report, reads: list[Reads]) -> None:
         if name != policy:
             return
-        if not reads:
-            kind = getattr(policies_of(saved.settings)[policy].memory, "kind", "")
-            raise Error(
-                f"the memory {kind} does not say what it reads; graph and attention do, and so "
-                "does an mt.Memory that adds to segments.reads"
-            )
+        require_reads(saved, policy, reads)
         if followed and followed[0] in (*report.terminated, *report.truncated):
             raise _Enough  # Another agent may take over the slot.
         followed[:] = followed or [report.waiting[0]]
         for row in np.flatnonzero(report.waiting == followed[0]):
-            sources = np.concatenate([read.steps[read.rows == row] for read in reads])
-            weights = np.concatenate([read.weights.numpy()[read.rows == row] for read in reads])
-            steps.append((sources, weights / max(weights.sum(), 1e-30)))
+            steps.append(shares_of(reads, row))
         if len(steps) >= most:
             raise _Enough
 
@@ -66,7 +75,8 @@ def plot_reads(saved: Checkpoint, path: Path, policy: str | None, most: int, gre
     y, height = (now - read, (now - read).max() + 1) if banded else (read, len(steps))
     memory: Any = policies_of(saved.settings)[policy].memory
     detail = f" ({', '.join(memory.edges)})" if memory.edges else ""
-    with canvas(path, (7.5, 4.2)) as axes:
+    with canvas(path, (7.5, 4.2)) as figure:
+        axes: Any = figure.subplots()
         colours = matplotlib.colormaps["magma_r"].with_extremes(bad="white")
         image = axes.imshow(
             np.ma.masked_equal(_raster(now, y, shares, len(steps), height), 0),
@@ -77,7 +87,7 @@ def plot_reads(saved: Checkpoint, path: Path, policy: str | None, most: int, gre
             cmap=colours,
             norm=PowerNorm(0.6, 0, 1),
         )
-        axes.figure.colorbar(image, label="share of what the step read")
+        figure.colorbar(image, label="share of what the step read")
         axes.set_title(printable(f"What {memory.kind}{detail} read\n{saved.settings.env}"))
         axes.set(xlabel="step of the episode", ylabel="steps back" if banded else "step read")
         for axis in (axes.xaxis, axes.yaxis):
