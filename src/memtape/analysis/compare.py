@@ -69,15 +69,17 @@ def _require_same_run(job: Job) -> None:
             )
 
 
-def run_jobs(jobs: Sequence[Job], processes: int, progress: bool) -> list[Outcome]:
-    """However this ends, every job has saved and no process is left."""
+def run_jobs(
+    jobs: Sequence[Job], processes: int, progress: bool, train: Any = None
+) -> list[Outcome]:
+    """However this ends, every job has saved and no process is left. `train` replaces `_train`."""
     context = multiprocessing.get_context("spawn")
     shared = context.RawArray("q", len(jobs)), context.RawValue("b", 0)
     total = sum(job.settings.steps for job in jobs)
     pool: futures.Executor = futures.ProcessPoolExecutor(processes, context, _join, shared)
     with pool, Progress(progress, 0, total, "steps", with_return=False) as bar:
         try:
-            tasks = [pool.submit(_run, index, job) for index, job in enumerate(jobs)]
+            tasks = [pool.submit(_run, i, job, train or _train) for i, job in enumerate(jobs)]
             while futures.wait(tasks, 0.2).not_done:
                 if any(shared[0]):
                     bar.update(sum(shared[0]), None)
@@ -113,7 +115,7 @@ def _follow_parent() -> None:
         os._exit(1)
 
 
-def _run(index: int, job: Job) -> Outcome:
+def _run(index: int, job: Job, train: Any) -> Outcome:
     counts, stop = _shared
 
     def stopping(metrics: Mapping[str, Any]) -> bool:
@@ -121,7 +123,7 @@ def _run(index: int, job: Job) -> Outcome:
         return bool(stop.value)
 
     with _busy:
-        outcome = Outcome(None, False, []) if stop.value else _train(job, stopping)
+        outcome = Outcome(None, False, []) if stop.value else train(job, stopping)
     counts[index] = job.settings.steps
     return outcome
 

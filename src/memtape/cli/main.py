@@ -27,6 +27,7 @@ COMMANDS = [
     "explain",
     "check",
     "compare",
+    "tune",
     "presets",
     "plot",
     "export",
