@@ -8,7 +8,7 @@ from benchmarks import peers_venv, results
 from benchmarks.groups import GROUPS
 from benchmarks.launch import RunnerError
 from benchmarks.paths import PAGE, RESULTS
-from benchmarks.report import page
+from benchmarks.report import headlines, page
 
 
 def main() -> int:
@@ -33,10 +33,9 @@ def main() -> int:
         peers_venv.build()
         failed = [name for name in options.only or GROUPS if not _measure(name)]
 
-    files = {name: RESULTS / f"{name}.json" for name in GROUPS}
-    runs = {name: results.load(path) for name, path in files.items() if path.exists()}
-    if runs:
+    if runs := page.saved():
         page.write(runs, PAGE)
+        headlines.write()
     print(f"Wrote {PAGE}" if runs else f"No results in {RESULTS} to report")
     if failed:
         print(f"Failed, and any earlier results kept: {', '.join(failed)}", file=sys.stderr)

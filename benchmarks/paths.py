@@ -11,6 +11,7 @@ PEERS_PYTHON = PEERS_VENV / "bin" / "python"
 JAX_CACHE = PEERS_VENV / "jax-cache"
 
 RESULTS = PACKAGE / "results"
+README = ROOT / "README.md"
 PAGE = ROOT / "docs" / "performance.md"
 SCORES = RESULTS / "scores"
 SCORES_PAGE = ROOT / "docs" / "results.md"

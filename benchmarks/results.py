@@ -65,10 +65,12 @@ def _rounded(measurement: Measurement) -> dict[str, object]:
 
 
 def hardware() -> str:
-    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    about = Path("/proc/cpuinfo").read_text()
+    named = re.search(r"model name\s*: (.*)", about)
+    vectors = ", AVX-512" if " avx512f" in about else ", AVX2" if " avx2" in about else ""
     gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     processor = named[1] if named else "unnamed processor"
-    return f"{processor} ({platform.machine()}), {os.cpu_count()} cores, {gib:.0f} GiB"
+    return f"{processor} ({platform.machine()}{vectors}), {os.cpu_count()} cores, {gib:.0f} GiB"
 
 
 def _software() -> str:

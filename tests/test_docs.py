@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.report import headlines
 from memtape.cli.main import main
 
 ROOT = Path(__file__).parents[1]
@@ -52,3 +53,8 @@ def test_the_readme_lists_every_page():
     assert [
         page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
     ] == []
+
+
+def test_the_readmes_figures_come_from_the_result_files():
+    text = PAGES[0].read_text()
+    assert headlines.rewritten(text) == text, "run python -m benchmarks.report"

@@ -5,15 +5,14 @@ from typing import Protocol
 
 from benchmarks.groups import attention, graph, horizon, solve, w1
 from benchmarks.measurement import Measurements
-from benchmarks.report.targets import Target
 
 
 class Group(Protocol):
     def measure(self) -> Measurements:
         """Run memtape and its peers in turn."""
 
-    def targets(self, measured: Measurements) -> list[Target]:
-        """The group's rows in the table of targets."""
+    def summary(self, measured: Measurements) -> list[tuple[str, str]]:
+        """The group's rows in the page's first table: what was measured, and the figure."""
 
     def section(self, measured: Measurements, images: Path) -> list[str]:
         """The group's blocks of Markdown. Plots are written into `images`."""

@@ -7,8 +7,7 @@ from benchmarks import workloads as w
 from benchmarks.groups import sweep
 from benchmarks.measurement import Measurements
 from benchmarks.report import plots
-from benchmarks.report.markdown import mib, paragraph, spread, table
-from benchmarks.report.targets import Target
+from benchmarks.report.markdown import mib, paragraph, spread, table, times
 
 OURS, RLLIB = "memtape", "RLlib GTrXL"
 WINDOWED, UNLIMITED = f"window {w.W2_WINDOW}", "no window"
@@ -16,8 +15,6 @@ WINDOWS = {WINDOWED: w.W2_WINDOW, UNLIMITED: "episode"}
 LENGTHS = (512, 1_024, 2_048, 4_096)
 # RLlib's fastest setting; the README lists what was tried.
 RLLIB_MAX_SEQ_LEN = 250
-# Over four times the length, linear growth gives 4 and quadratic growth 16.
-LINEAR_GROWTH = 5
 
 
 def measure() -> Measurements:
@@ -34,19 +31,15 @@ def measure() -> Measurements:
     return measured
 
 
-def targets(measured: Measurements) -> list[Target]:
-    def growth(name: str) -> tuple[str, float]:
+def summary(measured: Measurements) -> list[tuple[str, str]]:
+    speed = measured[OURS].median / measured[RLLIB].median
+    rows = [(f"W2 attention, {WINDOWED}, speed over RLlib's GTrXL", times(speed))]
+    for name in WINDOWS:
         points = sweep.points(measured, name)
         long = max(points)
         what = f"W2 attention, {name}, a pass's memory at T = {long:,} over T = {long // 4:,}"
-        return what, points[long].pass_mib / max(points[long // 4].pass_mib, 1.0)
-
-    speed = measured[OURS].median / measured[RLLIB].median
-    return [
-        Target(f"W2 attention, {WINDOWED}, speed over RLlib's GTrXL", speed, must=8, aim=20),
-        Target(*growth(WINDOWED), must=LINEAR_GROWTH, at_most=True),
-        Target(*growth(UNLIMITED), aim=LINEAR_GROWTH, at_most=True),
-    ]
+        rows.append((what, times(points[long].pass_mib / max(points[long // 4].pass_mib, 1.0))))
+    return rows
 
 
 def section(measured: Measurements, images: Path) -> list[str]:
@@ -70,7 +63,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
         paragraph(f"""
             Below is one forward and backward pass of memtape's attention over {w.W2_EPISODES}
             episodes of T steps. Four times the length takes 4 times the memory above idle if growth
-            is linear and 16 if it is quadratic; the target allows {LINEAR_GROWTH}.
+            is linear and 16 if it is quadratic.
         """),
         plots.scaling(series, images / "attention.png"),
         sweep.tabulate(measured, WINDOWS),

@@ -7,12 +7,11 @@ from benchmarks import workloads as w
 from benchmarks.groups import sweep
 from benchmarks.measurement import Measurements
 from benchmarks.report import plots
-from benchmarks.report.markdown import paragraph
-from benchmarks.report.targets import Target
+from benchmarks.report.markdown import mib, paragraph, times
 
 OURS, SPARSE, DENSE = "memtape", "graph-conv-memory, sparse", "graph-conv-memory, dense"
-COMPARED, LONGEST = 2_048, 100_000
-LENGTHS = (128, 512, COMPARED, 8_192, 32_768)
+LONGEST = 100_000
+LENGTHS = (128, 512, 2_048, 8_192, 32_768)
 # The dense form's time and memory grow with the cube of the length.
 DENSE_LENGTHS = (32, 64, 128)
 MEMORY = {"kind": "graph", "size": w.W2_FEATURES, "layers": w.W2_GRAPH_LAYERS, "edges": ["back:1"]}
@@ -28,22 +27,13 @@ def measure() -> Measurements:
     }
 
 
-def targets(measured: Measurements) -> list[Target]:
+def summary(measured: Measurements) -> list[tuple[str, str]]:
     ours, sparse = sweep.points(measured, OURS), sweep.points(measured, SPARSE)
+    speeds = [sparse[length].median / ours[length].median for length in LENGTHS]
+    lengths = f"T = {LENGTHS[0]:,} to {LENGTHS[-1]:,}"
     return [
-        Target(
-            f"W2 graph, T = {COMPARED:,}, speed over sparse graph-conv-memory",
-            sparse[COMPARED].median / ours[COMPARED].median,
-            must=2,
-            aim=4,
-        ),
-        Target(
-            f"W2 graph, T = {LONGEST:,}, peak memory",
-            ours[LONGEST].peak_mib / 1024,
-            must=2,
-            at_most=True,
-            unit=" GiB",
-        ),
+        (f"W2 graph, {lengths}, speed over sparse graph-conv-memory", times(*speeds)),
+        (f"W2 graph, T = {LONGEST:,}, peak memory", f"{mib(ours[LONGEST].peak_mib)} MiB"),
     ]
 
 

@@ -6,8 +6,7 @@ from pathlib import Path
 from benchmarks import launch
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurements
-from benchmarks.report.markdown import mib, number, paragraph, spread, table
-from benchmarks.report.targets import Target
+from benchmarks.report.markdown import mib, number, paragraph, spread, table, times
 
 EDGES = {"fixed edges": ["back:1", "back:2", "first"], "learned edges": ["back:1", "salient:4"]}
 SHORT, LONG = 1_000, 100_000
@@ -28,18 +27,19 @@ def measure() -> Measurements:
     }
 
 
-def targets(measured: Measurements) -> list[Target]:
+def growth(measured: Measurements, edges: str) -> float:
+    # Means, because a median would hide a rare large cost such as copying the history.
+    short, long = (statistics.fmean(measured[f"{edges}/{length}"].samples) for length in SPANS)
+    return long / short
+
+
+def summary(measured: Measurements) -> list[tuple[str, str]]:
     rows = []
     for name in EDGES:
-        short, long = measured[f"{name}/{SHORT}"], measured[f"{name}/{LONG}"]
-        # Means, because a median would hide a rare large cost such as copying the history.
-        ratio = statistics.fmean(long.samples) / statistics.fmean(short.samples)
         what = f"Training `graph` with {name}, T = {LONG:,}"
         rows += [
-            Target(f"{what}, a step's cost over T = {SHORT:,}", ratio, must=1.3, at_most=True),
-            Target(
-                f"{what}, peak memory", long.peak_mib / 1024, must=1.5, at_most=True, unit=" GiB"
-            ),
+            (f"{what}, a step's cost over T = {SHORT:,}", times(growth(measured, name))),
+            (f"{what}, peak memory", f"{mib(measured[f'{name}/{LONG}'].peak_mib)} MiB"),
         ]
     return rows
 
@@ -59,7 +59,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
             on cue recall with episodes of T steps. There are {w.W2_EPISODES} environments, rollouts
             of {w.HORIZON_ROLLOUT_STEPS} steps and the default state limit. A run lasts one long
             episode or {SPANS[SHORT] // SHORT} short ones, and is timed in {PARTS} equal parts. The
-            target compares the means.
+            summary compares the means.
         """),
         table(["Edges", "T", "Mean", "Median part", "Last part", "Peak MiB"], rows),
     ]

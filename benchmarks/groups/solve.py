@@ -7,8 +7,7 @@ from pathlib import Path
 from benchmarks import launch
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement, Measurements, pooled
-from benchmarks.report.markdown import mib, number, paragraph, table
-from benchmarks.report.targets import Target
+from benchmarks.report.markdown import mib, number, paragraph, table, times
 
 SEEDS = range(5)
 ROUNDS = 3
@@ -51,13 +50,16 @@ def _run(runner: str, seed: int) -> Measurement:
         return Measurement(samples=[], peak_mib=0, notes={"cap_seconds": CAP_SECONDS})
 
 
-def targets(measured: Measurements) -> list[Target]:
-    medians = {name: _median_seconds(_seeds(measured, name)) for name in RUNNERS}
+def seconds(measured: Measurements, name: str) -> float:
+    return _median_seconds(_seeds(measured, name))
+
+
+def summary(measured: Measurements) -> list[tuple[str, str]]:
     rows = []
     for how, (ours, jax) in PAIRS.items():
-        ratio = min(medians[name] for name in (jax, *OTHERS)) / medians[ours]
+        ratio = min(seconds(measured, name) for name in (jax, *OTHERS)) / seconds(measured, ours)
         what = f"Start to a solved CartPole, {how}, speed over the fastest peer"
-        rows.append(Target(what, ratio if 0 < ratio < math.inf else None, must=1, aim=2))
+        rows.append((what, times(ratio) if 0 < ratio < math.inf else "not measurable"))
     return rows
 
 

@@ -8,8 +8,7 @@ from benchmarks import launch
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement, Measurements, pooled
 from benchmarks.report import plots
-from benchmarks.report.markdown import mib, number, paragraph, spread, table
-from benchmarks.report.targets import Target
+from benchmarks.report.markdown import mib, number, paragraph, spread, table, times
 
 SIZES = (64, 256)
 EPISODES = ("short", "long")
@@ -32,11 +31,6 @@ MEMTAPE_ARGS: dict[str, dict[str, Any]] = {
 # The peers' fastest settings; the README lists what was tried.
 RLLIB_MAX_SEQ_LEN = {"short": 8, "long": 32}
 JAX_UNROLL = 1
-
-# Must and aim, as multiples of the other's steps per second.
-OVER_SB3 = {64: (8, 15), 256: (5, 8)}
-OVER_JAX = {64: (1, 1.5), 256: (2, 3)}
-GRU_OVER_LSTM = dict.fromkeys(SIZES, (0.9, 1.2))
 
 
 def measure() -> Measurements:
@@ -78,27 +72,33 @@ def _measure_case(size: int, episodes: str) -> Measurements:
     return measured
 
 
-def targets(measured: Measurements) -> list[Target]:
-    def rate(name: str, size: int) -> float:
-        return measured[_key(name, size)].median
+def ratios(measured: Measurements, ours: str, other: str, size: int) -> list[float]:
+    """Our speed over the other's, with short episodes and with long ones."""
+    keys = ((_key(ours, size, own), _key(other, size, own)) for own in EPISODES)
+    return [measured[a].median / measured[b].median for a, b in keys]
 
-    speeds = (
-        ("plain environments, speed over sb3-contrib", PLAIN, SB3, OVER_SB3),
-        ("built-in environment, speed over JAX", BUILT_IN, JAX, OVER_JAX),
-        ("`gru`, speed over `lstm`", GRU, BUILT_IN, GRU_OVER_LSTM),
-    )
-    rows = [
-        Target(f"W1, H = {size}, {what}", rate(ours, size) / rate(other, size), must=must, aim=aim)
-        for what, ours, other, bounds in speeds
-        for size, (must, aim) in bounds.items()
-    ]
+
+def summary(measured: Measurements) -> list[tuple[str, str]]:
+    rows = []
+    for what, ours, other in (
+        ("plain environments, speed over sb3-contrib", PLAIN, SB3),
+        ("plain environments, speed over RLlib", PLAIN, RLLIB),
+        ("built-in environment, speed over JAX", BUILT_IN, JAX),
+        ("`gru`, speed over `lstm`", GRU, BUILT_IN),
+    ):
+        for size in SIZES:
+            short, long = map(times, ratios(measured, ours, other, size))
+            rows.append(
+                (f"W1, H = {size}, {what}", f"{short} with short episodes, {long} with long")
+            )
     for size in SIZES:
         share = measured[_key(PLAIN, size)].peak_mib / measured[_key(SB3, size)].peak_mib
-        what = f"W1, H = {size}, peak memory over sb3-contrib"
-        rows.append(Target(what, share, must=1, at_most=True))
-    time_ratio = 10 * rate(BUILT_IN, SIZES[0]) / rate(LONG_ROLLOUT, SIZES[0])
-    what = f"W1, H = {SIZES[0]}, time for ten times the rollout"
-    return [*rows, Target(what, time_ratio, must=12, at_most=True)]
+        rows.append((f"W1, H = {size}, peak memory over sb3-contrib", times(share)))
+    usual, long = (measured[_key(name, SIZES[0])].median for name in (BUILT_IN, LONG_ROLLOUT))
+    return [
+        *rows,
+        (f"W1, H = {SIZES[0]}, time for ten times the rollout", times(10 * usual / long)),
+    ]
 
 
 def section(measured: Measurements, images: Path) -> list[str]:
@@ -114,8 +114,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
             {w.W1_ENCODER}, one shared recurrent layer of size H and linear heads. An iteration is
             {w.W1_STEPS} steps in each of {w.W1_ENVS} environments, then {w.EPOCHS} epochs of
             {w.MINIBATCHES} minibatches. The learning rate is negligible, so episodes keep their
-            length; long episodes have the same physics and never terminate. The targets use short
-            episodes, and at H = {SIZES[0]} pool the repeats of {ROUNDS} rounds in turn.
+            length; long episodes have the same physics and never terminate. The figures for short
+            episodes at H = {SIZES[0]} pool the repeats of {ROUNDS} rounds in turn.
             With long ones, about one iteration in four holds an episode's start; what
             that costs a library shows in its lowest figure, not in its median.
         """),

@@ -1,1 +1,1 @@
-"""Turns saved results into the generated part of `docs/performance.md`."""
+"""Turns saved results into the generated parts of `docs/performance.md` and the README."""

@@ -12,6 +12,15 @@ def number(value: float) -> str:
     return f"{rounded:,.0f}" if abs(rounded) >= 100 else f"{rounded:g}"
 
 
+def times(*ratios: float) -> str:
+    """One ratio, or the range of several, to two significant figures."""
+    low, high = (
+        f"{float(f'{ratio:.2g}'):{'.1f' if 1 <= ratio < 9.95 else 'g'}}×"
+        for ratio in (min(ratios), max(ratios))
+    )
+    return low if low == high else f"{low} to {high}"
+
+
 def spread(measurement: Measurement, scale: float = 1.0) -> str:
     """The median, then the lowest and highest sample."""
     figures = measurement.median, min(measurement.samples), max(measurement.samples)

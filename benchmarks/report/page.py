@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from benchmarks.groups import GROUPS
+from benchmarks.paths import RESULTS
 from benchmarks.report.markdown import between, paragraph, table
-from benchmarks.report.targets import target_table
-from benchmarks.results import Results
+from benchmarks.results import Results, load
 
 _METHOD = """
     Each library runs in its own process, pinned to one core. Times are wall-clock, after a
@@ -17,6 +17,11 @@ _METHOD = """
 """
 
 
+def saved() -> dict[str, Results]:
+    files = {name: RESULTS / f"{name}.json" for name in GROUPS}
+    return {name: load(path) for name, path in files.items() if path.exists()}
+
+
 def write(runs: Mapping[str, Results], page: Path) -> None:
     """Put `runs`, keyed by group, on `page`, and their plots in `images/` beside it."""
     body = "\n\n".join(_blocks(runs, page.parent / "images"))
@@ -24,12 +29,12 @@ def write(runs: Mapping[str, Results], page: Path) -> None:
 
 
 def _blocks(runs: Mapping[str, Results], images: Path) -> list[str]:
-    targets = [t for name, run in runs.items() for t in GROUPS[name].targets(run.measurements)]
+    rows = [row for name, run in runs.items() for row in GROUPS[name].summary(run.measurements)]
     blocks = [
         "<!-- Written by `make bench`; edits from here to the end marker are overwritten. -->",
-        "## Targets",
+        "## Summary",
         paragraph(_METHOD),
-        target_table(targets),
+        table(["Work", "Measured"], rows),
     ]
     for name, run in runs.items():
         blocks += GROUPS[name].section(run.measurements, images)

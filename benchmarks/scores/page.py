@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from benchmarks.report.markdown import between, paragraph, table
-from benchmarks.report.targets import Target
 from benchmarks.scores import study
-from benchmarks.scores.tasks import MARGIN, TASKS, UNTUNED, Task
+from benchmarks.scores.tasks import TASKS, UNTUNED, Task
 
 Results = Mapping[str, Any]
 
@@ -28,18 +27,15 @@ def rewritten(text: str, results: Results) -> str:
 def _scores(results: Results) -> str:
     def row(task: Task) -> list[str]:
         ours, defaults = results.get(task.preset), results.get(f"{task.preset}.defaults")
-        greedy = _mean(ours, "greedy")
         return [
             task.title,
             "" if task.published is None else f"{task.published:g} ({task.source})",
             _figure(_mean(ours, "mmer")),
             _by_seed(ours),
             _figure(_mean(defaults, "greedy")),
-            " / ".join("-" if bound is None else f"{bound:g}" for bound in (task.must, task.aim)),
-            Target(task.title, greedy, must=task.must, aim=task.aim).verdict,
         ]
 
-    header = ["Task", "Published", "MMER", "Final greedy", "With defaults", "Must / aim", "Result"]
+    header = ["Task", "Published", "MMER", "Final greedy", "With defaults"]
     return table(header, map(row, TASKS))
 
 
@@ -56,10 +52,9 @@ def _tuned(results: Results) -> str:
 def _untuned(results: Results) -> str:
     def row(title: str, published: float) -> list[str]:
         ours = results.get(title)
-        verdict = Target(title, _mean(ours, "greedy"), aim=published - MARGIN).verdict
-        return [title, f"{published:g}", _figure(_mean(ours, "mmer")), _by_seed(ours), verdict]
+        return [title, f"{published:g}", _figure(_mean(ours, "mmer")), _by_seed(ours)]
 
-    header = ["Task", "Published (a)", "MMER", "Final greedy", "Result"]
+    header = ["Task", "Published (a)", "MMER", "Final greedy"]
     return table(header, (row(*pair) for pair in UNTUNED.items()))
 
 

@@ -1,0 +1,71 @@
+"""The README's figures. Each gives the range of what was measured, and not its best case."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from benchmarks.groups import attention, horizon, solve, w1
+from benchmarks.paths import README
+from benchmarks.report import page
+from benchmarks.report.markdown import between, paragraph, table, times
+from benchmarks.results import Results
+from benchmarks.scores import files, tasks
+
+
+def write() -> None:
+    README.write_text(rewritten(README.read_text()))
+
+
+def rewritten(text: str) -> str:
+    text = between(text, "scores", _scores(files.load_all()))
+    return between(text, "speed", _speed(page.saved()))
+
+
+def _scores(results: Mapping[str, Any]) -> str:
+    def mean(names: Any) -> str:
+        runs = (run["greedy"] for name in names for run in results[name]["runs"])
+        return f"{statistics.fmean(runs):.2f}"
+
+    rows = [
+        [
+            f"`gru` at its defaults, {len(tasks.UNTUNED)} Easy tasks, 1M steps",
+            mean(tasks.UNTUNED),
+            f"{statistics.fmean(tasks.UNTUNED.values()):.2f}",
+        ]
+    ]
+    head = """Mean greedy return on POPGym, beside the best published with PPO after 15M steps,
+        which is second-hand ([all results](docs/results.md)):"""
+    return f"{paragraph(head)}\n\n{table(['Setting', 'memtape', 'Published'], rows)}"
+
+
+def _speed(runs: Mapping[str, Results]) -> str:
+    measured = {name: run.measurements for name, run in runs.items()}
+
+    def over(ours: str, other: str, size: int) -> str:
+        return times(*w1.ratios(measured["w1"], ours, other, size))
+
+    rows = [
+        [
+            f"PPO with an LSTM of {size}, over short and long episodes",
+            f"{over(w1.PLAIN, w1.SB3, size)} sb3-contrib, {over(w1.PLAIN, w1.RLLIB, size)} RLlib, "
+            f"{over(w1.BUILT_IN, w1.JAX, size)} a fully compiled JAX PPO",
+        ]
+        for size in w1.SIZES
+    ]
+    ours, rllib = (measured["attention"][name].median for name in (attention.OURS, attention.RLLIB))
+    own, jax = (solve.seconds(measured["solve"], name) for name in ("memtape", "JAX"))
+    growth = [horizon.growth(measured["horizon"], edges) for edges in horizon.EDGES]
+    rows += [
+        ["PPO with attention over 500 steps", f"{times(ours / rllib)} RLlib's GTrXL"],
+        ["From launch to a solved stateless CartPole", f"{own:.1f} s, and {jax:.1f} s with JAX"],
+        [
+            f"A graph memory's step in an episode of {horizon.LONG:,}",
+            f"{times(*growth)} its cost in one of {horizon.SHORT:,}",
+        ],
+    ]
+    processors = " or ".join(
+        sorted({run.hardware.partition(")")[0] + ")" for run in runs.values()})
+    )
+    head = f"""Speed on one core of an {processors}, against each peer in the same run
+        ([method and all figures](docs/performance.md)). Other processors give other ratios."""
+    return f"{paragraph(head)}\n\n{table(['Work', 'Measured'], rows)}"
