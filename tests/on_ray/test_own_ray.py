@@ -45,6 +45,7 @@ def processes_of(home):
 
 
 def test_a_workers_error_is_shown_once_and_ray_is_gone_afterwards(tmp_path, capfd, monkeypatch):
+    importlib.import_module("memtape.store.events")  # Importing tensorboardX sets a variable.
     before = dict(os.environ), signal.getsignal(signal.SIGTERM)
     seen, shut_down = [], ray.shutdown
 
