@@ -22,7 +22,7 @@ _RATE, _CHANCE = 0.1, 2.0
 #: Noise averages out over iterations, so a signal counts this many times: in the policy's
 #: confidence, whose single number is the noisier estimate, and in the weights of its head.
 _TRUST = np.array([[2.0], [12.0]])
-#: Without any sign of a signal, a term still gets this share of the first one's deviation.
+#: Without any sign of a signal, a term still gets this share of the deviation before it.
 _LEAST = 0.3
 #: About this many steps are encoded at a time.
 _STEPS = 2048
@@ -74,10 +74,14 @@ class Blend(nn.Module):
         (own, shared, before), errors = ratio.clamp(min=0), variance.sqrt()
         # What only repeats the direction of the shorter terms would add nothing but its noise.
         novel = own - shared.square() / (before + errors[2] + 1e-12)
+        # The last term is by far the noisiest, so it waits until the others stop serving it.
+        novel[:, -1] *= shared[1, -1] <= errors[1, 1, -1]
         signal = _TRUST * (novel - _CHANCE * errors[0]).clamp(min=0).cpu().numpy()
-        least = np.minimum(_LEAST * (deviations[0] + 1e-9) / (deviations + 1e-9), 1)
-        weights = np.maximum((signal / (1 + signal)).max(0), least)
+        weights = (signal / (1 + signal)).max(0)
         weights[0] = 1
+        for k in range(1, len(weights)):
+            least = _LEAST * np.linalg.norm(weights[:k] * deviations[:k] + 1e-9)
+            weights[k] = max(weights[k], min(least / (deviations[k] + 1e-12), 1))
         # A later reward never counts for more than an earlier one.
         weights = np.maximum.accumulate(weights[::-1])[::-1]
         self.shares = weights - np.append(weights[1:], 0)
