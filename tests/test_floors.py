@@ -46,8 +46,8 @@ def test_the_floors_work(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     python = tmp_path / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
     install = [python, "-m", "pip", "install", "--quiet", "-c", ROOT / "constraints.txt"]
-    subprocess.run([*install, *pins, "torch", "pygame-ce", "pytest"], check=True)
-    variables = {"PYTHONPATH": str(ROOT / "src"), "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    subprocess.run([*install, *pins, "pygame-ce", "pytest", "--editable", ROOT], check=True)
+    variables = {"PYTHONPATH": "", "NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
     # PettingZoo has had ids only since after its floor.
     command = [python, "-m", "pytest", "-q", *TESTS, "-k", "not policies and not turns"]
     subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)
