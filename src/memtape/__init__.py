@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from memtape.memory.contract import Memory
     from memtape.policy.encoder import Encoder
     from memtape.policy.heads import Head
-    from memtape.run.algorithms import BC, PPO
+    from memtape.run.algorithms import BC, DQN, PPO, SAC
     from memtape.run.auto import Auto
     from memtape.run.result import Result
     from memtape.run.run import Run
@@ -47,6 +47,7 @@ _HOMES = {
     "Auto": "run.auto",
     "BC": "run.algorithms",
     "Cell": "memory.cell",
+    "DQN": "run.algorithms",
     "Encoder": "policy.encoder",
     "EvalSettings": "settings.sections",
     "Head": "policy.heads",
@@ -63,6 +64,7 @@ _HOMES = {
     "Result": "run.result",
     "RolloutSettings": "settings.sections",
     "Run": "run.run",
+    "SAC": "run.algorithms",
     "Segments": "tape.segments",
     "Sparse": "state.sparse",
     "View": "tape.views",
@@ -75,11 +77,11 @@ _HOMES = {
 }
 
 __all__ = [
-    "BC", "PPO", "Agent", "Auto", "Cell", "ContractError", "Diagnostic", "Encoder", "EnvError",
-    "Error", "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings", "Minibatch",
-    "ModelSettings", "PPOSettings", "PolicySettings", "Ragged", "Result", "RolloutSettings", "Run",
-    "Segments", "Sparse", "View", "check", "load", "make_memory", "ops", "plot", "preset",
-    "video",
+    "BC", "DQN", "PPO", "SAC", "Agent", "Auto", "Cell", "ContractError", "Diagnostic", "Encoder",
+    "EnvError", "Error", "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings",
+    "Minibatch", "ModelSettings", "PPOSettings", "PolicySettings", "Ragged", "Result",
+    "RolloutSettings", "Run", "Segments", "Sparse", "View", "check", "load", "make_memory", "ops",
+    "plot", "preset", "video",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

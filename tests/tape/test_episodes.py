@@ -1,4 +1,4 @@
-"""Batches, with context and with the rows that follow."""
+"""Batches, with and without context."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from support.games import Turns
-from support.tapes import BARE, MEMORIES, collect, start, whole_batch
+from support.tapes import MEMORIES, collect, start, whole_batch
 from support.worlds import Clock, Sampled
 
 import memtape as mt
@@ -73,19 +73,6 @@ def test_context_reaches_back_to_the_nearest_kept_state(context, env):
             found = policy.replay(batch).values
         np.testing.assert_allclose(found, batch["outputs"]["value"][:, 0], atol=1e-5)
         episodes.retire()
-
-
-@pytest.mark.parametrize("truncates", [True, False])
-def test_each_step_knows_the_row_that_follows_it(truncates):
-    trainer = start(lambda: Clock((7,), truncates), steps=5, model=BARE)
-    episodes = Episodes()
-    for tape in collect(trainer, 3):
-        episodes.add(tape)
-    batch = everything(episodes, trainer.policies["default"], following=True)
-    clock = batch.inputs["observation"][:, 1].numpy()
-    assert len(batch.rows) == 30 and batch["terminated"].any() != truncates
-    assert (clock[batch.scored] == batch["step"]).all()
-    assert (clock[batch.following] == batch["step"] + ~batch["terminated"]).all()
 
 
 def test_a_batch_without_context_encodes_only_its_own_steps():

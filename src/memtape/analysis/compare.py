@@ -62,7 +62,7 @@ def _require_same_run(job: Job) -> None:
     old, new = to_json(resolve(read_settings(job.folder / SETTINGS))), to_json(job.settings)
     new["rollout"]["envs"] = new["rollout"]["envs"] or old["rollout"]["envs"]
     for key in new:
-        if key not in _GOALS and old[key] != new[key]:
+        if key not in _GOALS and old.get(key) != new[key]:
             raise Error(
                 f"{job.folder} was trained with another `{key}`; give the same settings to go on, "
                 "or choose another --out"
@@ -135,7 +135,7 @@ def _train(job: Job, callback: Any) -> Outcome:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Diagnostic)
         try:
-            goals = {key: values[key] for key in _GOALS}
+            goals = {key: values[key] for key in ("env", *_GOALS)}
             with Run.resume(job.folder, **goals) if is_run(job.folder) else Run(**values) as run:
                 result = run.train(out=job.folder, callback=callback)
                 reached = run._trainer.stats.reached(job.settings.until_return)

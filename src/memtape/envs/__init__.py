@@ -14,6 +14,7 @@ def register_tasks() -> None:
         ("StatelessCartPole", "cartpole", 500, 475.0),
         ("CueRecall", "cue_recall", None, 0.95),
         ("TMaze", "tmaze", None, 0.95),
+        ("MemoryLength", "memory_length", None, 0.95),
         ("Door", "door", None, 0.95),
     ):
         if f"memtape/{name}-v0" not in gym.registry:

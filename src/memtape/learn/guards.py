@@ -30,7 +30,7 @@ def replay_error(
             where = f" at {found[0].where(int(gaps.argmax()))}"
         raise Error(
             f"replay_error is {error:.3g}{where}, past {algorithm}.replay_limit = {limit:g}: with "
-            "the same weights, learning computes other probabilities than acting did. Usual causes "
+            "the same weights, learning computes other outputs than acting did. Usual causes "
             "are dropout or batch normalisation, randomness outside segments.choose, state kept on "
             "the module or changed in place, and reading a later row. mt.check(memory) names the "
             "cause"

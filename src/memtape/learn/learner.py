@@ -15,8 +15,8 @@ from memtape.learn.extra import Loss
 from memtape.learn.guards import not_finite
 from memtape.learn.soap import Soap
 from memtape.learn.team import Team
-from memtape.policy import distribution
 from memtape.policy.policy import Policy
+from memtape.policy.sampler import Sampler
 from memtape.settings.names import construct, find_class
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
@@ -37,7 +37,9 @@ class Learner(nn.Module, ABC):
     #: Whether its tapes come from `read`, and not from playing.
     offline: ClassVar[bool] = False
     #: How the policy head's output becomes an action, in training and in an agent.
-    sample: distribution.Sampler = staticmethod(distribution.sample)
+    sample: ClassVar[Sampler] = Sampler()
+    #: Whether training also takes random actions, at a rate that each episode draws.
+    explores: ClassVar[bool] = False
     segment_steps: int | None = None
 
     @staticmethod
@@ -45,7 +47,8 @@ class Learner(nn.Module, ABC):
         """The width of each head that it needs besides the policy's."""
         return {}
 
-    def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
+    def __init__(self, policy: Policy, settings: Settings, team: Team, **parts: nn.Module) -> None:
+        """`parts` are its own modules, which are trained with the policy."""
         super().__init__()
         self.policy, self.team, self.algorithm = policy, team, settings.algorithm
         self.section = getattr(settings, settings.algorithm)
@@ -61,6 +64,8 @@ class Learner(nn.Module, ABC):
             )
         losses = (construct(kind, offered, args.get(kind.__name__, {})) for kind in kinds)
         self.losses = nn.ModuleList(losses).to(policy.device)
+        for name, part in parts.items():
+            self.add_module(name, part)
         soap = getattr(self.section, "optimizer", None) == "soap"
         self.adam = (Soap if soap else Adam)(self.parameters())
         self.episodes = Episodes()

@@ -34,6 +34,19 @@ def discounted_sums(terms: Doubles, last: Any, discount: float) -> Doubles:
     return sums
 
 
+@kernel
+def lambda_returns(rewards: Doubles, discounts: Doubles, following: Any, traces: Doubles) -> Any:
+    """G_t = r_t + γ_t [(1 − λ_t) V_{t+1} + λ_t G_{t+1}], where `following` is V_{t+1}.
+
+    All are `[N]`. A termination has the discount 0, and a segment's last step the trace 0.
+    """
+    returns, running = np.empty(len(rewards), np.float32), 0.0
+    for n in range(len(rewards) - 1, -1, -1):
+        later = following[n] + traces[n] * (running - following[n])
+        running = returns[n] = rewards[n] + discounts[n] * later
+    return returns
+
+
 class ReturnScale(nn.Module):
     """The root mean square of the discounted rewards that have followed each step so far.
 
@@ -50,8 +63,11 @@ class ReturnScale(nn.Module):
         returns = np.zeros(0)
         if tape is not None:
             returns = discounted_sums(tape.columns["reward"], tape.last, gamma)
+        self.add(returns, team)
+
+    def add(self, returns: Doubles, team: Team) -> None:
         self.sums.add_(team.sum(torch.tensor([len(returns), np.square(returns).sum()])))
 
-    def value(self) -> float:
+    def value(self, otherwise: float = 1.0) -> float:
         count, squares = self.sums.tolist()
-        return (squares / count) ** 0.5 if squares > 0 else 1.0
+        return (squares / count) ** 0.5 if squares > 0 else otherwise

@@ -1,6 +1,5 @@
 """The distribution that a policy head's parameters describe: logits, means, log deviations."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,10 +15,6 @@ from memtape.state.columns import BadRow
 #: The logit of an illegal action.
 ILLEGAL = -1e9
 _NO_NOISE, _NO_MASK = np.zeros((0, 0)), np.zeros((0, 0), bool)
-#: How a learner turns its policy head's output into actions. `sample` is the usual one.
-Sampler = Callable[
-    [Actions, Floats, Any, np.random.Generator | None], tuple[Floats, Floats, Floats]
-]
 
 
 def sample(

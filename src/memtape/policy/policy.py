@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.policy.distribution import ILLEGAL, Sampler, sample
+from memtape.policy.distribution import ILLEGAL
 from memtape.policy.heads import checked_output
+from memtape.policy.sampler import Sampler
 from memtape.policy.scaler import Scaler
 from memtape.policy.trunk import Trunk
 from memtape.settings.memory import MemorySettings
@@ -55,7 +56,7 @@ class Policy(nn.Module):
         model: ModelSettings,
         memory: MemorySettings,
         heads: Mapping[str, int] = {"value": 1},
-        sample: Sampler = sample,
+        sample: Sampler = Sampler(),  # noqa: B008
     ) -> None:
         super().__init__()
         self.heads, self.sample = dict(heads), sample

@@ -1,6 +1,7 @@
 """Acting for many running episodes, any of which may take the next step."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,8 @@ class Streams:
             "previous_action": np.zeros((0, policy.actions.feature_size), np.float32),
             "previous_reward": np.zeros((0, 1), np.float32),
         }
+        #: From the slots, their steps and the policy head's output, the output to act on instead.
+        self.explore: Callable[[Indices, Indices, Floats], Floats] | None = None
         self._everyone = b""
         self._fused: FusedPolicy | None = None
 
@@ -105,9 +108,13 @@ class Streams:
         for name in policy.heads:
             if not math.isfinite(outputs[name].sum()):
                 raise broken_output(int(np.isfinite(outputs[name]).all(1).argmin()))
+        own, generator = outputs["parameters"], None if greedy else self.generator
         actions, features, outputs["parameters"] = policy.sample(
-            policy.actions, outputs["parameters"], legal, None if greedy else self.generator
+            policy.actions, own, legal, None if self.explore else generator
         )
+        if self.explore is not None:
+            other = self.explore(slots, steps, own)
+            actions, features, _ = policy.sample(policy.actions, other, legal, generator)
         index = self.index(slots)
         self.steps[index] = steps + 1
         for name in policy.extras:

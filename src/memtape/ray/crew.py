@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import sys
 import tempfile
 import threading
@@ -17,9 +18,10 @@ from memtape.errors import Error
 from memtape.ray.backend import MeetInFile
 from memtape.ray.cluster import on_loopback, require_room, resources
 from memtape.ray.mailbox import Mailbox
-from memtape.ray.worker import DRIVER, FAILED, ITERATED, pack, unpack, work
+from memtape.ray.worker import BUFFERS, DRIVER, FAILED, ITERATED, pack, unpack, work
 from memtape.settings.given import given_in
 from memtape.settings.sections import Settings
+from memtape.store.buffers import Buffers
 from memtape.store.checkpoint import State
 
 _POLL_SECONDS = 0.2
@@ -36,7 +38,7 @@ class WorkerLost(Exception):
 class Crew:
     """Workers that start from `state`. Ray Train's `fit` blocks, so it runs in a thread."""
 
-    def __init__(self, settings: Settings, state: State) -> None:
+    def __init__(self, settings: Settings, state: State, buffers: Buffers) -> None:
         try:
             pickled = cloudpickle.dumps((settings, given_in(settings)))
         except Exception as error:
@@ -54,6 +56,7 @@ class Crew:
             "mailbox": self._mailbox,
             "settings": pickled,
             "state": pack(state),
+            "buffers": pickle.dumps(buffers),
             "path": [os.path.abspath(entry) for entry in sys.path],
             "folder": os.getcwd(),
         }
@@ -100,8 +103,22 @@ class Crew:
                 raise content
             self._workers.append(content)
 
-    def _order(self, go_on: bool) -> None:
-        self._mailbox.post.remote(list(range(self._settings.workers)), go_on)
+    def buffers(self) -> Buffers | None:
+        """Every worker's replay buffers, or None if an iteration was broken off."""
+        if self._busy:
+            return None
+        self._busy, shares = True, {}
+        self._order((BUFFERS,))
+        while len(shares) < self._settings.workers:
+            kind, content = self._receive()
+            if kind == FAILED:
+                raise content
+            shares[content[0]] = pickle.loads(content[1])
+        self._busy = False
+        return {name: [shares[rank][name][0] for rank in sorted(shares)] for name in shares[0]}
+
+    def _order(self, order: Any) -> None:
+        self._mailbox.post.remote(list(range(self._settings.workers)), order)
 
     def _receive(self) -> tuple[str, Any]:
         while True:

@@ -11,6 +11,7 @@ from memtape.ray.cluster import connected
 from memtape.ray.crew import Crew, WorkerLost
 from memtape.run.trainer import Trainer
 from memtape.settings.sections import Settings
+from memtape.store.buffers import Buffers, saves_buffers
 from memtape.store.checkpoint import State
 
 #: Launches in a row that may die without finishing an iteration.
@@ -38,6 +39,8 @@ class RayTrainer:
         self.policies = self._copy.policies
         self._connection: contextlib.ExitStack | None = None
         self._crew: Crew | None = None
+        #: As the workers last sent them, and whether they have changed since.
+        self._buffers, self._stale = self._copy.buffers(), False
 
     def iterate(self) -> dict[str, Any]:
         try:
@@ -46,6 +49,7 @@ class RayTrainer:
             self.close()
             raise
         self._copy.restore(state)
+        self._stale = saves_buffers(self.settings)
         return metrics
 
     def _iterate(self) -> tuple[dict[str, Any], State]:
@@ -55,7 +59,7 @@ class RayTrainer:
             # After Ray's own handler, so as to run before it.
             atexit.register(self.close)
         for attempt in range(1, _ATTEMPTS + 1):
-            self._crew = self._crew or Crew(self.settings, self.state())
+            self._crew = self._crew or Crew(self.settings, self.state(), self._buffers)
             try:
                 return self._crew.iterate()
             except WorkerLost as lost:
@@ -74,7 +78,19 @@ class RayTrainer:
 
     def restore(self, state: State) -> None:
         self._copy.restore(state)
+        self.buffers()
         self._dismiss()
+
+    def buffers(self) -> Buffers:
+        if self._stale and self._crew is not None:
+            with contextlib.suppress(WorkerLost):  # The next iteration starts new workers.
+                self._buffers, self._stale = self._crew.buffers() or self._buffers, False
+            if self._stale:
+                self._dismiss()
+        return self._buffers if saves_buffers(self.settings) else {}
+
+    def refill(self, buffers: Buffers) -> None:
+        self._buffers = buffers or self._buffers
 
     def _dismiss(self) -> None:
         crew, self._crew = self._crew, None
@@ -86,4 +102,7 @@ class RayTrainer:
         atexit.unregister(self.close)
         connection, self._connection = self._connection, None
         with connection or contextlib.ExitStack():
-            self._dismiss()
+            try:
+                self.buffers()
+            finally:
+                self._dismiss()

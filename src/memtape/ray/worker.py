@@ -20,8 +20,9 @@ from memtape.settings import names
 from memtape.store.checkpoint import State
 
 DRIVER = "driver"
-#: What a worker tells the driver: that it is there, an iteration's results, or its error.
-JOINED, ITERATED, FAILED = "joined", "iterated", "failed"
+#: What a worker tells the driver: that it is there, an iteration's results, its replay buffers, or
+#: its error.
+JOINED, ITERATED, BUFFERS, FAILED = "joined", "iterated", "buffers", "failed"
 
 
 def work(config: dict[str, Any]) -> None:
@@ -37,7 +38,10 @@ def work(config: dict[str, Any]) -> None:
     try:
         tell(JOINED, ray.get_runtime_context().current_actor)
         trainer = _start(config, team)
-        while ray.get(mailbox.fetch.remote(team.rank)):
+        while order := ray.get(mailbox.fetch.remote(team.rank)):
+            if order == (BUFFERS,):
+                tell(BUFFERS, (team.rank, pickle.dumps(trainer.buffers())))
+                continue
             team.calls = team.bytes = 0
             metrics = trainer.iterate() | {"team_sums": team.calls, "team_bytes": team.bytes}
             if team.rank == 0:
@@ -62,6 +66,7 @@ def _start(config: dict[str, Any], team: DistributedTeam) -> Trainer:
     settings = dataclasses.replace(settings, device=device, threads=settings.threads or 1)
     trainer = Trainer(settings, team)
     trainer.restore(unpack(config["state"]))
+    trainer.refill(pickle.loads(config["buffers"]))
     return trainer
 
 

@@ -1,6 +1,6 @@
 """One policy's side of a rollout: its streams, their returns, and where their segments begin."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from memtape.ops.kernels.jit import Floats
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import Report
+from memtape.rollout.exploration import Exploration
 from memtape.rollout.recorder import Recorder
 from memtape.state.columns import Columns
 from memtape.state.indexing import Indices
@@ -31,6 +32,7 @@ class Actor:
     records: whether to keep a tape.
     takes_turns: whether a stream can still await its reward when the rollout is cut.
     segment_steps: the most steps in a segment, after which the state is kept again.
+    explores: whether to take random actions too. Only episodes with none count as `finished`.
     greedy, forget: as for `Streams.act`.
 
     Attributes:
@@ -46,13 +48,15 @@ class Actor:
         records: bool = False,
         takes_turns: bool = False,
         segment_steps: int | None = None,
+        explores: bool = False,
         greedy: bool = False,
         forget: bool = False,
     ) -> None:
         self.streams = Streams(policy, generator)
+        self._exploration = self.streams.explore = Exploration(generator) if explores else None
         self.finished: list[Finished] = []
         self.reads: list[Reads] | None = None
-        self._recorder = Recorder(policy.device) if records else None
+        self._recorder = Recorder(policy.device, policy.actions.logits) if records else None
         self._takes_turns, self._segment_steps = takes_turns and records, segment_steps
         self._greedy, self._forget = greedy, forget
         self._returns = np.zeros(0)
@@ -80,21 +84,24 @@ class Actor:
                 recorder.end(self._rows[report.terminated], "terminated")
             self._finish(report.terminated)
         if len(report.truncated):
-            self._interrupt(report.truncated, "truncated", report.finals)
+            self._interrupt(report.truncated, "truncated", report.finals, report.final_legal)
             self._finish(report.truncated)
         if streams.index(report.waiting) is report.waiting:
             needed = max(report.waiting.tolist(), default=-1) + 1
             if needed > len(self._rows):
                 self._grow(needed)
 
-    def _interrupt(self, slots: Indices, how: str, observations: Columns) -> None:
+    def _interrupt(
+        self, slots: Indices, how: str, observations: Columns, legal: Any = None
+    ) -> None:
         if self._recorder is not None:
             inputs, state = self.streams.inputs(slots, observations), self.streams.state
-            self._recorder.end(self._rows[slots], how, inputs, select(state, slots))
+            self._recorder.end(self._rows[slots], how, inputs, select(state, slots), legal)
 
     def _finish(self, slots: Indices) -> None:
         columns = self._returns, self.streams.steps, self._envs
-        self.finished += map(Finished, *(column[slots].tolist() for column in columns))
+        shown = slots if self._exploration is None else slots[self._exploration.is_greedy(slots)]
+        self.finished += map(Finished, *(column[shown].tolist() for column in columns))
         self._begin(slots)
 
     def _begin(self, slots: Indices) -> None:

@@ -11,21 +11,24 @@ from gymnasium import spaces
 from memtape.envs import MASK_KEY
 from memtape.errors import Error
 from memtape.policy.policy import Policy
-from memtape.rollout.envs import as_rewards
+from memtape.rollout.envs import as_rewards, final_legal
 from memtape.settings import names
 from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.spaces.paths import children_of, dotted, leaves_of
 from memtape.state.columns import BadRow, Columns, to_device
-from memtape.tape.tape import Tape
+from memtape.tape.tape import Following, Tape
 
 _FORM = 'a list of dicts with "observations" and "actions", or a Minari dataset'
 
 
 class Demonstrations:
-    """`data` is the setting, and `masks` is `rollout.masks`."""
+    """`data` is the setting, and `masks` is `rollout.masks`.
 
-    def __init__(self, data: str, policy: Policy, masks: str) -> None:
-        self._policy, self._masks = policy, masks
+    Episodes that are `replayed` need rewards, and a truncated one gets what followed it.
+    """
+
+    def __init__(self, data: str, policy: Policy, masks: str, replayed: bool = False) -> None:
+        self._policy, self._masks, self._replayed = policy, masks, replayed
         episodes = self._episodes = names.given[data] if data in names.given else _open(data)
         if isinstance(episodes, Mapping) or not hasattr(episodes, "__getitem__"):
             raise Error(f"data is a {type(episodes).__name__}; give {_FORM}")
@@ -43,13 +46,34 @@ class Demonstrations:
     def read(self, index: int) -> Tape:
         try:
             episode = self._episodes[index]
-            columns = self._columns(episode if isinstance(episode, Mapping) else _fields(episode))
+            episode = episode if isinstance(episode, Mapping) else _fields(episode)
+            columns = self._columns(episode)
+            following = self._following(episode, columns) if self._replayed else None
         except BadRow as bad:
             raise Error(f"episode {index} of the data, step {bad.index}: {bad}") from None
         except (Error, OSError) as error:
             raise Error(f"episode {index} of the data: {error}") from None
         count = len(columns["step"])
-        return Tape(columns | {"episode": np.full(count, index)}, np.array([count]))
+        return Tape(
+            columns | {"episode": np.full(count, index)}, np.array([count]), None, following
+        )
+
+    def _following(self, episode: Mapping[str, Any], columns: Columns) -> Following | None:
+        policy, count = self._policy, len(columns["step"])
+        if columns["terminated"][-1]:
+            return None
+        final = _by_step(episode["observations"], policy.observation_space, "observations")[count:]
+        if not final:
+            raise Error(
+                "it does not terminate, so its value goes on from a final observation; add that"
+            )
+        try:
+            inputs = to_device(policy.observations.from_list(final), policy.device)
+        except BadRow as bad:
+            raise BadRow(count, str(bad)) from None
+        legal = final_legal(policy, self._masks_of(episode, final, count, count))
+        legal = np.zeros((1, policy.actions.logits), bool) if legal is None else legal
+        return Following(np.array([count - 1]), inputs, None, legal)
 
     def _columns(self, episode: Mapping[str, Any]) -> Columns:
         policy = self._policy
@@ -68,14 +92,15 @@ class Demonstrations:
             rewards = as_rewards(
                 _fit(_by_step(episode["rewards"], None, "rewards"), count, "rewards")
             )
-        elif "previous_reward" in policy.extras:
-            raise Error('it has no "rewards", which the model reads; add them')
+        elif self._replayed or "previous_reward" in policy.extras:
+            reader = "learner" if self._replayed else "model"
+            raise Error(f'it has no "rewards", which the {reader} reads; add them')
         before = {"previous_action": features, "previous_reward": rewards[:, None]}
         inputs = policy.observations.from_list(observations)
         for name in policy.extras:
             inputs[name] = np.pad(before[name][:-1].astype(np.float32), ((1, 0), (0, 0)))
         last, never = np.arange(count) == count - 1, np.zeros(count, bool)
-        stopped = bool(np.any(episode.get("terminations", True)))
+        stopped = bool(np.any(episode.get("terminations", not np.any(episode.get("truncations")))))
         return {
             "env": np.full(count, -1),
             "step": np.arange(count),
@@ -89,13 +114,20 @@ class Demonstrations:
             "cut": never,
         }
 
-    def _legal(self, episode: Mapping[str, Any], observations: list[Any], taken: Any) -> Any:
-        actions, count, infos = self._policy.actions, len(taken), episode.get("infos")
+    def _masks_of(self, episode: Mapping[str, Any], seen: list[Any], count: int, first: int) -> Any:
+        """The mask or None for each of `seen`, the observations from the step `first` on."""
+        infos = episode.get("infos")
         given = episode.get("masks", infos.get(MASK_KEY) if isinstance(infos, Mapping) else None)
         if given is None or self._masks in ("none", "observation"):
             given = [None] * count
-        given = _fit(_by_step(given, None, "masks"), count, "masks", final=True)
-        masks = masks_of_batch(observations, given, count, self._masks in ("auto", "observation"))
+        given = _by_step(given, None, "masks")
+        _fit(given, count, "masks", final=True)
+        given = [*given, None][first : first + len(seen)]
+        return masks_of_batch(seen, given, len(seen), self._masks in ("auto", "observation"))
+
+    def _legal(self, episode: Mapping[str, Any], observations: list[Any], taken: Any) -> Any:
+        actions, count = self._policy.actions, len(taken)
+        masks = self._masks_of(episode, observations, count, 0)
         if all(mask is None for mask in masks):
             return np.empty((count, 0), bool)
         legal = legal_actions(actions, masks)

@@ -14,7 +14,8 @@ from memtape.rollout.masking import MaskSource, plain_source
 #: What an event asks for: an action, nothing yet, or the end of the agent's episode.
 ACT, WAIT, TERMINATED, TRUNCATED = range(4)
 #: The agent, one of the above, the reward for its last action, its observation, and its
-#: action mask, or at an end the numbers in its last info.
+#: action mask, or at an end the numbers in its last info. A truncation's observation is a pair
+#: with its mask.
 Event = tuple[Any, int, Any, Any, Any]
 
 
@@ -44,12 +45,15 @@ def explained(error: Exception) -> Exception:
     return error
 
 
-def _ending(agent: Any, reward: Any, terminated: bool, observation: Any, info: Any) -> Event:
+def _ending(
+    masks: MaskSource, agent: Any, reward: Any, terminated: bool, observation: Any, info: Any
+) -> Event:
     numbers = numbers_in(info) if info else None
     if terminated or observation is None:
         return agent, TERMINATED, reward, None, numbers
     # The reset that follows may write into the same buffer.
-    return agent, TRUNCATED, reward, copy.deepcopy(observation), numbers
+    final = copy.deepcopy(observation), masks.find_final(observation, info)
+    return agent, TRUNCATED, reward, final, numbers
 
 
 class GymDriver:
@@ -74,7 +78,7 @@ class GymDriver:
         """The events that follow, and whether the episode is over."""
         observation, reward, terminated, truncated, info = self.env.step(actions[SOLE_AGENT])
         if terminated or truncated:
-            return [_ending(SOLE_AGENT, reward, terminated, observation, info)], True
+            return [_ending(self.masks, SOLE_AGENT, reward, terminated, observation, info)], True
         return [(SOLE_AGENT, ACT, reward, observation, self.mask(observation, info))], False
 
     def mask(self, observation: Any, info: Any) -> Any:
@@ -115,7 +119,9 @@ class ParallelDriver(_ZooDriver):
             reward, observation = rewards.get(agent, 0.0), observations.get(agent)
             if agent not in present:
                 stopped = terminated.get(agent) or not truncated.get(agent)
-                events.append(_ending(agent, reward, stopped, observation, infos.get(agent)))
+                events.append(
+                    _ending(self.masks, agent, reward, stopped, observation, infos.get(agent))
+                )
             elif observation is None:
                 events.append((agent, WAIT, reward, None, None))
             else:
@@ -158,12 +164,12 @@ class TurnDriver(_ZooDriver):
                 events.append((agent, ACT, reward, observation, self.masks.find(observation, info)))
                 break
             self._playing.pop(agent, None)
-            events.append(_ending(agent, reward, terminated, observation, info))
+            events.append(_ending(self.masks, agent, reward, terminated, observation, info))
             self.env.step(None)
         # An agent removed without its last turn would take its memory into the next episode.
         for agent in [agent for agent in self._playing if agent not in agents]:
             del self._playing[agent]
-            events.append(_ending(agent, 0.0, True, None, None))
+            events.append(_ending(self.masks, agent, 0.0, True, None, None))
         return events, not agents
 
 

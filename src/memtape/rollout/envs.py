@@ -1,5 +1,6 @@
 """What the collector asks of a set of environments, whatever their kind."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,8 @@ class Report(NamedTuple):
     truncated: Indices = NO_SLOTS
     #: The last observations of the slots in `truncated`.
     finals: Columns = {}
+    #: Their legal actions, as `final_legal` gives them.
+    final_legal: Any = None
     #: The slots that need an action, with their environments, observations and legal actions.
     waiting: Indices = NO_SLOTS
     envs: Indices = NO_SLOTS
@@ -92,6 +95,17 @@ def request(
     if set(map(type, masks)) != {NoneType}:
         fields["legal"] = located(functools.partial(legal_actions, policy.actions), masks, where)
     return fields
+
+
+def final_legal(policy: Policy, masks: Sequence[Any]) -> Any:
+    """None if there is no mask. No action follows these, so a bad one only allows nothing."""
+    if all(mask is None for mask in masks):
+        return None
+    legal = np.zeros((len(masks), policy.actions.logits), bool)
+    for index, mask in enumerate(masks):
+        with contextlib.suppress(BadRow):
+            legal[index] = mask is not None and legal_actions(policy.actions, [mask])[0]
+    return legal
 
 
 def last_infos(numbers: Sequence[dict[str, float] | None]) -> list[dict[str, float]]:

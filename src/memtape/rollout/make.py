@@ -22,14 +22,13 @@ from memtape.rollout.single import SingleEnvs
 from memtape.rollout.supersuit import as_vector
 from memtape.rollout.vector import VectorEnvs
 from memtape.settings import names
+from memtape.settings.algorithms import default_envs
 from memtape.settings.given import carrying
 from memtape.settings.sections import Settings
 
-DEFAULT_ENVS = 32
-
 
 def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> Envs:
-    rollout, count = settings.rollout, settings.rollout.envs or DEFAULT_ENVS
+    rollout, count = settings.rollout, settings.rollout.envs or default_envs(settings.algorithm)
     source, args = find_source(settings.env), settings.env_args
     make: Callable[[], Any] = (
         functools.partial(source, **args)

@@ -1,5 +1,6 @@
 """Where an environment gives its action mask. Nothing here imports PyTorch."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -47,6 +48,15 @@ class MaskSource:
                 'give one at every step, or set rollout.masks = "auto"'
             )
         return None
+
+    def find_final(self, observation: Any, info: Any, method: Any = None) -> Any:
+        """The mask after an episode's last step, which an environment need not be able to give."""
+        if not self.may_find(observation, bool(info)):
+            return None
+        try:
+            return copy.deepcopy(self.find(observation, info, method))
+        except Exception:
+            return None
 
 
 def _held(holder: Any) -> Any:

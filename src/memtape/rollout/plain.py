@@ -7,7 +7,16 @@ import numpy as np
 
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED
-from memtape.rollout.envs import Envs, Report, as_rewards, last_infos, located, place, request
+from memtape.rollout.envs import (
+    Envs,
+    Report,
+    as_rewards,
+    final_legal,
+    last_infos,
+    located,
+    place,
+    request,
+)
 from memtape.rollout.host import Outcome
 
 
@@ -49,7 +58,9 @@ class _Group:
         if self.truncated:
             slots, *_, finals, _ = zip(*self.truncated, strict=True)
             fields["truncated"] = np.array(slots, np.int64)
+            finals, masks = zip(*finals, strict=True)
             fields["finals"] = located(convert, finals, _locator(self.truncated))
+            fields["final_legal"] = final_legal(self.policy, masks)
         if self.waiting:
             slots, envs, _, _, observations, masks = zip(*self.waiting, strict=True)
             fields |= {"waiting": np.array(slots, np.int64), "envs": np.array(envs, np.int64)}

@@ -15,8 +15,8 @@ from memtape.tape.tape import Following, Tape, join_columns
 class Recorder:
     """Rows are numbered in the order in which they were acted, until `finish` sorts them."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, logits: int) -> None:
+        self._device, self._logits = device, logits
         self.rows = 0
         self.snapshot_bytes = 0
         self._chunks: list[dict[str, Any]] = []
@@ -58,12 +58,18 @@ class Recorder:
         self.snapshot_bytes += count_bytes(state, snapshot=True)
 
     def end(
-        self, rows: Indices, how: str, inputs: Columns | None = None, state: Tree = None
+        self,
+        rows: Indices,
+        how: str,
+        inputs: Columns | None = None,
+        state: Tree = None,
+        legal: Any = None,
     ) -> None:
-        """Mark last rows. Unless they terminated, `inputs` and `state` are what followed them."""
+        """Mark last rows. Unless they terminated, the other arguments are what followed them."""
         self._endings[how].append(rows)
         if inputs is not None:
-            self._following.append(Following(rows, inputs, state))
+            legal = np.zeros((len(rows), self._logits), bool) if legal is None else legal
+            self._following.append(Following(rows, inputs, state, legal))
 
     def finish(self, held: Indices, held_state: Tree) -> tuple[Tape | None, "Recorder"]:
         """The tape, if it has any step, and the next rollout's recorder.
@@ -71,7 +77,7 @@ class Recorder:
         The rows `held` still await their reward. They become the next recorder's first rows, each
         a segment that starts from its entry of `held_state`.
         """
-        following = Recorder(self._device)
+        following = Recorder(self._device, self._logits)
         if not self.rows:
             return None, following
         columns, rewards = join_columns(self._chunks), self._sum_rewards()
@@ -120,8 +126,8 @@ class Recorder:
         if self._following:
             places = np.zeros(self.rows, np.int64)
             places[order] = np.arange(len(order))
-            rows, inputs, state = concat(self._following)
-            following = Following(places[rows], to_device(inputs, self._device), state)
+            rows, inputs, *rest = concat(self._following)
+            following = Following(places[rows], to_device(inputs, self._device), *rest)
         del columns["slot"]
         columns, snapshot_of = select((columns, snapshot_of), order)
         columns["inputs"] = to_device(columns["inputs"], self._device)

@@ -14,7 +14,16 @@ import numpy as np
 from memtape.envs import MASK_KEY
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, explained
-from memtape.rollout.envs import Envs, Report, as_rewards, last_infos, located, place, request
+from memtape.rollout.envs import (
+    Envs,
+    Report,
+    as_rewards,
+    final_legal,
+    last_infos,
+    located,
+    place,
+    request,
+)
 from memtape.rollout.host import Host, blame
 from memtape.rollout.infos import numbers_in
 
@@ -69,6 +78,10 @@ class SingleEnvs(Envs):
         if ended := list(itertools.compress(range(len(over)), over)):
             finals = {acted[i]: seen[i] for i in ended if not stopped[i] and seen[i] is not None}
             fields |= self._end([acted[i] for i in ended], finals)
+            if finals and (has_infos or self._may_mask):
+                drivers, kept = self._host.drivers, (i for i in ended if acted[i] in finals)
+                last = [drivers[acted[i]].masks.find_final(seen[i], infos[i]) for i in kept]
+                fields["final_legal"] = final_legal(self._policy, last)
             if has_infos:
                 order = sorted(ended, key=lambda i: acted[i] in finals)
                 fields["infos"] = last_infos([numbers_in(infos[i]) for i in order])

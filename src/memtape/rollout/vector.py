@@ -14,7 +14,7 @@ from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT
-from memtape.rollout.envs import Envs, Report, as_rewards, last_infos, located, place
+from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, place
 from memtape.rollout.host import blame
 from memtape.rollout.infos import info_of, is_bare, numbers_in
 from memtape.rollout.masking import vector_source
@@ -90,12 +90,22 @@ class VectorEnvs(Envs):
         if len(fields["terminated"]) < len(slots):
             cut = fields["truncated"] = slots[~stopped]
             if self._mode is AutoresetMode.SAME_STEP:
-                finals = [info_of(slot, info)["final_obs"] for slot in cut]
+                infos = [info_of(slot, info) for slot in cut]
+                finals = [own["final_obs"] for own in infos]
+                # The method already answers for the next episode.
+                masks = [
+                    self._masks.find_final(own["final_obs"], own.get("final_info"), lambda: None)
+                    for own in infos
+                ]
                 fields["finals"] = located(
                     self._policy.observations.from_list, finals, self._where(cut)
                 )
             else:
-                fields["finals"] = self._observe(observations, cut)
+                fields["finals"], masks = self._observe(observations, cut), []
+                if self._masks.may_find(observations, not is_bare(info)):
+                    with contextlib.suppress(Exception):  # As in `find_final`.
+                        masks = list(map(self._mask_reader(observations, info), cut))
+            fields["final_legal"] = final_legal(self._policy, masks)
         if not is_bare(info):
             order = [*fields["terminated"], *fields.get("truncated", ())]
             fields["infos"] = last_infos([self._last_numbers(slot, info) for slot in order])

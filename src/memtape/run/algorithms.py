@@ -9,6 +9,26 @@ class PPO(Run):
     algorithm = "ppo"
 
 
+class DQN(Run):
+    """Deep Q-learning from replayed episodes, for discrete actions. Its settings are under `dqn`.
+
+    `data`, in the forms that `BC` takes and with rewards, goes into the buffer first. Training
+    reports the returns of every fourth episode, which takes no random action.
+    """
+
+    algorithm = "dqn"
+
+
+class SAC(Run):
+    """Soft actor-critic from replayed episodes, for continuous actions.
+
+    Its settings are under `sac`. `data`, in the forms that `BC` takes and with rewards, goes into
+    the buffer first.
+    """
+
+    algorithm = "sac"
+
+
 class BC(Run):
     """Behaviour cloning: acting as the episodes in `data` do. Its settings are under `bc`.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from memtape.run.trainer import Training
+from memtape.store.buffers import read_buffers, write_buffers
 from memtape.store.checkpoint import Checkpoint, read_file
 from memtape.store.folder import Folder
 from memtape.store.journal import Journal
@@ -44,6 +45,7 @@ class Checkpointer:
                 # Its last writer may have saved again while this process was starting.
                 saved = latest
             self._trainer.restore(saved.state)
+            self._trainer.refill(read_buffers(folder.path, saved.settings))
             self._recorded = self._saved = self._trainer.stats.iteration
             self.seconds = saved.seconds
             folder.adopt(self._journal, self._recorded, intact=latest is not None)
@@ -111,6 +113,7 @@ class Checkpointer:
     def _write(self, folder: Folder) -> None:
         latest = self.checkpoint()
         folder.save(self._journal, latest, self._best or latest)
+        write_buffers(folder.path, self._trainer.buffers())
         if folder is self._home:
             self._saved, self._saved_at = self._recorded, time.monotonic()
 

@@ -14,9 +14,10 @@ from memtape.ops.context import TorchRandom, plan_threads, using_threads
 from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector
 from memtape.rollout.envs import Envs, Report
-from memtape.rollout.make import DEFAULT_ENVS, open_envs
+from memtape.rollout.make import open_envs
 from memtape.run.progress import Progress
 from memtape.run.result import Result
+from memtape.settings.algorithms import default_envs
 from memtape.settings.resolve import policies_of
 from memtape.settings.saved import require_saved
 from memtape.settings.sections import Settings
@@ -93,7 +94,7 @@ def _mean(returns: list[float]) -> float | None:
 def _open(settings: Settings, episodes: int, wrap: Any) -> Envs:
     require_saved(settings.env_args, "env_args")
     rollout = settings.rollout
-    if episodes >= (rollout.envs or DEFAULT_ENVS):
+    if episodes >= (rollout.envs or default_envs(settings.algorithm)):
         return open_envs(settings, wrap)
     fewer = dataclasses.replace(rollout, envs=episodes, processes=min(rollout.processes, episodes))
     try:

@@ -23,6 +23,7 @@ from memtape.run.start import changed_settings, start_trainer, take_first_weight
 from memtape.settings.convert import convert
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
+from memtape.store.buffers import read_buffers
 from memtape.store.checkpoint import Checkpoint, read_checkpoint, read_weights
 
 if TYPE_CHECKING:
@@ -189,6 +190,7 @@ class Run:
         saved = read_weights(run)
         require_same_spaces(saved.spaces, self._trainer.spaces)
         self._trainer.restore(saved.state)
+        self._trainer.refill(read_buffers(run, saved.settings))
         self._checkpointer.seconds = saved.seconds
 
     def evaluate(

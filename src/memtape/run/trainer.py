@@ -21,7 +21,9 @@ from memtape.rollout.make import open_envs
 from memtape.run.stats import Stats
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
+from memtape.store.buffers import Buffers, saves_buffers
 from memtape.store.checkpoint import State
+from memtape.tape.buffer import Buffer
 from memtape.tape.tape import Tape
 
 
@@ -45,6 +47,11 @@ class Training(Protocol):
         """A copy of all that training has changed. It is asked for after errors and `close` too."""
 
     def restore(self, state: State) -> None: ...
+
+    def buffers(self) -> Buffers:
+        """What is to be saved of the replay buffers. They are too large to be in `state`."""
+
+    def refill(self, buffers: Buffers) -> None: ...
 
     def close(self) -> None: ...
 
@@ -97,6 +104,7 @@ class Trainer:
                     records=name in self.learners,
                     takes_turns=list(envs.spaces) != [SOLE_AGENT],
                     segment_steps=getattr(self.learners.get(name), "segment_steps", None),
+                    explores=name in self.learners and self.learners[name].explores,
                 )
                 for name, policy in self.policies.items()
             }
@@ -173,6 +181,20 @@ class Trainer:
         self.torch_random.states = [
             state.tensors.get(f"random.{i}", own) for i, own in enumerate(self.torch_random.states)
         ]
+
+    def buffers(self) -> Buffers:
+        saved = self._buffers() if saves_buffers(self.settings) else {}
+        return {name: [buffer.contents()] for name, buffer in saved.items()}
+
+    def refill(self, buffers: Buffers) -> None:
+        """Take this member's share. It follows `restore`."""
+        for name, buffer in self._buffers().items():
+            if name in buffers:
+                buffer.refill(buffers[name], self.team.rank, self.team.size)
+
+    def _buffers(self) -> dict[str, Buffer]:
+        found = {name: learner.episodes for name, learner in self.learners.items()}
+        return {name: own for name, own in found.items() if isinstance(own, Buffer)}
 
     def _modules(self) -> dict[str, nn.Module]:
         frozen: dict[str, nn.Module] = {

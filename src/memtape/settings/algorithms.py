@@ -10,16 +10,25 @@ from typing import Any
 
 from memtape.errors import Error
 from memtape.settings import names
+from memtape.settings.replay import ReplaySettings
 from memtape.settings.sections import ALGORITHMS, Settings
 
 #: The shared settings that an algorithm has no use for.
 _UNUSED = {
     "ppo": ["data"],
+    "dqn": [],
+    "sac": ["model.value_head"],
     "bc": [
         *("model.critic", "model.value_head"),
         *("rollout.steps", "rollout.min_steps", "rollout.min_agent_steps"),
     ],
 }
+#: An algorithm's own defaults for shared settings.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "dqn": {"rollout": {"steps": 32}, "model": {"joint_actions": 256}},
+    "sac": {"rollout": {"steps": 32}, "model": {"policy_head": [64]}},
+}
+_ENVS = {"dqn": 16, "sac": 4}
 #: Learning from data alone plays no episode, so only evaluation gives a return.
 _OFFLINE_EVAL_STEPS = 100_000
 
@@ -39,6 +48,37 @@ def name_data(values: Any) -> Any:
     return {**values, "data": name}
 
 
+def default_envs(algorithm: str) -> int:
+    """It is no setting's default, since a user's vector environment has its own count."""
+    return _ENVS.get(algorithm, 32)
+
+
+def with_defaults(values: Any) -> Any:
+    """`values` over their algorithm's defaults. A section given as a dataclass is complete."""
+    own = _DEFAULTS.get(str(values.get("algorithm")), {}) if isinstance(values, Mapping) else {}
+    if not own:
+        return values
+
+    def filled(given: Any, section: str) -> Any:
+        return {**own[section], **(given or {})} if isinstance(given, Mapping | None) else given
+
+    values = {**values, "rollout": filled(values.get("rollout"), "rollout")}
+    shared, policies = True, values.get("policies")
+    if policies and isinstance(policies, Mapping):
+        models = {
+            name: p.get("model") if isinstance(p, Mapping) else getattr(p, "model", None)
+            for name, p in policies.items()
+        }
+        shared = None in models.values()
+        values["policies"] = {
+            name: {**p, "model": filled(models[name], "model")}
+            if isinstance(p, Mapping) and models[name] is not None
+            else p
+            for name, p in policies.items()
+        }
+    return values | {"model": filled(values.get("model"), "model")} if shared else values
+
+
 def for_algorithm(settings: Settings, values: Any) -> Settings:
     """`settings`, made from `values`, with its algorithm's defaults. What it ignores is refused."""
     algorithm, defaults = settings.algorithm, Settings()
@@ -55,11 +95,19 @@ def for_algorithm(settings: Settings, values: Any) -> Settings:
         if found != usual:
             users = " or ".join(name for name in ALGORITHMS if key not in _UNUSED[name])
             raise Error(f"{key} would be ignored by {algorithm}; remove it, or use {users}")
+    if settings.data and sum(not policy.frozen for policy in settings.policies.values()) > 1:
+        raise Error(
+            f"{algorithm} trains one policy on its data; freeze the others, or train each in turn"
+        )
+    own = getattr(settings, algorithm)
+    if isinstance(own, ReplaySettings) and own.window == "episode" and own.context is not None:
+        raise Error(
+            f"{algorithm}.context would be ignored, since whole episodes are replayed; set "
+            f"{algorithm}.window"
+        )
     if algorithm != "bc":
         return settings
     if settings.data is None:
         raise Error("bc learns from demonstrations; give them as data (--data DIR)")
-    if sum(not policy.frozen for policy in settings.policies.values()) > 1:
-        raise Error("bc trains one policy on its data; freeze the others, or train each in turn")
     every = settings.eval.every_steps or _OFFLINE_EVAL_STEPS
     return dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, every_steps=every))

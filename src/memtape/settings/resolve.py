@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from memtape.errors import Error
-from memtape.settings.algorithms import for_algorithm, name_data
+from memtape.settings.algorithms import for_algorithm, name_data, with_defaults
 from memtape.settings.convert import convert
 from memtape.settings.memory import MemorySettings, resolve_memory
 from memtape.settings.ppo import PPOSettings
@@ -20,7 +20,7 @@ def resolve(values: Mapping[str, Any] | Settings) -> Settings:
     """Sections may be dicts or dataclasses, and a class or function may stand for its name."""
     if isinstance(values, Mapping) and "variants" in values:
         raise Error("these settings have variants, which one run cannot; use `memtape compare`")
-    settings = for_algorithm(convert(name_data(values), Settings, ""), values)
+    settings = for_algorithm(convert(with_defaults(name_data(values)), Settings, ""), values)
     if not settings.env:
         raise Error("no environment is set; set env, for example to memtape/StatelessCartPole-v0")
     _refuse_ignored(settings)

@@ -8,15 +8,18 @@ from memtape.settings.fields import Count, Natural, Positive, Weight, setting
 from memtape.settings.memory import MemorySettings
 from memtape.settings.model import ModelSettings
 from memtape.settings.ppo import PPOSettings
+from memtape.settings.replay import DQNSettings, SACSettings
 
 #: Each has a section of its name below, and a learner of its name in `learn/`.
-Algorithm = Literal["ppo", "bc"]
+Algorithm = Literal["ppo", "dqn", "sac", "bc"]
 ALGORITHMS = get_args(Algorithm)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
-    envs: Count | None = setting(None, "environments; 32, or a given vector environment's own")
+    envs: Count | None = setting(
+        None, "environments; 32 (dqn 16, sac 4), or a given vector environment's own"
+    )
     steps: Count | Literal["episode"] = setting(
         128, "steps per environment between updates, or episode for one whole episode each"
     )
@@ -75,6 +78,8 @@ class Settings:
     model: ModelSettings = setting(ModelSettings, "the layers around the memory")
     rollout: RolloutSettings = setting(RolloutSettings, "collecting steps")
     ppo: PPOSettings = setting(PPOSettings, "learning from them with PPO")
+    dqn: DQNSettings = setting(DQNSettings, "learning discrete actions from replay")
+    sac: SACSettings = setting(SACSettings, "learning continuous actions from replay")
     bc: BCSettings = setting(BCSettings, "behaviour cloning")
     loss_args: dict[str, dict[str, Any]] = setting(
         dict, "keyword arguments for each extra loss, under its class's name"

@@ -8,7 +8,7 @@ from memtape.settings.convert import convert
 from memtape.settings.memory import keys_taken
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge
-from memtape.settings.sections import Settings
+from memtape.settings.sections import ALGORITHMS, Settings
 
 Path = tuple[str, ...]
 
@@ -16,7 +16,8 @@ Path = tuple[str, ...]
 def resolve_variants(values: Mapping[str, Any], kinds: Sequence[str]) -> dict[str, Settings]:
     """The settings of each of `values["variants"]`, then of a variant for each of `kinds`.
 
-    Each gets those keys of the shared `memory` section that its kind takes.
+    Each gets those keys of the shared `memory` section that its kind takes, and only its own
+    algorithm's section.
     """
     shared = merge({"memory": {}}, {key: v for key, v in values.items() if key != "variants"})
     shared["memory"] = shared["memory"] or {}
@@ -25,7 +26,7 @@ def resolve_variants(values: Mapping[str, Any], kinds: Sequence[str]) -> dict[st
     resolved, used = {}, set[Path]()
     for name, changes in variants.items():
         try:
-            own = _for_kind(shared, convert(merge(shared, changes), Settings, "").memory.kind)
+            own = _for_variant(shared, convert(merge(shared, changes), Settings, ""))
             resolved[name] = resolve(merge(own, changes))
         except Error as error:
             raise Error(f"in the variant {name}: {error}") from None
@@ -54,9 +55,10 @@ def _named(given: Any, kinds: Sequence[str]) -> dict[str, Any]:
     return variants
 
 
-def _for_kind(shared: dict[str, Any], kind: str) -> dict[str, Any]:
-    taken = {"kind", *keys_taken(kind)}
-    return shared | {"memory": {k: v for k, v in shared["memory"].items() if k in taken}}
+def _for_variant(shared: dict[str, Any], variant: Settings) -> dict[str, Any]:
+    taken, others = {"kind", *keys_taken(variant.memory.kind)}, {*ALGORITHMS} - {variant.algorithm}
+    own = {key: value for key, value in shared.items() if key not in others}
+    return own | {"memory": {k: v for k, v in shared["memory"].items() if k in taken}}
 
 
 def _leaves(values: Any, path: Path = ()) -> Iterator[Path]:

@@ -11,6 +11,8 @@ DROPPED = "metrics.dropped.jsonl"
 EVENTS = "tensorboard"
 LOCK = ".lock"
 CHECKPOINTS = ("latest", "previous", "best")
+#: It lies beside the checkpoints, and belongs to the latest.
+BUFFER = "buffer"
 
 
 def checkpoint_path(run: Path, which: str) -> Path:
@@ -23,7 +25,7 @@ def is_run(folder: Path) -> bool:
 
 def run_files(folder: Path) -> list[Path]:
     """The files that a run in `folder` has written, or would write over."""
-    paths = [checkpoint_path(folder, which) for which in CHECKPOINTS]
+    paths = [checkpoint_path(folder, which) for which in (*CHECKPOINTS, BUFFER)]
     paths += [folder / name for name in (MARKER, SETTINGS, METRICS, DROPPED)]
     return [*filter(Path.exists, paths), *(folder / EVENTS).glob("events.out.tfevents.*")]
 

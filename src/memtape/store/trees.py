@@ -1,4 +1,4 @@
-"""An agent's state as a file, without pickle."""
+"""An agent's state, or a replay buffer, as a file, without pickle."""
 
 import collections
 import functools
@@ -26,9 +26,13 @@ _LAYOUTS = {str(kind): kind for kind in (torch.sparse_coo, torch.sparse_csr, tor
 
 
 def write_tree(path: Path, tree: Any) -> None:
+    write_whole(path, tree_bytes(tree))
+
+
+def tree_bytes(tree: Any) -> bytes:
     tensors: dict[str, Tensor] = {}
     data = tagged.encode(tree, functools.partial(_other, tensors), "state")
-    write_whole(path, pack(tensors, {"tree": data}))
+    return pack(tensors, {"tree": data})
 
 
 def read_tree(path: Path) -> Any:

@@ -1,4 +1,4 @@
-"""What a learner learns from: a rollout, a replay buffer or a part of a dataset."""
+"""What a learner learns from: a rollout or a part of a dataset. `buffer.py` adds replay."""
 
 import math
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Batch:
         rows: `[N]`, the steps to learn from, as rows of `tape`. `batch["reward"]` is a column's.
         lengths: `[B]`, how many of them each segment has.
         scored: where they are among the encoded rows; None if those are the same.
-        following: where the row after each is, if it was asked for. A terminated step has none,
+        following: from a replay buffer, where the row after each is. A terminated step has none,
             and names itself.
     """
 
@@ -41,6 +41,8 @@ class Batch:
 
     def where(self, index: int) -> str:
         """The place of one of `rows`, in words."""
+        if "env" not in self.tape.columns:
+            return f"step {self['step'][index]} of a replayed episode"
         env, episode, step = (self[name][index] for name in ("env", "episode", "step"))
         if env < 0:
             return f"episode {episode} of the data, step {step}"
@@ -93,13 +95,11 @@ class Episodes:
         initial_state: Callable[[int], Tree],
         *,
         context: bool = True,
-        following: bool = False,
     ) -> Batch:
         """The segments `chosen`, those that begin from a snapshot first.
 
         An episode starts from a new `initial_state`, so that a learned one gets its gradient.
-        A memory's recorded choices are forced, unless the `following` rows are asked for: those
-        have none, so then all are made afresh.
+        A memory's recorded choices are forced.
         """
         assert self.tape is not None
         linked = self._link()
@@ -109,24 +109,18 @@ class Episodes:
         chosen, firsts, lasts = chosen[order], firsts[order], lasts[order]
         lengths = self.tape.lengths[chosen]
         spans = whole.offsets[lasts + 1] - whole.offsets[firsts]
-        extended = following and linked.after[lasts] >= 0
-        segments = Segments(spans + extended, whole.starts[firsts], keep_state=False)
+        segments = Segments(spans, whole.starts[firsts], keep_state=False)
         encoded = ranges(whole.offsets[firsts], segments.lengths)
-        rows, scored, successors = encoded, None, None
-        if whole is not self.tape or len(encoded) > lengths.sum() or following:
+        rows, scored = encoded, None
+        if whole is not self.tape or len(encoded) > lengths.sum():
             rows = ranges(self.tape.offsets[chosen], lengths)
             scored = ranges(segments.offsets[:-1] + spans - lengths, lengths)
-        if following and scored is not None:
-            encoded[segments.offsets[1:][extended] - 1] = linked.after[lasts][extended]
-            inputs = select(linked.inputs, encoded)
-            successors = np.minimum(scored + 1, (segments.offsets[1:] - 1).repeat(lengths))
-        else:
-            recorded = whole.columns["inputs"], whole.columns["choices"]
-            inputs, segments._recorded = select(recorded, encoded)
+        recorded = whole.columns["inputs"], whole.columns["choices"]
+        inputs, segments._recorded = select(recorded, encoded)
         fresh = len(chosen) - int(np.count_nonzero(segments.starts))
         states = [whole.snapshots_of(firsts)] if fresh < len(chosen) else []
         state = concat([*states, initial_state(fresh)] if fresh else states)
-        return Batch(inputs, segments, state, self.tape, rows, lengths, scored, successors)
+        return Batch(inputs, segments, state, self.tape, rows, lengths, scored)
 
     def _link(self) -> "_Linked":
         assert self.tape is not None
@@ -160,21 +154,6 @@ class _Linked:
     @cached_property
     def context_starts(self) -> Indices:
         return self._reaching(self.whole.offsets[:-1], np.arange(len(self.whole.lengths)))
-
-    @cached_property
-    def inputs(self) -> Columns:
-        """Every step's, and then those that followed truncated and cut steps."""
-        inputs, following = self.whole.columns["inputs"], self.whole.following
-        return inputs if following is None else concat([inputs, following.inputs])
-
-    @cached_property
-    def after(self) -> Indices:
-        """The row of `inputs` that follows each segment, or −1."""
-        whole, after = self.whole, np.full(len(self.whole.lengths), -1)
-        if whole.following is not None:
-            segments = np.searchsorted(whole.offsets, whole.following.rows, "right") - 1
-            after[segments] = len(whole) + np.arange(len(segments))
-        return np.where(np.append(self._opens[1:], True), after, whole.offsets[1:])
 
     def still_needed(self) -> Tape | None:
         """The context that the next segment of each running episode will have."""

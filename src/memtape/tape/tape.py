@@ -18,6 +18,8 @@ class Following(NamedTuple):
     rows: Indices
     inputs: Columns
     state: Tree
+    #: `[n, logits]`. A row allows nothing unless a mask came with a truncated step's result.
+    legal: np.ndarray
 
 
 @dataclass(frozen=True)

@@ -66,13 +66,15 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
         columns |= {name: frames.finish(rows) for name, rows in frames.columns.items()}
     x = trunk.encode(columns, views, policy.scaler)
     parameters = policy.policy_head(trunk.memory._export(x, views, carry, "memory"))[0]
+    if policy.sample.gain != 1:
+        parameters = parameters * policy.sample.gain
     if MASK_KEY in given:
         legal = (
             actions.join(given[MASK_KEY]) if isinstance(actions, JointActions) else given[MASK_KEY]
         )
         logits = parameters[: actions.logits].masked_fill(~legal, ILLEGAL)
         parameters = torch.cat([logits, parameters[actions.logits :]])
-    chosen, features = _choose(actions, parameters, given.get("noise"))
+    chosen, features = _choose(actions, parameters, given.get("noise"), policy.sample.squashed)
     if "previous_action" in policy.extras:
         carry.after["previous_action"] = features
     return chosen | {"parameters": parameters}
@@ -107,7 +109,7 @@ def _read(policy: Policy, name: str, view: View, logs: dict[str, Tensor], carry:
 
 
 def _choose(
-    actions: Actions, parameters: Tensor, noise: Tensor | None
+    actions: Actions, parameters: Tensor, noise: Tensor | None, squashed: bool
 ) -> tuple[dict[str, Tensor], Tensor]:
     """Each leaf of the action, and the action as the next step's input."""
     scores = parameters[: actions.feature_size]
@@ -119,7 +121,7 @@ def _choose(
     features = [
         (torch.arange(b - a) == pick).float() for (a, b), pick in zip(spans, picks, strict=True)
     ]
-    values = scores[actions.logits :]
+    values = scores[actions.logits :].tanh() if squashed else scores[actions.logits :]
     if actions.values:
         features.append(values.clamp(*torch.from_numpy(actions.bounds)))
     if isinstance(actions, JointActions):

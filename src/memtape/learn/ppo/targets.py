@@ -63,7 +63,7 @@ def bootstraps(tape: Tape, policy: Policy) -> np.ndarray:
     """The value head's output after each truncated or cut step, and zeros elsewhere."""
     values = np.zeros_like(tape.columns["outputs"]["value"])
     if tape.following is not None:
-        rows, inputs, state = tape.following
+        rows, inputs, state, _ = tape.following
         segments = Segments(np.ones_like(rows), tape.columns["step"][rows] + 1, keep_state=False)
         values[rows] = policy(inputs, segments, state).heads["value"].cpu().numpy()
     return values

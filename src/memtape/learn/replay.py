@@ -1,0 +1,251 @@
+"""What DQN and SAC share: the buffer, the pace of updates, the target weights and the guards."""
+
+import contextlib
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor, nn
+
+from memtape.errors import Error, counted
+from memtape.learn.extra import extra_loss
+from memtape.learn.guards import not_finite, replay_error
+from memtape.learn.learner import Learner, Trends, scheduled
+from memtape.learn.returns import ReturnScale, discounted_sums, lambda_returns
+from memtape.learn.team import Team
+from memtape.ops.kernels.jit import host
+from memtape.policy.policy import Output, Policy
+from memtape.rollout.demonstrations import Demonstrations
+from memtape.settings.replay import ReplaySettings
+from memtape.settings.sections import Settings
+from memtape.spaces.actions import Actions
+from memtape.state.indexing import send, take
+from memtape.tape.buffer import Buffer
+from memtape.tape.episodes import Batch
+from memtape.tape.records import Records
+from memtape.tape.tape import Tape
+
+#: Steps of one episode are much alike, so a batch has at least this many entries.
+_FEWEST = 4
+#: Values have diverged once they are this many times what the rewards could add up to.
+_DIVERGED = 10
+
+
+class Replay(Learner):
+    """Values are learned in units of `scale`, which keeps them near 1."""
+
+    episodes: Buffer
+    section: ReplaySettings
+    #: What `loss` measures. The first two are the squared error and the value.
+    measures: ClassVar[tuple[str, ...]]
+
+    def __init__(self, policy: Policy, settings: Settings, team: Team, **parts: nn.Module) -> None:
+        super().__init__(policy, settings, team, **parts)
+        own = self.section
+        self.segment_steps = window = None if own.window == "episode" else own.window
+        self.episodes = Buffer(
+            Records(policy.observations.parts, policy.actions),
+            policy.extras,
+            policy.device,
+            own.buffer_bytes // team.size,
+            window,
+            (window or 0) if own.context is None else own.context,
+            self.algorithm,
+        )
+        self.target = nn.Buffer(self.adam.weights.clone())
+        self.return_scale, self.scale = ReturnScale(), 1.0
+        #: The steps that are still to be replayed, the largest reward, and the longest episode.
+        self.counts = nn.Buffer(torch.zeros(3, dtype=torch.float64))
+        if settings.data is not None:
+            self._demonstrate(Demonstrations(settings.data, policy, settings.rollout.masks, True))
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
+        """The loss, the policy's output at every encoded row, and `measures` for each step."""
+
+    def run(self, batch: Batch) -> Output:
+        return self.policy(batch.inputs, batch.segments, batch.state)
+
+    @contextlib.contextmanager
+    def as_target(self) -> Iterator[None]:
+        """Put the target weights in place of the learned ones, so that no module needs a copy."""
+        weights, learned = self.adam.weights, self.adam.weights.clone()
+        try:
+            weights.copy_(self.target)
+            with torch.no_grad():
+                yield
+        finally:
+            weights.copy_(learned)
+
+    def returns(self, batch: Batch, values: Tensor, goes_on: Any = 1, bonus: Any = 0) -> Tensor:
+        """Each step's λ-return, from each encoded row's `values`.
+
+        A row lets the return before it use its own if it `goes_on`, and adds its `bonus` to it.
+        """
+        own, after, rows = self.section, batch.following, len(values)
+        discounts = own.gamma * ~batch["terminated"]
+        traces = own.return_lambda * np.broadcast_to(goes_on, rows)[after].astype(np.float64)
+        traces[batch.lengths.cumsum() - 1] = 0
+        rewards = batch["reward"] / self.scale + discounts * np.broadcast_to(bonus, rows)[after]
+        returns = lambda_returns(rewards, discounts, values.numpy(force=True)[after], traces)
+        return send(returns, values.device)
+
+    def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
+        own, team, buffer = self.section, self.team, self.episodes
+        metrics = {"replay_error": self._replay_error(generator)}
+        tape = buffer.tape
+        buffer.retire()
+        count = 0
+        if len(buffer):
+            count = max(round(own.batch_steps * len(buffer) / buffer.steps), _FEWEST)
+        # Each member fills its own row, so that all know the sums and the maxima.
+        table = torch.zeros(team.size, 6, dtype=torch.float64)
+        played = (0, 0) if tape is None else (len(tape), tape.columns["step"].max() + 1)
+        expected = count and count * buffer.steps / len(buffer)
+        table[team.rank] = torch.tensor(
+            [buffer.steps, buffer.bytes, expected, *played, buffer.largest_reward]
+        )
+        table = team.sum(table)
+        stored, used, size, new = table[:, :4].sum(0).tolist()
+        owed, largest, longest = self.counts.tolist()
+        longest, largest = np.maximum(table[:, 4:].amax(0).tolist(), [longest, largest]).tolist()
+        updates = 0
+        if size and (stored >= own.start_steps or used > own.buffer_bytes / 2):
+            updates, owed = divmod(owed + new * own.replay_ratio, size)
+        self.counts.copy_(torch.tensor([owed, largest, longest]))
+        metrics |= {"buffer_steps": int(stored), "buffer_bytes": int(used), "updates": int(updates)}
+        if updates:
+            lr = scheduled(own.lr, steps)
+            metrics |= self._learn(int(updates), count, size, lr, generator) | {"lr": lr}
+        return metrics
+
+    def _learn(
+        self, updates: int, count: int, size: float, lr: float, generator: np.random.Generator
+    ) -> dict[str, float]:
+        """`size` is the steps that the whole team expects in an update."""
+        if not self.adam.steps:  # The first weights may have come from another run.
+            self.target.copy_(self.adam.weights)
+        totals, norm, width = np.zeros(len(self.measures) + 1), 0.0, len(self.adam.weights)
+        for update in range(updates):
+            loss, sums, found, batch = None, [], None, None
+            if count:
+                batch = self.episodes.sample(count, generator, self.policy.initial_state)
+            if not update:
+                self._rescale(batch)
+            if batch is not None:
+                loss, output, measures = self.loss(batch)
+                loss, found = (loss + self._extra_loss(batch, output)) / size, (batch, measures[0])
+                table = torch.stack(measures).detach()
+                steps = table.new_tensor(len(batch.rows))
+                sums = [table.sum(1), steps, table[1].abs().max(), loss]
+            result = self.team.sum(self.flat_gradient(loss, sums, len(totals) + 2))
+            *measured, highest, total = result[width:].tolist()
+            self._require_bounded(highest / self.team.size)
+            if not math.isfinite(total):
+                raise not_finite("loss", found, self.algorithm)
+            norm += self.step(result[:width], lr, lambda found=found: found)
+            self.target.lerp_(self.adam.weights, self.section.target_rate)
+            totals += measured
+        metrics = dict(zip(self.measures, (totals[:-1] / totals[-1]).tolist(), strict=True))
+        return metrics | {
+            "value": metrics["value"] * self.scale,
+            "replayed_steps": int(totals[-1]),
+            "return_scale": self.scale,
+            "gradient_norm": norm / updates,
+        }
+
+    def _rescale(self, batch: Batch | None) -> None:
+        returns = np.zeros(0)
+        if batch is not None:
+            last = np.zeros(len(batch.rows), bool)
+            last[batch.lengths.cumsum() - 1] = True
+            returns = discounted_sums(batch["reward"], last, self.section.gamma)
+        self.return_scale.add(returns, self.team)
+        # A rare reward would be huge in units of the typical return.
+        self.scale = max(self.return_scale.value(0), float(self.counts[1])) or 1.0
+
+    def _extra_loss(self, batch: Batch, output: Output) -> Any:
+        if not self.losses:
+            return 0
+        output = optree.tree_map(lambda x: take(x, batch.rows), output._replace(state=None))
+        return extra_loss(self.losses, self.policy, batch, output)
+
+    def _require_bounded(self, highest: float) -> None:
+        name, gamma, (_, largest, longest) = (
+            self.algorithm,
+            self.section.gamma,
+            self.counts.tolist(),
+        )
+        horizon = 1 / (1 - gamma) if gamma < 1 else longest
+        if highest > _DIVERGED * max(largest / self.scale * horizon, _DIVERGED):
+            raise Error(
+                f"the values have diverged: one is {highest * self.scale:.3g} in size, but rewards "
+                f"of up to {largest:.3g} add up to at most {largest * horizon:.3g}. The update was "
+                f"not applied. Lower {name}.lr, {name}.target_rate, {name}.replay_ratio or "
+                f"{name}.gamma, or raise {name}.return_lambda"
+            )
+
+    @torch.no_grad()
+    def _replay_error(self, generator: np.random.Generator) -> float:
+        """Compare some of the latest steps, as learning computes them, with what acting did."""
+        buffer, found = self.episodes, None
+        if len(lengths := buffer.lengths):
+            order = generator.permutation(len(lengths))
+            enough = lengths[order].cumsum().searchsorted(self.section.batch_steps) + 1
+            batch = buffer.batch(order[:enough], self.policy.initial_state)
+            acted = batch["outputs"]["parameters"] / self.policy.sample.gain
+            gaps = np.abs(host(self.run(batch).parameters.cpu()) - acted)
+            if batch["legal"].size:
+                gaps[~batch["legal"]] = 0
+            found = batch, (gaps / np.maximum(np.abs(acted), 1)).max(1)
+        return replay_error(found, self.section.replay_limit, self.team, self.algorithm)
+
+    def _demonstrate(self, data: Demonstrations) -> None:
+        buffer, name = self.episodes, self.algorithm
+        for index in range(self.team.rank, len(data), self.team.size):
+            buffer.add(data.read(index))
+            buffer.retire()
+            if buffer.dropped:
+                raise Error(
+                    f"{name}.buffer_bytes = {self.section.buffer_bytes:,} holds only the first "
+                    f"{index} of the data's {len(data):,} episodes; raise it, or give fewer"
+                )
+
+    def explain(self, tape: Tape) -> list[list[str]]:
+        own, name, buffer = self.section, self.algorithm, self.episodes
+        entries, gradient = "episodes", "the whole episode"
+        if own.window != "episode":
+            context = counted(own.window if own.context is None else own.context, "step")
+            entries = "windows"
+            gradient = f"a window of {own.window:,} and {context} before it, set by {name}.window"
+        room = own.buffer_bytes // self.team.size // buffer.step_bytes
+        return [
+            ["buffer", f"{buffer.step_bytes:,} bytes a step, so at most {room:,} steps"],
+            ["batch", f"about {own.batch_steps:,} steps, and at least {_FEWEST} {entries}"],
+            ["updates", f"enough to replay {own.replay_ratio:g} steps for each new one"],
+            ["gradient", gradient],
+        ]
+
+    @classmethod
+    def diagnostics(cls, settings: Settings, actions: Actions) -> Trends:
+        return _Waiting(settings)
+
+
+class _Waiting(Trends):
+    def __init__(self, settings: Settings) -> None:
+        self._name = settings.algorithm
+        whole = getattr(settings, self._name).window == "episode"
+        each = min(settings.steps / 2, 5000 * (settings.rollout.envs or 1))
+        self._patience = max(each, 1000 * (settings.rollout.envs or 1)) if whole else math.inf
+
+    def add(self, metrics: Mapping[str, Any], target: float | None) -> Iterator[tuple[str, str]]:
+        if metrics.get("buffer_steps") == 0 and metrics["steps"] >= self._patience:
+            text = (
+                "no episode has ended, and whole episodes are replayed. If they are very long or "
+                f"endless, set {self._name}.window, to 128 for example"
+            )
+            yield "nothing has been learned yet", text

@@ -1,0 +1,86 @@
+"""A step as one packed record, which is how a replay buffer keeps it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from memtape.errors import Error
+from memtape.spaces.actions import Actions
+from memtape.spaces.parts import Part
+from memtape.state.columns import Columns
+
+#: A record's `end`. A following one holds only what was seen after the step before it.
+GOES_ON, TERMINATED, FOLLOWING = range(3)
+
+
+class Records:
+    """Attributes:
+    dtype: an observation's parts in their own dtypes, the action, the reward, the end and the mask.
+    ragged: the input columns of sets and graphs, which no record can hold.
+    """
+
+    def __init__(self, parts: Iterable[Part], actions: Actions, masked: bool = False) -> None:
+        self.parts, self.actions, self.masked = list(parts), actions, masked
+        self._fixed = [part for part in self.parts if part.kind not in ("set", "graph")]
+        self.ragged = [name for p in self.parts if p not in self._fixed for name in p.columns]
+        action = np.float32 if actions.values else np.min_scalar_type(actions.logits)
+        self.dtype = np.dtype(
+            [
+                *((part.name, _own_dtype(part), part.space.shape) for part in self._fixed),
+                ("action", action, (actions.choices + actions.values,)),
+                ("reward", np.float32),
+                ("end", np.uint8),
+                ("legal", np.uint8, (-(-actions.logits // 8) * masked,)),
+            ]
+        )
+
+    def pack(self, inputs: Columns, legal: Any, **fields: Any) -> np.ndarray:
+        """`legal` is `[N, logits]`, or has no width if all is legal."""
+        records = np.zeros(len(legal), self.dtype)
+        for part in self._fixed:
+            given = inputs[part.name].numpy(force=True)
+            with np.errstate(over="ignore", invalid="ignore"):
+                records[part.name] = given
+            if records[part.name].dtype != given.dtype and (records[part.name] != given).any():
+                raise Error(
+                    f"{part.name} holds values that are no {part.space.dtype}, the dtype in which "
+                    "its space says to store them; make the space and the observation agree"
+                )
+        records["legal"] = np.packbits(legal, 1) if legal.shape[1] else 255
+        for name, value in fields.items():
+            records[name] = value
+        return records
+
+    def unpack(self, records: np.ndarray) -> Columns:
+        """A tape's columns, without the previous action and reward among the `inputs`."""
+        legal = np.unpackbits(records["legal"], 1, self.actions.logits * self.masked)
+        return {
+            "inputs": {p.name: records[p.name].astype(p._dtype, "C") for p in self._fixed},
+            "action": records["action"].astype(np.float32, "C"),
+            "reward": records["reward"].astype(np.float64),
+            "legal": legal.view(bool),
+            "terminated": records["end"] == TERMINATED,
+        }
+
+    def with_mask(self, unmasked: bytes | bytearray) -> bytes:
+        """Records that were packed without masks, with one that allows all."""
+        width = self.dtype["legal"].itemsize
+        rows = np.frombuffer(unmasked, np.uint8).reshape(-1, self.dtype.itemsize - width)
+        return np.pad(rows, ((0, 0), (0, width)), constant_values=255).tobytes()
+
+    def features(self, stored: np.ndarray) -> np.ndarray:
+        """Stored actions as the next step's input."""
+        actions = self.actions
+        features = np.zeros((len(stored), actions.feature_size), np.float32)
+        picks = stored[:, : actions.choices].astype(np.int64) + actions.offsets[:-1]
+        features[np.arange(len(stored))[:, None], picks] = 1
+        features[:, actions.logits :] = stored[:, actions.choices :].clip(*actions.bounds)
+        return features
+
+
+def _own_dtype(part: Part) -> Any:
+    """The space's, unless the model reads less of it."""
+    if part.kind == "category":
+        return np.min_scalar_type(part.sizes.max(initial=1) - 1)
+    return min(np.dtype(part._dtype), part.space.dtype, key=lambda dtype: dtype.itemsize)
