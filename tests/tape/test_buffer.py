@@ -195,7 +195,7 @@ def test_masks_come_back_and_a_truncation_has_its_own(form, source, last):
     elif form != "single":
         if (source, last) == ("method", False):
             pytest.skip("a vector environment asks all its slots at once")
-        env = functools.partial(vector, env, 2, form)
+        env = vector(env, 2, form)
     trainer, buffer, _ = filled(env, model=BARE, steps=3, rollouts=8, rollout=rollout)
     trainer.close()
     batch = draw(trainer, buffer)
