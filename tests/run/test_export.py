@@ -2,7 +2,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support.runs import Chain, History, Items, Mixed, Viewer, pushed, small, wander
+from support import own_memories as own
+from support.runs import Chain, History, Items, Mixed, Pushing, Viewer, pushed, small, wander
 
 import memtape as mt
 from memtape.agent.export.onnx import export
@@ -115,10 +116,18 @@ def previous(step):
     return [step - 1] if step else []
 
 
-class Passing(mt.Memory):
+class Sorting(mt.Memory):
     output_size = 8
 
     def forward(self, x, segments, state):
+        return x * float(np.sort(segments.steps)[0]), state
+
+
+class Named(History):
+    def initial_state(self):
+        return "start"
+
+    def step(self, x, state):
         return x, state
 
 
@@ -154,8 +163,8 @@ class Whole(History):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"memory": {"kind": Chain}}, "the memory Chain cannot be exported"),
-        ({"memory": {"kind": Passing}}, "the memory Passing cannot be exported"),
+        ({"memory": {"kind": Named}}, "the memory Named cannot be exported: memory is a str"),
+        ({"memory": {"kind": Sorting}}, "the memory Sorting cannot be exported.*numpy.sort"),
         ({"memory": {"kind": Branching}}, "Branching cannot be exported"),
         ({"memory": {"kind": Late}}, "Late cannot be exported.*size of its state"),
         ({"memory": {"kind": Rare}}, "Rare cannot be exported: its export differs"),
@@ -193,3 +202,37 @@ def test_exporting_changes_no_mode_and_no_weight(tmp_path):
     before = look()
     export(policy, tmp_path / "policy.onnx")
     assert look() == before
+
+
+def assert_export_follows(memory, path, steps):
+    agent = small({"kind": memory}, Pushing).agent()
+    with torch.no_grad():  # Large weights, in which any difference shows.
+        for parameter in agent._policy.parameters():
+            parameter += 0.2 * torch.randn_like(parameter)
+    export(agent._policy, path / "policy.onnx")
+    client, actions = Client(path / "policy.onnx"), []
+    for observation in wander(steps, seed=1):
+        actions.append(client.act(observation=observation, reward=np.float32(0))["action"])
+        np.testing.assert_allclose(actions[-1], agent.act(observation, 0), atol=2e-4, rtol=1e-4)
+    assert np.std(actions) > 0.01
+    return client.state
+
+
+def test_the_sparse_cell_matches_its_agent_over_1000_steps(tmp_path, example):
+    state = assert_export_follows(example("sparse_cell").SparseGraph, tmp_path, 1000)
+    assert state["state.memory.1.shape"].tolist() == [1000, 1000]
+    assert state["state.memory.1.indices"].shape == (1998, 2)
+
+
+@pytest.mark.parametrize(
+    "memory",
+    [
+        own.WithOps,
+        *(
+            pytest.param(memory, marks=pytest.mark.slow)
+            for memory in (own.WithLeaves, own.WithSparse, own.Transitions, Chain)
+        ),
+    ],
+)
+def test_a_users_memory_matches_its_agent(tmp_path, memory):
+    assert_export_follows(memory, tmp_path, 150)

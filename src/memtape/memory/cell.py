@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from memtape.errors import ContractError, Error
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.memory.export.cell import step_cell
 from memtape.ops.kernels.lanes import plan
 from memtape.state.indexing import take
 from memtape.state.tree import (
@@ -100,6 +99,8 @@ class _Steps(Memory):
         return result
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        from memtape.memory.export.own import step_cell
+
         return step_cell(self.cell, x, views, carry, name)
 
 

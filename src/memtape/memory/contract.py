@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from memtape.errors import ContractError
-from memtape.memory.export.carry import Carry, Views, refusal
+from memtape.memory.export.carry import Carry, Views
 from memtape.state.tree import Tree, require_same_form
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -51,10 +51,9 @@ class Memory(nn.Module, ABC):
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         """One step for `x: [1, D]` in tensors alone, with the state in `carry` under `name`."""
-        raise refusal(
-            f"the memory {type(self).__name__}",
-            "an mt.Memory takes NumPy indices, which cannot be traced; write it as an mt.Cell",
-        )
+        from memtape.memory.export.own import step_memory
+
+        return step_memory(self, x, views, carry, name)
 
 
 def call(memory: Memory, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:

@@ -55,6 +55,8 @@ def attend(
     queries = queries if scale == 1 else queries * scale
     lengths = offsets[1:] - offsets[:-1]
     after = state.append(rows, lengths)
+    if hasattr(after, "readable"):  # One step, while it is exported.
+        return _once(queries, *after.readable(), size), after
     watched = getattr(segments, "reads", None) is not None
     if on_kernels(rows) and not watched:
         stored, origins = state.storage() or (rows[:0], state.lengths)
@@ -93,6 +95,14 @@ def _rows(queries: Tensor, keys: Tensor, values: Tensor | int, count: int) -> tu
     require("attend", "values", values, (count, *groups, "V"), "one for each key")
     require_alike("attend", queries=queries, keys=keys, values=values)
     return torch.cat([values, keys], -1), values.shape[-1]
+
+
+def _once(queries: Tensor, rows: Tensor, readable: Tensor, size: int) -> Tensor:
+    groups = rows.transpose(0, 1) if rows.ndim == 3 else rows[None]
+    width = queries.shape[2]
+    scores = queries.reshape(groups.shape[0], -1, width) @ groups[..., -width:].mT
+    means = scores.masked_fill(~readable, -1e30).softmax(2) @ groups[..., :size]
+    return means.reshape(1, -1, size)
 
 
 def _reads(queries: Tensor, rows: Tensor, low: Indices, high: Indices, first: Indices) -> Any:

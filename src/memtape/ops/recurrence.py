@@ -99,7 +99,7 @@ def scan(a: Tensor, b: Tensor, segments: Any, state: Tensor | None = None) -> tu
             require("scan", "a", a, tuple(b.shape), "or a shape that broadcasts to that")
     require_alike("scan", a=a, b=b, state=state)
     if b.shape[0] == state.shape[0]:
-        h = torch.addcmul(b, a, state)
+        h = a * state + b
         return h, h.clone()
     a = a.expand(len(a) if a.ndim == b.ndim else 1, *row)
     h, final = linear_scan(offsets, *(rows.reshape(len(rows), -1) for rows in (a, b, state)))

@@ -30,7 +30,7 @@ class Ragged(Leaf):
 
     @classmethod
     def from_list(cls, runs: Sequence[Tensor]) -> Self:
-        return cls(torch.cat(list(runs)), [len(run) for run in runs])
+        return cls(torch.cat(list(runs)), [run.shape[0] for run in runs])
 
     def __len__(self) -> int:
         return len(self.lengths)

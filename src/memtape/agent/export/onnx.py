@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torch.fx.experimental import _config as shapes_config
 
 from memtape.agent.export.step import blank_inputs, step
 from memtape.agent.export.verify import dtype_of, verify
@@ -35,13 +36,16 @@ class Exported(NamedTuple):
 
 
 class _Step(nn.Module):
-    def __init__(self, policy: Policy, inputs: list[str], state: list[str]) -> None:
+    def __init__(self, policy: Policy, inputs: list[str], example: Carry) -> None:
         super().__init__()
-        self.policy, self.inputs, self.state = policy, inputs, state
+        self.policy, self.inputs, self.state = policy, inputs, list(example.after)
+        self.carry = lambda tensors: Carry(
+            dict(zip(self.state, tensors, strict=True)), example.starts
+        )
         self.training = False  # Not `eval()`, which would change the mode of each of its parts.
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        carry = Carry(dict(zip(self.state, tensors[len(self.inputs) :], strict=True)))
+        carry = self.carry(tensors[len(self.inputs) :])
         outputs = step(self.policy, dict(zip(self.inputs, tensors, strict=False)), carry)
         return [*outputs.values(), *(carry.after[name] for name in self.state)]
 
@@ -59,8 +63,9 @@ def export(policy: Policy, path: Path, *, mask: bool = False, noise: bool = Fals
     inputs = blank_inputs(policy, mask and policy.actions.logits > 0, noise)
     with plain():
         state: dict[str, Tensor] = {}
+        starts: dict[str, Any] = {}
         for _ in range(_EXAMPLE_STEPS):
-            carry = Carry(state)
+            carry = Carry(state, starts)
             outputs, state = step(policy, inputs, carry), carry.after
         content = _trace(policy, inputs, list(outputs), carry)
     session, error = verify(content, policy, _culprits(policy))
@@ -75,12 +80,14 @@ def _trace(policy: Policy, inputs: dict[str, Tensor], outputs: list[str], carry:
     example = [x.clone() for x in (*inputs.values(), *carry.after.values())]
     axes = [dict.fromkeys(carry.growing.get(name, ()), torch.export.Dim.DYNAMIC) for name in state]
     try:
-        with _quiet():
-            module = _Step(policy, list(inputs), state)
+        # Without this switch, a growing axis is taken never to be 0 or 1 long.
+        with _quiet(), shapes_config.patch(backed_size_oblivious=True):
+            module = _Step(policy, list(inputs), carry)
             program = torch.export.export(
                 module, (example,), dynamic_shapes=([{}] * len(inputs) + axes,), strict=False
             )
-            if any(limits.upper < 2**62 for limits in program.range_constraints.values()):
+            sizes = program.range_constraints.items()  # Those of inputs are named s0, s1 and so on.
+            if any(limits.upper < 2**62 for size, limits in sizes if str(size).startswith("s")):
                 raise ValueError("it branches on the size of its state")
             traced: Any = torch.onnx.export(
                 program,

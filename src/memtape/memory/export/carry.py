@@ -17,10 +17,11 @@ class Carry:
     Attributes:
         step: the step in the episode. Whatever stands before step 0 is masked, not read.
         growing: the axes of each tensor that grow.
+        starts: the initial state of users' memories by name, which later steps share.
     """
 
-    def __init__(self, given: Mapping[str, Tensor]) -> None:
-        self.before = dict(given)
+    def __init__(self, given: Mapping[str, Tensor], starts: dict[str, Any]) -> None:
+        self.before, self.starts = dict(given), starts
         self.after: dict[str, Tensor] = {}
         self.growing: dict[str, list[int]] = {}
         self.step = self.before.setdefault("step", torch.zeros((), dtype=torch.int64))
@@ -32,6 +33,17 @@ class Carry:
         if start.dtype is torch.bool:  # ONNX Runtime has no Where for these.
             return (self.step == 0) & start | (self.step != 0) & before
         return torch.where(self.step == 0, start, before)
+
+    def get_rows(self, name: str, start: Tensor) -> Tensor:
+        """A tensor with any number of rows, which is `start` at step 0."""
+        self.growing[name] = [0]
+        before = self.before.setdefault(name, start[:0])
+        if not start.shape[0]:
+            return before
+        rows = torch.cat([start, before])
+        return rows[
+            ((torch.arange(rows.shape[0]) < len(start)) == (self.step == 0)).nonzero()[:, 0]
+        ]
 
     def append(self, name: str, row: Tensor, window: int | None) -> Tensor:
         """`row: [1, ...]` and the `window` rows before it, newest first; all of them for None."""
