@@ -5,7 +5,7 @@ import json
 import sys
 
 import pytest
-from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.ppo import PPOConfig
 from ray.rllib.connectors.env_to_module import (
     FlattenObservations,
@@ -207,7 +207,7 @@ def test_own_settings_lie_over_the_translated_ones():
         ({"num_workers": "two"}, "num_env_runners is 'two'"),
         ({"env": None}, "names no environment"),
         ({"env": "my_env"}, "no environment is registered"),
-        ({"run": "DQN"}, "PPO only"),
+        ({"run": "IMPALA"}, "reads only PPO, DQN"),
     ],
 )
 def test_a_key_that_cannot_be_followed_is_an_error(keys, message):
@@ -220,8 +220,8 @@ def test_an_unsupported_key_can_be_ignored_by_name():
     assert verdicts["clip_rewards"].outcome == "unsupported"
     with pytest.raises(mt.Error, match="did you mean 'clip_rewards'"):
         translate(ENV | {"clip_rewards": True}, ignore=["clip_reward"])
-    with pytest.raises(mt.Error, match="PPO only"):
-        translate(DQNConfig())
+    with pytest.raises(mt.Error, match="is APPO"):
+        translate(APPOConfig())
 
 
 def test_results_carry_rllibs_names(tmp_path):

@@ -114,7 +114,7 @@ def test_a_value_that_asks_for_nothing_is_accepted(keys):
         (ENV | {"env_config": {"a": [{"grid_search": [1, 2]}]}}, "env_config.a is a search"),
         (ENV | {"model": {"custom_model_config": {"a": tune.uniform(0, 1)}}}, "config.a is a sea"),
         (as_params(ENV | {"rl_module_spec": RLModuleSpec()}), "rl_module_spec: it was saved"),
-        (ENV | {"class": "ray.rllib.algorithms.sac.SACConfig"}, "PPO only"),
+        (ENV | {"class": "ray.rllib.algorithms.appo.APPOConfig"}, "reads only"),
         (ENV | {"run": "PPO", "restore": "checkpoint_000001"}, "restore: memtape does not read"),
         (ENV | {"run": "PPO", "lr": 0.1}, "lr: .*put it under config"),
         (

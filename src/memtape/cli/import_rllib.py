@@ -1,4 +1,4 @@
-"""Turn an RLlib PPO configuration into memtape settings.
+"""Turn an RLlib PPO, DQN, R2D2 or SAC configuration into memtape settings.
 
 What became of each key goes to standard error.
 """
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "config",
         metavar="FILE",
-        help="an experiment or a config in YAML or JSON, or module:name of a PPOConfig or a dict",
+        help="an experiment or a config in YAML or JSON, or module:name of a config",
     )
     parser.add_argument(
         "--out", type=Path, help="a .yaml or .json file to write; standard output if not set"

@@ -10,6 +10,7 @@ from memtape.rllib.config.translate import Translation, translate
 from memtape.rllib.models.modelv2 import ModelV2
 from memtape.run.algorithms import PPO
 from memtape.run.result import Result
+from memtape.run.run import Run
 from memtape.settings.resolve import DEFAULT_POLICY
 
 #: Each of memtape's learner metrics, in the newer stack's words and the older one's.
@@ -26,8 +27,10 @@ _LEARNER = {
 
 def from_config(
     config: Any, *, experiment: str | None = None, ignore: Collection[str] = (), **settings: Any
-) -> "RLlibPPO":
-    """An `mt.PPO` for an RLlib config dict, a `PPOConfig`, or the path of an experiment file.
+) -> "RLlibRun":
+    """A run for an RLlib config: a dict, a config object, or the path of an experiment file.
+
+    A dict is PPO's unless it names DQN, R2D2 or SAC, as an experiment's `run` does.
 
     Args:
         experiment: which one, if the file holds several.
@@ -38,9 +41,10 @@ def from_config(
     for key, outcome, note, _ in translation.verdicts.values():
         if outcome == "unsupported" and key not in ignore:
             warnings.warn(f"{key} is left out: {note}", Diagnostic, stacklevel=2)
-    ppo = RLlibPPO(**translation.settings)
-    ppo.translation = translation
-    return ppo
+    kind = RLlibPPO if translation.settings.get("algorithm", "ppo") == "ppo" else RLlibRun
+    run = kind(**translation.settings)
+    run.translation = translation
+    return run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +69,7 @@ class RLlibResult(Result):
         return nested
 
 
-class RLlibPPO(PPO):
+class RLlibRun(Run):
     """Attributes:
     translation: what became of each key. Print it for a table.
     """
@@ -132,3 +136,7 @@ class RLlibPPO(PPO):
                 for key, value in policy.actor.memory.model.metrics().items():
                     names[f"info/learner/{theirs}/model/{key}"] = value
         return names
+
+
+class RLlibPPO(RLlibRun, PPO):
+    pass

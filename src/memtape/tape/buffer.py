@@ -43,7 +43,8 @@ class _Details(NamedTuple):
         if self is _PLAIN:
             return 0
         runs = sum(map(len, (self.ragged or {}).values()))  # Each has a length and an offset.
-        return count_bytes(self) + 16 * runs + _ARRAY_BYTES * len(optree.tree_leaves(self))
+        parts = len(optree.tree_leaves((self.ragged, self.state, self.before))) + 1
+        return count_bytes(self) + 16 * runs + _ARRAY_BYTES * parts
 
 
 _PLAIN = _Details()

@@ -31,6 +31,9 @@ class Keys:
         verdicts: where the verdicts go, under the keys as the user spelled them.
     """
 
+    #: PPO, DQN, R2D2 or SAC.
+    algorithm = "PPO"
+
     def __init__(
         self,
         given: Mapping[str, Any],
@@ -72,6 +75,9 @@ class Keys:
 
     def __getitem__(self, key: str) -> Any:
         return self._values.get(key, self._defaults.get(key))
+
+    def default(self, key: str) -> Any:
+        return self._defaults.get(key)
 
     def changed(self, key: str) -> bool:
         return key in self._values
@@ -126,7 +132,7 @@ class Keys:
             elif key in self._known:
                 self.unsupported(key, "memtape has no such setting")
             else:
-                self.unsupported(key, f"RLlib's PPO has no such key; {suggest(key, self._known)}")
+                self.unsupported(key, f"RLlib has no such key here; {suggest(key, self._known)}")
 
 
 def same(a: Any, b: Any) -> bool:

@@ -1,7 +1,7 @@
 """One policy's model: memtape's own layers where they can express it, or else RLlib's."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 from gymnasium.spaces import Box
 from ray.rllib.algorithms.ppo import PPOConfig
@@ -17,6 +17,7 @@ from memtape.rllib.config.keys import Keys, look_up
 from memtape.rllib.config.source import as_dict
 from memtape.rllib.config.world import find_dotted
 from memtape.rllib.models.observations import every_key
+from memtape.settings.model import ModelSettings
 from memtape.settings.names import name_of
 from memtape.spaces.observations import leaves_of
 
@@ -84,6 +85,8 @@ def read_network(
     model = Keys(given, _OLD | _NEW, {}, keys.verdicts, prefix)
     for key in _NEVER:
         model.unsupported(key, "memtape has its own distributions and encoders")
+    if keys.algorithm != "PPO":
+        return _for_replay(keys, model, preparation, module or catalog or model["custom_model"])
     length = model.mapped("max_seq_len", "ppo.bptt_steps")
 
     reason = "it is your own model" if module or catalog or model["custom_model"] else None
@@ -142,6 +145,24 @@ def read_network(
     )
 
 
+def _for_replay(keys: Keys, model: Keys, preparation: Preparation, custom: Any) -> Network:
+    """RLlib's own networks give logits and a value, so only memtape's layers serve."""
+    memory, layers = _native(model, preparation)
+    activation = model["fcnet_activation"]
+    activation = {"swish": "silu"}.get(activation, activation)
+    if activation in get_args(get_type_hints(ModelSettings)["activation"]):
+        layers["activation"] = activation
+    foreign = _foreign(model, layers.get("activation") and model["fcnet_activation"])
+    model.mapped("fcnet_activation", "model.activation")
+    if custom or foreign:
+        what = "model of your own" if custom else foreign[0]
+        note = f"{keys.algorithm} runs on memtape's layers, which have no {what}"
+        keys.say(model.prefix[:-1], "unsupported", note, fatal=True)
+    length = model.mapped("max_seq_len", "the window, if the model has a memory")
+    model.finish(_NOT_NEEDED, {})
+    return Network(memory, layers, length)
+
+
 def _native(model: Keys, preparation: Preparation) -> tuple[dict[str, Any], dict[str, Any]]:
     encoder = [*model.mapped("fcnet_hiddens", "model.encoder")]
     encoder += model.mapped("post_fcnet_hiddens", "model.encoder")
@@ -175,7 +196,7 @@ def _native(model: Keys, preparation: Preparation) -> tuple[dict[str, Any], dict
     return memory, layers | {"critic": "shared" if shared else "separate"}
 
 
-def _foreign(model: Keys) -> list[str]:
+def _foreign(model: Keys, activation: str | None = "tanh") -> list[str]:
     """The settings that memtape's own layers cannot follow. It judges the others of their kind."""
     foreign = []
     if model["use_attention"] and model["attention_dim"] % model["attention_num_heads"]:
@@ -186,9 +207,9 @@ def _foreign(model: Keys) -> list[str]:
     }
     for layers in ("fcnet", "post_fcnet", "head_fcnet"):
         key = f"{layers}_activation"
-        if model[f"{layers}_hiddens"] and model[key] != "tanh":
+        if model[f"{layers}_hiddens"] and model[key] != activation:
             foreign.append(f"{key} = {model[key]}")
-        model.not_needed(key, "memtape's layers are tanh")
+        model.not_needed(key, f"memtape's layers are {activation}")
     for key, value in model.changes().items():
         family = key.partition("_")[0]
         if family in ("lstm", "attention") and key in _OLD | _NEW and not model[f"use_{family}"]:

@@ -1,19 +1,24 @@
-"""Reading a configuration from a dict, a `PPOConfig` or a file."""
+"""Reading a configuration from a dict, an `AlgorithmConfig` or a file."""
 
 import dataclasses
 import fnmatch
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPOConfig
+from ray.rllib.algorithms.sac import SACConfig
 
 from memtape.errors import Error, suggest
 from memtape.rllib.config.keys import Keys, Verdict
-from memtape.rllib.config.tables import DROPPED, FOR_TUNE, RENAMED
+from memtape.rllib.config.tables import DROPPED, FOR_TUNE, R2D2, RENAMED
 from memtape.rllib.config.written import is_empty, is_rllibs, read_back, settled
 from memtape.settings.files import read_settings
+
+_CONFIGS: dict[str, Any] = {"PPO": PPOConfig, "DQN": DQNConfig, "R2D2": DQNConfig, "SAC": SACConfig}
 
 
 def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
@@ -21,8 +26,9 @@ def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
     if isinstance(source, str | os.PathLike):
         source = read_settings(source)
     verdicts: dict[str, Verdict] = {}
+    named = []
     if isinstance(source, AlgorithmConfig):
-        _require_ppo(source.algo_class)
+        named.append(_algorithm(source.algo_class))
         source = {k: v for k, v in vars(source).items() if k != "algo_class"}
     elif not isinstance(source, Mapping):
         raise Error(f"got a {type(source).__name__}; give a config dict, a PPOConfig or a file")
@@ -30,20 +36,26 @@ def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
     stop: Mapping[str, Any] = {}
     if _is_experiment(config):
         outer, config = config, dict(_section(config, "config"))
-        _require_ppo(outer.get("run", "PPO"))
+        named += [_algorithm(outer["run"])] if "run" in outer else []
         stop = _section(outer, "stop")
         config |= {"env": outer["env"]} if "env" in outer else {}
         for key in outer.keys() - {"config", "env", "stop"}:
             verdicts[key] = _judge_for_tune(key, outer[key])
     for key in ("class", "algo_class"):
-        _require_ppo(config.pop(key, None) or "PPO")
+        named += [_algorithm(given)] if (given := config.pop(key, None)) else []
+    if len(set(named)) > 1:
+        raise Error(f"the config names both {named[0]} and {named[-1]}; keep one")
+    # A serialised config does not name its algorithm.
+    marks = {"use_h_function": "R2D2", "twin_q": "SAC", "double_q": "DQN"}
+    algorithm = [*named, *(marks[key] for key in marks if key in config), "PPO"][0]
     config |= _section(config, "multiagent")
     config.pop("multiagent", None)
-    defaults = vars(PPOConfig()) | DROPPED
+    defaults = vars(_CONFIGS[algorithm]()) | DROPPED | (R2D2 if algorithm == "R2D2" else {})
     defaults |= {
         RENAMED[key]: defaults[key] for key in RENAMED if key[0] == "_" and key in defaults
     }
     keys = Keys(config, defaults, RENAMED, verdicts)
+    keys.algorithm = algorithm
     _reset_idle(keys)
     return keys, Keys(stop, {}, {}, verdicts, "stop.")
 
@@ -78,7 +90,7 @@ def _reset_idle(keys: Keys) -> None:
         "exploration_config": isinstance(exploration, Mapping)
         and exploration.keys() == {"type"}
         and is_rllibs(exploration["type"], "StochasticSampling"),
-        "_learner_class": is_rllibs(keys["_learner_class"], "PPOTorchLearner"),
+        "_learner_class": is_rllibs(keys["_learner_class"], f"{keys.algorithm}TorchLearner"),
         "env_runner_cls": is_rllibs(keys["env_runner_cls"], *runners),
         "observation_filter": not keys["observation_filter"],
         "policies": not keys["policies"],
@@ -124,7 +136,9 @@ def _choose(values: Mapping[str, Any], name: str | None) -> Mapping[str, Any]:
     return values[next(iter(values)) if name is None else name]
 
 
-def _require_ppo(algorithm: Any) -> None:
+def _algorithm(algorithm: Any) -> str:
     name = str(read_back(getattr(algorithm, "__name__", algorithm))).rpartition(".")[2]
-    if name not in ("PPO", "PPOConfig", "PPOTrainer"):
-        raise Error(f"the algorithm is {name}, but memtape trains PPO only; start from a PPOConfig")
+    if (short := re.sub("(Config|Trainer)$", "", name)) not in _CONFIGS:
+        known = ", ".join(_CONFIGS)
+        raise Error(f"the algorithm is {name}, but memtape reads only {known}; start from one")
+    return short

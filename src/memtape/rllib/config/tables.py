@@ -31,6 +31,23 @@ RENAMED = {
 #: Defaults of keys that RLlib has dropped.
 DROPPED = {"horizon": None, "soft_horizon": False, "no_done_at_end": False, "sample_batch_size": -1}
 
+#: What R2D2's defaults add to DQN's or change, as Ray 2 had them before it dropped R2D2.
+R2D2 = {
+    "zero_init_states": True,
+    "use_h_function": True,
+    "h_function_epsilon": 1e-3,
+    "burn_in": -1,
+    "adam_epsilon": 1e-3,
+    "lr": 1e-4,
+    "gamma": 0.997,
+    "train_batch_size": 1000,
+    "target_network_update_freq": 1000,
+    "training_intensity": 150,
+    "num_env_runners": 2,
+    "batch_mode": "complete_episodes",
+    "replay_buffer_config": {"type": "MultiAgentReplayBuffer", "capacity": 100_000},
+}
+
 #: The keys of an experiment, beside `run`, `env`, `config` and `stop`, that change no result.
 FOR_TUNE = (
     "name run checkpoint_* keep_checkpoints_num local_dir upload_dir storage_* sync_* trial_* "
@@ -54,7 +71,7 @@ NOT_NEEDED = {
     "evaluation_num_* evaluation_parallel_to_training evaluation_force_reset_* "
     "policy_map_* policy_states_are_swappable memory* object_store_memory* no_eager_on_workers "
     "extra_python_environs_* __*__ worker_index",
-    "PPO has no replay buffer": "replay_*",
+    "it is for a kind of replay that this algorithm does not use": "replay_*",
     "steps stay in the process that learns from them": "compress_observations episodes_to_numpy "
     "episode_lookback_horizon *_env_runner_states *env_runner_state_server* *_filter_stats "
     "synchronize_filters sync_filters_*",
@@ -82,4 +99,22 @@ UNSUPPORTED = {
     "memtape trains with Adam": "optimizer _torch_*",
     "PPO needs sampled actions, and a critic": "explore exploration_config use_critic",
     "wrap the environment in gymnasium.wrappers.TimeLimit": "horizon soft_horizon no_done_at_end",
+}
+
+#: These come first for the learners that replay.
+REPLAY_NOT_NEEDED = {
+    "memtape divides rewards by the size of returns": "use_h_function h_function_epsilon",
+    "a window starts from its stored state": "zero_init_states",
+    "memtape replays every step equally often": "*prioritized_replay* worker_side_prioritization",
+    "memtape's Adam has its own epsilon": "adam_epsilon",
+}
+REPLAY_UNSUPPORTED = {
+    "memtape's DQN is always double and dueling": "double_q dueling",
+    "memtape learns mean values, with no noise in its layers": "num_atoms noisy",
+    "memtape's SAC always has two Q-functions, and a squashed Gaussian": "twin_q "
+    "_use_beta_distribution _deterministic_loss",
+    "memtape explores in its own way": "explore exploration_config",
+    "add your own terms with dqn.losses or sac.losses": "*learner_class learner_config_dict "
+    "before_learn_on_batch",
+    "give demonstrations as a Minari dataset, with data": "input* output* offline* prelearner*",
 }

@@ -55,9 +55,13 @@ def read_batches(keys: Keys, world: World, own: Mapping[str, Any]) -> tuple[dict
     else:
         keys.not_needed("minibatch_size", "ppo.minibatch_steps replaces it")
     settings: dict[str, Any] = {"rollout": rollout, "ppo": ppo}
-    gpus = [keys.mapped(key, "device") for key in ("num_gpus", "num_gpus_per_learner")]
-    settings |= {"device": "cuda"} if any(gpus) and not keys["_fake_gpus"] else {}
+    settings |= read_device(keys)
     return settings | ({"workers": learners} if learners > 1 else {}), count * steps * learners
+
+
+def read_device(keys: Keys) -> dict[str, Any]:
+    gpus = [keys.mapped(key, "device") for key in ("num_gpus", "num_gpus_per_learner")]
+    return {"device": "cuda"} if any(gpus) and not keys["_fake_gpus"] else {}
 
 
 def own_value(settings: Mapping[str, Any], section: str, key: str) -> Any:
@@ -70,11 +74,11 @@ def read_loss(keys: Keys) -> dict[str, Any]:
     weight = keys.mapped("vf_loss_coeff", "ppo.value_weight; under 0.1, returns stay unscaled too")
     keys.not_needed("vf_clip_param", "memtape does not cap the value error; see ppo.scale_returns")
     ppo = {
-        "lr": _schedule(keys, "lr", "ppo.lr"),
+        "lr": read_schedule(keys, "lr", "ppo.lr"),
         "gamma": keys.mapped("gamma", "ppo.gamma"),
         "gae_lambda": keys.mapped("lambda_", "ppo.gae_lambda"),
         "clip": keys.mapped("clip_param", "ppo.clip"),
-        "entropy": _schedule(keys, "entropy_coeff", "ppo.entropy"),
+        "entropy": read_schedule(keys, "entropy_coeff", "ppo.entropy"),
         "value_weight": weight,
         "scale_returns": weight >= _TAMING,
         "max_grad_norm": keys.mapped("grad_clip", "ppo.max_grad_norm"),
@@ -93,7 +97,7 @@ def read_loss(keys: Keys) -> dict[str, Any]:
     return ppo
 
 
-def _schedule(keys: Keys, key: str, setting: str) -> Any:
+def read_schedule(keys: Keys, key: str, setting: str) -> Any:
     if keys[f"{key}_schedule"] is not None:
         keys.not_needed(key, f"{key}_schedule replaces it")
         key = f"{key}_schedule"

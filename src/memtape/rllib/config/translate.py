@@ -9,8 +9,14 @@ from memtape.errors import Error, suggest
 from memtape.rllib.config.connectors import read_preparation
 from memtape.rllib.config.keys import AT_DEFAULT, Keys, Verdict, same
 from memtape.rllib.config.network import Network, read_network
+from memtape.rllib.config.replay import fit_layers, read_replay
 from memtape.rllib.config.source import read_config
-from memtape.rllib.config.tables import NOT_NEEDED, UNSUPPORTED
+from memtape.rllib.config.tables import (
+    NOT_NEEDED,
+    REPLAY_NOT_NEEDED,
+    REPLAY_UNSUPPORTED,
+    UNSUPPORTED,
+)
 from memtape.rllib.config.training import read_batches, read_evaluation, read_loss, read_stop
 from memtape.rllib.config.world import Seat, World, read_seats, read_world
 from memtape.rollout.drivers import SOLE_AGENT
@@ -24,7 +30,7 @@ _NO_LIMIT = 1e9
 @dataclass(frozen=True)
 class Translation:
     """Attributes:
-    settings: keywords for `mt.PPO`.
+    settings: keywords for `mt.Run`.
     verdicts: by key, for each that was given and each whose default was used.
     """
 
@@ -51,18 +57,24 @@ def translate(
     _require_numbers(keys)
     world = read_world(keys)
     seats = read_seats(keys, list(world.spaces))
-    values, batch = read_batches(keys, world, settings)
-    values = world.settings | merge(values, {"ppo": read_loss(keys)})
-    values = merge(values, _read_policies(keys, world, seats, settings)) | read_evaluation(
-        keys, batch
-    )
+    networks, tables = _read_networks(keys, world, seats, settings), (NOT_NEEDED, UNSUPPORTED)
+    if keys.algorithm == "PPO":
+        values, batch = read_batches(keys, world, settings)
+        values = merge(values, {"ppo": read_loss(keys) | _read_segments(keys, networks)})
+    else:
+        memories, layers, lengths, *_ = zip(*networks.values(), strict=True)
+        values, batch = read_replay(keys, world, settings, list(memories), min(lengths))
+        for name, own in zip(networks, layers, strict=True):
+            networks[name] = networks[name]._replace(model=fit_layers(keys, own))
+        tables = REPLAY_NOT_NEEDED | NOT_NEEDED, REPLAY_UNSUPPORTED | UNSUPPORTED
+    values |= world.settings | _policies(world, seats, networks) | read_evaluation(keys, batch)
     learning = all(seat.learns for seat in seats.values())
     values |= read_stop(stop, batch, len(world.spaces) if learning else None)
     if keys["seed"] is not None:
         values["seed"] = keys.mapped("seed", "seed")
     elif "seed" not in settings:
         keys.say("seed", "mapped", "seed 0, where RLlib draws one; set a seed for each repeat")
-    keys.finish(NOT_NEEDED, UNSUPPORTED)
+    keys.finish(*tables)
     _require_supported(keys.verdicts, ignore)
     values = _lay_over(values, settings)
     resolve(values)
@@ -95,9 +107,9 @@ def _lay_over(values: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any
     return merge(values, settings)
 
 
-def _read_policies(
+def _read_networks(
     keys: Keys, world: World, seats: dict[str, Seat], own_settings: dict[str, Any]
-) -> dict[str, Any]:
+) -> dict[str, Network]:
     preparation, spec = read_preparation(keys), keys["rl_module_spec"]
     if isinstance(spec, str | dict):
         keys.unsupported("rl_module_spec", "it was saved as text; give the RLModuleSpec itself")
@@ -119,6 +131,11 @@ def _read_policies(
             if key not in ("model", "model_config") and not same(value, keys[key]):
                 path, note = f"policies.{name}.{key}", "only the model can differ between policies"
                 keys.verdicts[path] = Verdict(path, "unsupported", note, fatal=True)
+    return networks
+
+
+def _read_segments(keys: Keys, networks: dict[str, Network]) -> dict[str, Any]:
+    """The keys of `ppo` that follow from the models."""
     every = list(networks.values())
     # A minibatch holds whole segments, so none may be longer than it.
     lengths = [network.max_seq_len for network in every]
@@ -129,10 +146,14 @@ def _read_policies(
         ppo["replay_limit"] = _NO_LIMIT
         note = "ppo.bptt_steps; GTrXLNet replays inexactly above 1, so ppo.replay_limit is off"
         keys.verdicts["model.max_seq_len"] = Verdict("model.max_seq_len", "mapped", note)
+    return ppo
+
+
+def _policies(world: World, seats: dict[str, Seat], networks: dict[str, Network]) -> dict[str, Any]:
     sections = {name: {"memory": n.memory, "model": n.model} for name, n in networks.items()}
     first = next(iter(sections.values()))
     if list(world.spaces) == [SOLE_AGENT]:
-        return first | {"ppo": ppo}
+        return first
     shared = all(same(section, first) for section in sections.values())
     policies = {
         name: {"agents": [glob.escape(str(agent)) for agent in seat.agents]}
@@ -140,7 +161,7 @@ def _read_policies(
         | ({} if shared else sections[name])
         for name, seat in seats.items()
     }
-    return (first if shared else {}) | {"ppo": ppo, "policies": policies}
+    return (first if shared else {}) | {"policies": policies}
 
 
 def _require_supported(verdicts: dict[str, Verdict], ignore: Collection[str]) -> None:
