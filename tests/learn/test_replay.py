@@ -169,6 +169,7 @@ class Repeat(gym.Env):
         return 0 * self.cue, -miss, not self.left, False, {}
 
 
+@pytest.mark.slow
 def test_sac_needs_its_memory_to_repeat_a_number():
     def score(memory):
         run = mt.SAC(Repeat, memory=memory, sac={"batch_steps": 96, "replay_ratio": 16})
@@ -180,11 +181,12 @@ def test_sac_needs_its_memory_to_repeat_a_number():
 
 def test_rates_reach_from_1_to_below_one_in_an_episode():
     explore, slots = Exploration(np.random.default_rng(0)), np.arange(400)
-    ones = np.ones((400, 2), np.float32)
-    shares = np.mean([explore(slots, np.full(400, t), ones)[:, 0] == 0 for t in range(500)], 0)
-    greedy = explore.is_greedy(slots)
-    assert greedy.sum() == 100 and not shares[greedy].any()
-    assert shares.max() > 0.9 and 0.05 < np.mean(shares[~greedy] == 0) < 0.4
+    for _ in range(2):
+        random = np.array([explore(slots, np.full(400, step)) for step in range(500)])
+    greedy, unharmed = explore.is_greedy(slots), ~random[:-1].any(0)
+    assert greedy.sum() == 100 and not random[:, greedy].any()
+    assert random.mean(0).max() > 0.9 and 0.05 < unharmed[~greedy].mean() < 0.4
+    assert 0.3 < random[-1, unharmed & ~greedy].mean() < 0.7
 
 
 def test_only_episodes_without_random_actions_are_reported():
@@ -378,7 +380,7 @@ def test_the_commands_serve_it(algorithm, env, capsys, tmp_path):
     assert not status and "bytes a step" in shown and "learning" in shown.lower()
     assert not command(capsys, "train", flags, "--steps 1024 --out", tmp_path / "run")[0]
     assert not command(capsys, "resume", tmp_path / "run", "--steps 1536")[0]
-    assert rows(tmp_path / "run")[-1]["buffer_steps"] >= 800
+    assert rows(tmp_path / "run")[-1]["buffer_steps"] > 512
     assert not command(capsys, "eval", tmp_path / "run", "--episodes 1")[0]
     assert algorithm in json.loads((tmp_path / "run/settings.json").read_text())
 

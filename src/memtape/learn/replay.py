@@ -30,7 +30,7 @@ from memtape.tape.records import Records
 from memtape.tape.tape import Tape
 
 #: Steps of one episode are much alike, so a batch has at least this many entries.
-_FEWEST = 4
+_FEWEST = 2
 #: Values have diverged once they are this many times what the rewards could add up to.
 _DIVERGED = 10
 

@@ -43,8 +43,8 @@ class Streams:
             "previous_action": np.zeros((0, policy.actions.feature_size), np.float32),
             "previous_reward": np.zeros((0, 1), np.float32),
         }
-        #: From the slots, their steps and the policy head's output, the output to act on instead.
-        self.explore: Callable[[Indices, Indices, Floats], Floats] | None = None
+        #: Says which slots take any legal action at their steps. The others take the best.
+        self.explore: Callable[[Indices, Indices], np.ndarray] | None = None
         self._everyone = b""
         self._fused: FusedPolicy | None = None
 
@@ -108,13 +108,14 @@ class Streams:
         for name in policy.heads:
             if not math.isfinite(outputs[name].sum()):
                 raise broken_output(int(np.isfinite(outputs[name]).all(1).argmin()))
-        own, generator = outputs["parameters"], None if greedy else self.generator
+        own, generator = outputs["parameters"], None if greedy or self.explore else self.generator
         actions, features, outputs["parameters"] = policy.sample(
-            policy.actions, own, legal, None if self.explore else generator
+            policy.actions, own, legal, generator
         )
-        if self.explore is not None:
-            other = self.explore(slots, steps, own)
-            actions, features, _ = policy.sample(policy.actions, other, legal, generator)
+        if self.explore is not None and (random := self.explore(slots, steps)).any():
+            allowed = None if legal is None else legal[random]
+            drawn = policy.sample(policy.actions, 0 * own[random], allowed, self.generator)
+            actions[random], features[random], _ = drawn
         index = self.index(slots)
         self.steps[index] = steps + 1
         for name in policy.extras:

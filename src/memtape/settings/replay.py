@@ -7,11 +7,16 @@ from msgspec import Meta
 
 from memtape.settings.fields import Count, Natural, Positive, Schedule, Share, setting
 
+_RATIO = "steps replayed for each new step"
+_BATCH = "steps in an update, about; it has at least two episodes or windows"
+_LR = "learning rate, or [[step, value], ...]"
+_LAMBDA = "lambda of the returns; 0 for one-step targets"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReplaySettings:
-    replay_ratio: Positive = setting(8.0, "steps replayed for each new step")
-    batch_steps: Count = setting(512, "steps in an update, about; it has at least 4 episodes")
+    replay_ratio: Positive = setting(8.0, _RATIO)
+    batch_steps: Count = setting(1024, _BATCH)
     start_steps: Natural = setting(500, "steps in the buffer before the first update")
     buffer_bytes: Count = setting(2**28, "size of the replay buffer, which workers divide")
     save_buffer: bool = setting(True, "keep the buffer in the run folder, to resume with")
@@ -24,11 +29,11 @@ class ReplaySettings:
     optimizer: Literal["adam", "soap"] = setting(
         "soap", "adam, or soap, which learns more from each update and takes longer over it"
     )
-    lr: Schedule = setting(2e-3, "learning rate, or [[step, value], ...]")
+    lr: Schedule = setting(lambda: [(0, 4e-3), (500_000, 2e-3), (3_000_000, 5e-4)], _LR)
     gamma: Share = setting(0.99, "discount")
-    return_lambda: Share = setting(0.8, "lambda of the returns; 0 for one-step targets")
+    return_lambda: Share = setting(0.8, _LAMBDA)
     target_rate: Annotated[float, Meta(gt=0, le=1)] = setting(
-        0.05, "how far the target weights move to the learned ones at each update"
+        0.1, "how far the target weights move to the learned ones at each update"
     )
     max_grad_norm: Positive | None = setting(0.5, "longest gradient; none for no limit")
     replay_limit: Positive = setting(1e-2, "stop when replay_error passes this")
@@ -42,7 +47,10 @@ class DQNSettings(ReplaySettings):
 
 @dataclass(frozen=True, kw_only=True)
 class SACSettings(ReplaySettings):
-    replay_ratio: Positive = setting(128.0, "steps replayed for each new step")
+    replay_ratio: Positive = setting(96.0, _RATIO)
+    batch_steps: Count = setting(400, _BATCH)
+    lr: Schedule = setting(lambda: [(0, 6e-3), (50_000, 2e-3), (500_000, 5e-4)], _LR)
+    return_lambda: Share = setting(0.4, _LAMBDA)
     q_layers: list[Count] = setting(
         lambda: [64, 64], "widths of the ReLU layers from the memory and an action to each Q-value"
     )
