@@ -1,4 +1,6 @@
 import copy
+import dataclasses
+import pkgutil
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from support.compare import assert_all_close, outputs_and_gradients
 
 import memtape as mt
 from memtape.ops.kernels import threads
+from memtape.settings.memory import CLASSES, KINDS
 from memtape.state.tree import put, select
 
 SETTINGS = [
@@ -179,3 +182,10 @@ def test_kernels_follow_weights_that_are_changed_or_replaced(kind):
         other = build({"kind": kind}, "cpu")
         memory.load_state_dict(other.state_dict(), assign=assign)
         assert torch.equal(run(memory, x, None, [3])[0], run(other, x, None, [3])[0])
+
+
+def test_the_settings_read_what_each_class_declares():
+    declared = {kind: pkgutil.resolve_name(name)._kinds[kind] for kind, name in CLASSES.items()}
+    assert declared == KINDS and {"none", "stack", "lstm", "graph"} <= KINDS.keys()
+    fields = {field.name for field in dataclasses.fields(mt.MemorySettings)}
+    assert all(keys.keys() <= fields for keys in KINDS.values())

@@ -1,5 +1,10 @@
 """Kernels against plain PyTorch, at sizes on both sides of every block boundary."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -82,3 +87,22 @@ def test_the_loss_of_one_clipped_step(device):
     one = torch.ones(1, device=device)
     loss, _ = ppo_loss(one, one, one, batch, Weights(clip=0.2, value=0.5, entropy=0.1))
     assert_all_close([loss], [torch.tensor(-1.2 * 2 + 0.5 * 4 - 0.1)])
+
+
+@torch.no_grad()
+def test_dense_follows_a_weight_that_becomes_computed():
+    layer, x = Dense(4, 4), torch.randn(3, 4)
+    layer(x)
+    torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.Tanh())
+    assert_all_close([layer(x)], [x @ layer.weight.T])
+
+
+@pytest.mark.slow
+def test_kernels_hold_on_a_cpu_without_avx(tmp_path):
+    plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "fuse", "public")]
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-k", "not plain or fuse", *files],
+        env=os.environ | plain_cpu | {"NUMBA_CACHE_DIR": str(tmp_path)},
+        check=True,
+    )

@@ -55,7 +55,7 @@ class Attention(Memory):
     """The state is a `Log` for each layer."""
 
     _kinds = {"attention": {"size": 64, "layers": 1, "heads": 2, "window": 16}}
-    _work = "attention", "banded attention", "PyTorch's fused attention"
+    _work = "attention", "banded attention in a fused layer", "PyTorch's fused attention"
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class FFM(Memory):
     """The state holds `size / 2` traces in 4 contexts, as real and imaginary parts."""
 
     _kinds = {"ffm": {"size": 64}}
-    _work = "scan", "a linear scan", "a doubling scan in PyTorch"
+    _work = "scan", "a linear scan, fused with its layer", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int) -> None:
         super().__init__()

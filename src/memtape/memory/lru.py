@@ -26,7 +26,7 @@ class LRU(Memory):
     """The state is `[size, 2]` for each layer: real and imaginary parts."""
 
     _kinds = {"lru": {"size": 64, "layers": 1}}
-    _work = "scan", "a linear scan", "a doubling scan in PyTorch"
+    _work = "scan", "a linear scan, fused with its layer", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int, layers: int) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ class MinGRU(Memory):
     """The recurrence is linear, so each layer ends in a tanh layer that reads h beside x."""
 
     _kinds = {"mingru": {"size": 64, "layers": 1}}
-    _work = "scan", "a linear scan", "a doubling scan in PyTorch"
+    _work = "scan", "a linear scan, fused with its layer", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int, layers: int) -> None:
         super().__init__()

@@ -56,7 +56,7 @@ def attend(
     lengths = offsets[1:] - offsets[:-1]
     after = state.append(rows, lengths)
     if hasattr(after, "readable"):  # One step, while it is exported.
-        return _once(queries, *after.readable(), size), after
+        return _once(queries, size, *after.readable()), after
     watched = getattr(segments, "reads", None) is not None
     if on_kernels(rows) and not watched:
         stored, origins = state.storage() or (rows[:0], state.lengths)
@@ -97,7 +97,7 @@ def _rows(queries: Tensor, keys: Tensor, values: Tensor | int, count: int) -> tu
     return torch.cat([values, keys], -1), values.shape[-1]
 
 
-def _once(queries: Tensor, rows: Tensor, readable: Tensor, size: int) -> Tensor:
+def _once(queries: Tensor, size: int, rows: Tensor, readable: Tensor) -> Tensor:
     groups = rows.transpose(0, 1) if rows.ndim == 3 else rows[None]
     width = queries.shape[2]
     scores = queries.reshape(groups.shape[0], -1, width) @ groups[..., -width:].mT

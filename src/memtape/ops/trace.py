@@ -26,7 +26,7 @@ class Trace:
         self.constants: list[float] = []
         self.steps: list[dict[str, int]] = []
         self.buffers: list[tuple[int, int]] = []
-        self.vectors: list[tuple[int, int, int]] = []
+        self.vectors: list[tuple[Any, int, int]] = []
         self._filled: dict[tuple[float, int], Indices] = {}
 
     def _emit(self, op: int, out: Indices, a: Indices, **fields: Any) -> None:

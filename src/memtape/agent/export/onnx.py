@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shapes_config
 
 from memtape.agent.export.step import blank_inputs, step
 from memtape.agent.export.verify import dtype_of, verify
@@ -23,8 +22,9 @@ from memtape.ops.kernels.jit import plain
 from memtape.policy.policy import Policy
 from memtape.store.atomic import write_whole
 
-# Tracing treats a size of 0 or 1 as fixed, so the example's growing state is a few steps old.
+# Tracing learns little from an empty tensor, so the example's growing state is a few steps old.
 _EXAMPLE_STEPS = 3
+_SHAPES: Any = importlib.import_module("torch.fx.experimental._config")
 
 
 class Exported(NamedTuple):
@@ -81,7 +81,7 @@ def _trace(policy: Policy, inputs: dict[str, Tensor], outputs: list[str], carry:
     axes = [dict.fromkeys(carry.growing.get(name, ()), torch.export.Dim.DYNAMIC) for name in state]
     try:
         # Without this switch, a growing axis is taken never to be 0 or 1 long.
-        with _quiet(), shapes_config.patch(backed_size_oblivious=True):
+        with _quiet(), _SHAPES.patch(backed_size_oblivious=True):
             module = _Step(policy, list(inputs), carry)
             program = torch.export.export(
                 module, (example,), dynamic_shapes=([{}] * len(inputs) + axes,), strict=False

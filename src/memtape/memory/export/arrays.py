@@ -85,7 +85,7 @@ def as_tensor(x: Any) -> Tensor:
     if isinstance(x, list | tuple) and x:
         return torch.stack(list(map(as_tensor, x)))
     if isinstance(x, torch.SymInt):
-        return torch.full((), x, dtype=torch.int64)
+        return torch.full((), x, dtype=torch.int64)  # type: ignore[call-overload]
     return unwrap(x) if isinstance(x, Array | Tensor) else torch.tensor(np.asarray(x))
 
 

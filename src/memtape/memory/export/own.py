@@ -25,6 +25,7 @@ from memtape.state.sparse import Sparse
 from memtape.state.tree import describe, named_leaves
 
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_LEAVES: dict[type, Any] = {Log: OneLog, Ragged: OneRagged, Sparse: OneSparse}
 _FIRST = operator.itemgetter(0)
 
 
@@ -99,7 +100,7 @@ class _State:
             return _Inner(path)
         if type(start) in _NUMBERS:
             return carry.get(path, torch.tensor(start, dtype=_NUMBERS[type(start)]))
-        for kind, stand_in in ((Log, OneLog), (Ragged, OneRagged), (Sparse, OneSparse)):
+        for kind, stand_in in _LEAVES.items():
             if isinstance(start, kind):
                 return stand_in.load(carry, path, start)
         if isinstance(start, sparse.Start):

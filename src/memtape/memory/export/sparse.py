@@ -74,7 +74,8 @@ class Entries:
 
     def coalesce(self) -> "Entries":
         keys, owners = torch.unique(self._keys(), return_inverse=True)
-        weights, places = _sums(self._weights, owners, keys.shape[0]), []
+        weights = _sums(self._weights, owners, keys.shape[0])
+        places: list[Tensor] = []
         for size in map(as_tensor, self._shape[:0:-1]):
             keys, places = keys // size.clamp(min=1), [keys % size.clamp(min=1), *places]
         return Entries(torch.stack([keys, *places], 1), weights, self._shape)
@@ -158,7 +159,7 @@ def _from_dense(dense: Tensor) -> Entries:
 
 
 #: What is called in place of PyTorch's ways to make a sparse tensor.
-MAKERS = {
+MAKERS: dict[Any, Any] = {
     torch.sparse_coo_tensor: _from_entries,
     Tensor.to_sparse: _from_dense,
     Tensor.to_sparse_coo: _from_dense,

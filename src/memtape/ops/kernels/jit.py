@@ -107,7 +107,10 @@ def parameter_arrays(module: nn.Module) -> Any:
     Converting costs more than a small layer does, so the arrays are kept until a parameter moves.
     """
     places, addresses, arrays = _ARRAYS.get(module) or (_places(module), None, None)
-    parameters = [owner[name] for owner, name in places]
+    try:
+        parameters = [owner[name] for owner, name in places]
+    except KeyError:  # One has come to be computed, as by pruning.
+        return None
     if addresses != (now := [parameter.data_ptr() for parameter in parameters]):
         usable = all(
             p.is_cpu and p.dtype is torch.float32 and p.is_contiguous() for p in parameters
