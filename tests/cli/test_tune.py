@@ -117,3 +117,22 @@ def test_processes_share_a_search_that_beats_bad_settings(capsys, monkeypatch):
     Path("a.toml").write_text('env = "memtape/CueRecall-v0"\nenv_args.length = 3\nppo.lr = 1e-6')
     found = json.loads(command(capsys, "tune a.toml --steps 40000 --trials 8 --jobs 2 --json")[1])
     assert min(found["check"]["tuned"]) > 0.9 and max(found["check"]["untuned"]) < 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algorithm", sorted(set(ALGORITHMS) - {"ppo"}))
+def test_every_learner_is_tuned_filmed_and_plotted(algorithm, capsys, in_process):
+    env = "--env Pendulum-v1 --env-args.max-episode-steps 8"
+    env = env if algorithm == "sac" else "--env memtape/CueRecall-v0 --env-args.length 4"
+    if algorithm == "bc":
+        command(capsys, f"train {env} --steps 1 --out teacher")
+        command(capsys, "record teacher --episodes 20 --out data")
+        env += " --data data"
+    sizes = "--steps 640 --trials 2 --seeds 1 --episodes 2 --memory.size 8"
+    for line in (
+        f"tune --algorithm {algorithm} {env} {sizes} --out t",
+        "eval t/check/untuned/seed-1 --episodes 2 --video a.gif",
+        "plot t/check --metric mean_return,*loss",
+    ):
+        status, _, err = command(capsys, line)
+        assert status == 0 and "failed" not in err, err

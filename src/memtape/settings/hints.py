@@ -10,7 +10,7 @@ from typing import Any
 from memtape.errors import suggest
 from memtape.settings.sections import ALGORITHMS, Settings
 
-#: Names from Stable-Baselines3, RLlib and CleanRL, and the settings that they may stand for. The
+#: Names from Stable-Baselines3, RLlib and CleanRL, and the setting that each stands for. The
 #: first that the algorithm has is meant, and * is its section. After a colon stands how the meaning
 #: differs, in which case the user's value is not repeated.
 _NAMES = {
@@ -28,11 +28,14 @@ _NAMES = {
     "anneal_lr": "*.lr: a schedule is a list of [step, value] points",
     "discount discount_factor": "*.gamma",
     "lambda lambda_ lam": "*.gae_lambda",
-    "batch_size minibatch_size sgd_minibatch_size": "*.minibatch_steps *.batch_steps",
+    "lambda n_step": "*.return_lambda: it blends returns of all lengths, and 0 gives one step",
+    "batch_size minibatch_size sgd_minibatch_size": "*.minibatch_steps",
+    "batch_size": "*.batch_steps",
     "num_minibatches": "*.minibatches",
     "n_epochs update_epochs num_epochs num_sgd_iter": "*.epochs",
     "clip_range clip_coef clip_param": "*.clip",
     "ent_coef entropy_coeff entropy_coeff_schedule": "*.entropy",
+    "ent_coef alpha initial_alpha": "*.target_entropy: the weight adapts by itself to reach this",
     "vf_coef vf_loss_coeff": "*.value_weight",
     "grad_clip": "*.max_grad_norm",
     "target_kl": "*.kl_stop",
@@ -51,6 +54,7 @@ _NAMES = {
     "observation_filter": "model.normalize: it is true or false",
     "norm_reward": "*.scale_returns",
     "max_seq_len": "*.bptt_steps",
+    "max_seq_len replay_sequence_length": "*.window",
     "policy_kwargs model_config": (
         "model.encoder: it lists the layers' widths, and memory.size is the memory's"
     ),
@@ -122,18 +126,16 @@ def hint(path: str, key: str, value: Any, siblings: Iterable[str], algorithm: st
 
 def meant(key: str, algorithm: str) -> tuple[str | None, str]:
     """The setting that has the name `key` in some section or library, if any, and a remark."""
-    entry = next((entry for names, entry in _NAMES.items() if key in names.split()), "")
-    targets, _, note = entry.partition(": ")
     shared = [field.name for field in dataclasses.fields(Settings) if field.name not in ALGORITHMS]
-    candidates = targets.split() or [f"*.{key}", *(f"{name}.{key}" for name in shared), key]
+    entries = [entry for names, entry in _NAMES.items() if key in names.split()]
+    entries = entries or [f"*.{key}", *(f"{name}.{key}" for name in shared), key]
 
-    def find(algorithm: str) -> str | None:
-        return next(filter(_exists, (c.replace("*", algorithm) for c in candidates)), None)
+    def find(algorithm: str) -> tuple[str, str] | None:
+        parts = (entry.replace("*", algorithm).partition(": ") for entry in entries)
+        return next(((target, note) for target, _, note in parts if _exists(target)), None)
 
-    if target := find(algorithm):
-        return target, note
     users = " and ".join(filter(find, ALGORITHMS))
-    return None, users and f"{algorithm} has nothing like it, unlike {users}"
+    return find(algorithm) or (None, users and f"{algorithm} has nothing like it, unlike {users}")
 
 
 def _exists(name: str) -> bool:

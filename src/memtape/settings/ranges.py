@@ -21,6 +21,8 @@ _USUAL = {
     "ppo.gae_lambda": [0.8, 0.9, 0.95, 1.0],
     "ppo.entropy": "1e-4..0.1",
     "ppo.epochs": "2..8",
+    "*.return_lambda": [0.0, 0.5, 0.8, 0.95],
+    "*.target_rate": "0.005..0.2",
     "bc.minibatches": "4..64",
     "memory.size": [32, 64, 128],
 }
