@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from memtape.policy.heads import Head
     from memtape.run.algorithms import BC, DQN, PPO, SAC
     from memtape.run.auto import Auto
+    from memtape.run.callbacks import Callback
     from memtape.run.result import Result
     from memtape.run.run import Run
     from memtape.settings.memory import MemorySettings
@@ -46,6 +47,7 @@ _HOMES = {
     "Agent": "agent.agent",
     "Auto": "run.auto",
     "BC": "run.algorithms",
+    "Callback": "run.callbacks",
     "Cell": "memory.cell",
     "DQN": "run.algorithms",
     "Encoder": "policy.encoder",
@@ -77,11 +79,11 @@ _HOMES = {
 }
 
 __all__ = [
-    "BC", "DQN", "PPO", "SAC", "Agent", "Auto", "Cell", "ContractError", "Diagnostic", "Encoder",
-    "EnvError", "Error", "EvalSettings", "Head", "Log", "Loss", "Memory", "MemorySettings",
-    "Minibatch", "ModelSettings", "PPOSettings", "PolicySettings", "Ragged", "Result",
-    "RolloutSettings", "Run", "Segments", "Sparse", "View", "check", "load", "make_memory", "ops",
-    "plot", "preset", "video",
+    "BC", "DQN", "PPO", "SAC", "Agent", "Auto", "Callback", "Cell", "ContractError", "Diagnostic",
+    "Encoder", "EnvError", "Error", "EvalSettings", "Head", "Log", "Loss", "Memory",
+    "MemorySettings", "Minibatch", "ModelSettings", "PPOSettings", "PolicySettings", "Ragged",
+    "Result", "RolloutSettings", "Run", "Segments", "Sparse", "View", "check", "load",
+    "make_memory", "ops", "plot", "preset", "video",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

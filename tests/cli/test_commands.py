@@ -25,7 +25,7 @@ def test_train_eval_and_resume(capsys):
     status, out, _ = command(capsys, f"train {SMALL_FLAGS} --steps 64 --out a --json")
     assert status == 0 and json.loads(out).keys() >= TOTALS and json.loads(out)["steps"] == 64
     status, out, err = command(capsys, "eval a --episodes 5 --greedy --json")
-    assert json.loads(out).keys() == TOTALS and json.loads(out)["episodes"] == 5
+    assert json.loads(out).keys() > TOTALS and json.loads(out)["episodes"] == 5
     assert err == f"Environment: {CARTPOLE}\n"
     assert json.loads(command(capsys, "resume a --steps 128 --json")[1])["steps"] == 128
     before = contents("a")

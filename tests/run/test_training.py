@@ -110,7 +110,7 @@ def test_other_ranks_share_the_weights_and_not_the_random_state():
     for _ in range(2):
         a, b = first.state(), second.state()
         assert [key for key in a.tensors if not torch.equal(a.tensors[key], b.tensors[key])] == [
-            "random.0"
+            f"random.{name}" for name in ("0", "python", "numpy")
         ]
         assert a.data["generator"] != b.data["generator"] and a.data["tally"] == b.data["tally"]
         first.iterate()
@@ -125,8 +125,15 @@ def test_workers_without_ray_give_the_install_line(monkeypatch):
 
 
 def test_the_best_checkpoint_outlasts_worse_ones_and_a_resume(tmp_path):
-    small("none", Counter, env_args={"length": 1, "pay": 3}).train(160, out=tmp_path)
-    mt.PPO.resume(tmp_path, env_args={"pay": 1}).train(320)
+    pay = [3]
+
+    def env():
+        return gym.wrappers.TransformReward(Counter(length=1), lambda _: pay[0])
+
+    with pytest.warns(mt.Diagnostic, match="cannot hold env, which has no name"):
+        small("none", env).train(160, out=tmp_path)
+        pay[0] = 1
+        mt.PPO.resume(tmp_path).train(320)
     best, latest = (read_checkpoint(tmp_path, which) for which in ("best", "latest"))
     assert (best.score, best.state.data["tally"]["steps"]) == (3, 160)
     assert latest.state.data["tally"]["steps"] == 320

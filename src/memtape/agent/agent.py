@@ -1,24 +1,34 @@
 """A trained policy at work."""
 
+import contextlib
+import functools
 import os
+import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memtape.agent.graphs import Graphs
-from memtape.agent.policies import acting_policy, choose_policy
+from memtape.agent.policies import acting_policy, choose_policy, under
 from memtape.errors import Error
+from memtape.learn.returns import ReturnScale
+from memtape.ops.context import Isolation, usual_modes
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import as_rewards
+from memtape.settings.sizes import MOST
+from memtape.spaces.joint import JointActions
 from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
-from memtape.store.checkpoint import read_checkpoint
+from memtape.store.checkpoint import Checkpoint, read_checkpoint
 from memtape.store.trees import read_tree, require_fitting_state, write_tree
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def load(
@@ -28,6 +38,7 @@ def load(
     checkpoint: str = "latest",
     seed: int | None = None,
     trust: bool = False,
+    critic: bool = False,
 ) -> "Agent":
     """The agent of a run folder or a checkpoint file. No environment is built.
 
@@ -36,29 +47,86 @@ def load(
         checkpoint: `"latest"`, `"previous"` or `"best"`.
         seed: of the actions that are not greedy.
         trust: let the run name any code, that in its folder too.
+        critic: run the critic too, for `agent.value`. Observations then need its keys.
     """
     saved = read_checkpoint(run, checkpoint, trust=trust, unused=("env", "ray_address"))
-    name = choose_policy(saved.settings, policy)
-    acting = acting_policy(saved.settings, name, saved.spaces[name], saved.state.tensors)
-    return Agent(acting, seed, saved.settings.rollout.masks)
+    return make_agent(saved, policy, seed, critic)
+
+
+def make_agent(saved: Checkpoint, policy: str | None, seed: int | None, critic: bool) -> "Agent":
+    name, rollout = choose_policy(saved.settings, policy), saved.settings.rollout
+    acting = acting_policy(saved.settings, name, saved.spaces[name], saved.state.tensors, critic)
+    agent = Agent(acting, seed, rollout.masks, rollout.trial)
+    if critic:
+        own = under(f"{name}/", saved.state.tensors)
+        if "return_scale.sums" not in own or "value" not in acting.heads:
+            raise Error(
+                f"the policy {name} has learned no value of a state in this run, as under ppo or "
+                "dqn; leave out critic"
+            )
+        scale = ReturnScale()
+        scale.sums.copy_(own["return_scale.sums"])
+        # A learner from replay counts values in no less than its largest reward.
+        agent._value_scale = max(scale.value(0), float(own.get("counts", (0, 0))[1])) or 1.0
+    return agent
+
+
+def _alone(method: Method) -> Method:
+    """One thread at a time, and under the modes that the policy was trained in."""
+
+    @functools.wraps(method)
+    def call(self: "Agent", *args: Any, **keywords: Any) -> Any:
+        with self._lock.lock, usual_modes():
+            return method(self, *args, **keywords)
+
+    return call  # type: ignore[return-value]
+
+
+class _Lock:
+    """A copy of an agent gets a lock of its own."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __reduce__(self) -> Any:
+        return _Lock, ()
 
 
 class Agent:
     """Raw observations in, valid actions out. `mt.load` and `ppo.agent` make one.
 
     It keeps a memory for each environment, numbered from 0. `act` serves environment 0.
+    Threads may share it.
     """
 
-    def __init__(self, policy: Policy, seed: int | None = None, masks: str = "auto") -> None:
+    def __init__(
+        self, policy: Policy, seed: int | None = None, masks: str = "auto", trial: int = 1
+    ) -> None:
         self._policy, self._reads_masks = policy, masks in ("auto", "observation")
         self._streams = Streams(policy, np.random.default_rng(seed))
-        self._graphs = Graphs(policy)
+        self._graphs, self._lock, self._trial = Graphs(policy), _Lock(), trial
+        #: For each environment: the episodes of its trial that have ended, and the step at which.
+        self._ended = np.zeros((0, 2), np.int64)
+        #: For each environment that has acted: the outputs of that call, and its row in them.
+        self._latest: dict[int, tuple[dict[str, Any], int]] = {}
+        self._value_scale = 1.0
         self._grow(1)
         self.observation_space, self.action_space = policy.observation_space, policy.actions.space
 
-    def reset(self, envs: Any = None) -> None:
-        """Begin new episodes: everywhere, or in `envs`, given as numbers or as a flag for each."""
+    @_alone
+    def reset(self, envs: Any = None, *, new_trial: bool = False) -> None:
+        """Begin new episodes: everywhere, or in `envs`, given as numbers or as a flag for each.
+
+        Under `rollout.trial`, the memory lasts until that many episodes have ended, or until
+        `new_trial`. An episode's last reward goes to the next call of `act`, as any other does.
+        """
         slots = np.arange(len(self._streams.steps)) if envs is None else self._slots(envs)
+        if self._trial > 1:
+            ended, steps = self._ended, self._streams.steps[slots]
+            ended[slots, 0] += steps > ended[slots, 1]
+            ended[slots, 1] = steps
+            slots = slots if new_trial else slots[ended[slots, 0] >= self._trial]
+            ended[slots] = 0
         self._streams.restart(slots)
         self._graphs.restart(slots)
 
@@ -70,8 +138,27 @@ class Agent:
         `mask` is in the form that the action space's `sample` takes. By default it is the
         observation's `action_mask`, if there is one.
         """
-        return self.act_batch([observation], [reward], greedy, masks=[mask])[0]
+        try:
+            return self.act_batch([observation], [reward], greedy, masks=[mask])[0]
+        except Error as error:
+            if count := self._batch_size(observation):
+                raise Error(
+                    f"act takes one observation, and this is a batch of {count}; use act_batch"
+                ) from error
+            raise
 
+    def _batch_size(self, observation: Any) -> int:
+        """0 unless it is a batch of observations, and no single one."""
+        reader = self._policy.observations
+        with contextlib.suppress(Error, BadRow):
+            reader.from_list([observation])
+            return 0
+        read = reader.from_list if isinstance(observation, list) else reader.from_batch
+        with contextlib.suppress(ValueError, TypeError, LookupError, BadRow):
+            return len(next(iter(read(observation).values())))
+        return 0
+
+    @_alone
     def act_batch(
         self,
         observations: Any,
@@ -124,13 +211,57 @@ class Agent:
         streams.pay(slots, np.where(streams.steps[slots] > 0, rewards, 0))
         step = streams.act(slots, columns, legal, greedy=greedy)
         self._graphs.add(slots, step.steps)
+        for row, slot in enumerate(slots.tolist()):
+            self._latest[slot] = step.outputs, row
         return step.actions
 
+    def probabilities(self, env: int = 0) -> Any:
+        """What the latest action was drawn from, or would have been if it was greedy.
+
+        For a discrete action it is an array, with 0 where a mask forbids. For a continuous one it
+        is a dict of `mean` and `deviation`, on the scale of the space and before any clipping. An
+        action of several parts gives a list, in the order of its flattened space.
+        """
+        actions, row = self._policy.actions, self._output(env, "parameters").astype(np.float64)
+        parts: list[Any] = []
+        for logits in np.split(row[: actions.logits], actions.offsets[1:-1])[: actions.choices]:
+            mass = np.exp(logits - logits.max())
+            parts.append(mass / mass.sum())
+        if isinstance(actions, JointActions):
+            return [np.bincount(column, parts[0]) for column in actions.table.T]
+        means, logs = np.split(row[actions.logits :], 2)
+        found: list[Any] = []
+        for leaf in actions.leaves:
+            if leaf.sizes:
+                found += parts[leaf.columns]
+                continue
+            mean, log = (x[leaf.columns].reshape(leaf.space.shape) for x in (means, logs))
+            found += [
+                {"mean": leaf.shift + leaf.scale * mean, "deviation": leaf.scale * np.exp(log)}
+            ]
+        return found[0] if len(found) == 1 else found
+
+    def value(self, env: int = 0) -> float:
+        """The discounted return that the critic expected at the latest step, as rewards count."""
+        if "value" not in self._policy.heads:
+            raise Error("this agent runs no critic; make it with critic=True")
+        return float(self._output(env, "value")[0]) * self._value_scale
+
+    @_alone
+    def _output(self, env: int, head: str) -> Any:
+        slot = int(self._slots(env)[0])
+        if slot not in self._latest or not self._streams.steps[slot]:
+            raise Error(f"environment {slot} has not acted since its reset; call act first")
+        outputs, row = self._latest[slot]
+        return outputs[head][row]
+
+    @_alone
     def graph(self, env: int = 0) -> Tensor:
         """A graph memory's edges so far, as a sparse `[T, T]`: entry (i, j) is step i reading j."""
         return self._graphs.matrix(int(self._slots(env)[0]))
 
     @property
+    @_alone
     def state(self) -> dict[str, Any]:
         """All that the agent remembers. Later steps leave it unchanged; assign it to go back.
 
@@ -144,9 +275,11 @@ class Agent:
             **{name: rows.copy() for name, rows in streams.previous.items()},
             "graph": self._graphs.edges,
             "random": streams.generator.bit_generator.state,
+            **({"trial": self._ended.copy()} if self._trial > 1 else {}),
         }
 
     @state.setter
+    @_alone
     def state(self, state: dict[str, Any]) -> None:
         require_fitting_state(self.state, state)
         streams = Streams(self._policy, self._streams.generator)
@@ -156,12 +289,29 @@ class Agent:
         streams.previous = {name: state[name].copy() for name in streams.previous}
         streams.generator.bit_generator.state = state["random"]
         self._streams, self._graphs.edges = streams, state["graph"]
+        self._ended = np.array(state.get("trial", np.zeros((len(streams.steps), 2), np.int64)))
+        self._latest = {}
+
+    def export(
+        self, path: str | os.PathLike[str], *, mask: bool = False, noise: bool = False
+    ) -> None:
+        """Write one step as an ONNX model, checked against the agent, as `memtape export` does.
+
+        `mask` and `noise` add inputs for legal actions, and for sampling.
+        """
+        from memtape.agent.export.onnx import export
+
+        if self._policy.heads:
+            raise Error("an export has no critic; make the agent without critic=True")
+        with self._lock.lock, Isolation(0).active():
+            export(self._policy, Path(path), mask=mask, noise=noise)
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Write `state` as one safetensors file."""
         write_tree(Path(path), self.state)
 
     def load_state(self, path: str | os.PathLike[str]) -> None:
+        """Take the `state` that `save_state` wrote."""
         self.state = read_tree(Path(path))
 
     def _slots(self, envs: Any) -> Indices:
@@ -177,7 +327,10 @@ class Agent:
         return slots.astype(np.int64)
 
     def _grow(self, count: int) -> None:
+        if count > MOST["envs"]:
+            raise Error(f"environment {count - 1:,} is past the limit of {MOST['envs']:,} of them")
         if count > len(self._streams.steps):
-            with torch.no_grad():
+            self._ended = np.pad(self._ended, ((0, count - len(self._ended)), (0, 0)))
+            with usual_modes(), torch.no_grad():
                 self._streams.grow(count)
             self._graphs.grow(count)

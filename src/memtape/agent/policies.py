@@ -7,16 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from memtape.agent.sharing import built_apart
 from memtape.errors import Error, suggest
 from memtape.learn.algorithms import learner_class
-from memtape.ops.context import TorchRandom
+from memtape.ops.context import Isolation
 from memtape.policy.policy import Policy
 from memtape.settings.resolve import DEFAULT_POLICY, policies_of
 from memtape.settings.sections import Settings
+from memtape.settings.sizes import require_usable_sizes
 from memtape.spaces.joint import actions_for
 from memtape.store.spaces import encode
 
 Spaces = tuple[Any, Any]
+#: The most tensors that a message names.
+_NAMED = 6
 
 
 class Router:
@@ -71,13 +75,19 @@ def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
 
 
 def acting_policy(
-    settings: Settings, name: str, spaces: Spaces, tensors: Mapping[str, Tensor]
+    settings: Settings,
+    name: str,
+    spaces: Spaces,
+    tensors: Mapping[str, Tensor],
+    critic: bool = False,
 ) -> Policy:
-    """A policy of its own on the CPU, with the weights in `tensors` and no critic."""
-    with TorchRandom(settings.seed, torch.device("cpu")).active():
-        policy = build_policy(settings, name, spaces)
-    load_weights(policy, tensors, f"{name}/policy.")
-    policy.drop_critic()
+    """A policy of its own on the CPU, with the weights in `tensors` and by default no critic."""
+    require_usable_sizes(settings)
+    with Isolation(settings.seed).active():
+        policy = built_apart(lambda: build_policy(settings, name, spaces))
+        load_weights(policy, tensors, f"{name}/policy.")
+    if not critic:
+        policy.drop_critic()
     return policy.requires_grad_(False)
 
 
@@ -117,17 +127,24 @@ def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
 
 
-def fitting(own: Mapping[str, Tensor], saved: dict[str, Tensor]) -> dict[str, Tensor]:
+def fitting(
+    own: Mapping[str, Tensor],
+    saved: dict[str, Tensor],
+    fix: str = "Use the memory, model and spaces that trained them",
+) -> dict[str, Tensor]:
     """`saved`, which has to have the names and shapes of `own`."""
-    for key in [*own, *saved]:
+    wrong = []
+    for key in {**own, **saved}:
         needed, found = (
             list(side[key].shape) if key in side else "absent" for side in (own, saved)
         )
         if needed != found:
-            raise Error(
-                f"the saved weights do not fit the model: {key} is {found} in the checkpoint and "
-                f"{needed} in the model. Use the memory, model and spaces that trained them"
-            )
+            wrong.append(f"{key} is {found} in the checkpoint and {needed} in the model")
+    if wrong:
+        more = [f"and {len(wrong) - _NAMED} more differ"] if len(wrong) > _NAMED else []
+        raise Error(
+            f"the saved weights do not fit the model: {'; '.join(wrong[:_NAMED] + more)}. {fix}"
+        )
     return saved
 
 

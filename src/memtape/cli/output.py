@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
+import statistics
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from typing import Any
 
 from memtape.errors import Diagnostic, Fallback, printable
 from memtape.run.progress import number
-from memtape.run.result import Result
+from memtape.run.result import UNSCALED, Result
 
 
 def say(text: str) -> None:
@@ -45,17 +45,32 @@ def reporting(args: argparse.Namespace) -> Iterator[Callable[[Any, str], None]]:
 
 
 def summary(result: Result, **extra: Any) -> tuple[dict[str, Any], str]:
-    data = dataclasses.asdict(result) | extra
-    del data["episode_returns"]
+    """An evaluation also gives its interval, and in JSON each of its episodes."""
+    keys = ["steps", "episodes", "mean_return", "seconds"]
+    keys += ["returns"] if len(result.returns) > 1 else []
+    keys += ["info"] if result.info else []
     text = (
         f"mean return {number(result.mean_return)} after {result.steps:,} steps and "
         f"{result.episodes:,} episodes, in {result.seconds:.1f} s"
     )
-    if len(result.returns) > 1:
-        text += "".join(f"\n  {name}: {number(mean)}" for name, mean in result.returns.items())
+    lines = {name: number(x) for name, x in result.returns.items() if "returns" in keys}
+    if result.stopped:
+        keys += ["stopped", "advice"] if result.advice else ["stopped"]
     else:
-        del data["returns"]
-    return data, text
+        keys += ["interval", "episode_returns", "episode_lengths"]
+        if result.interval:
+            lines["95% interval"] = " to ".join(map(number, result.interval))
+            for title, own in (
+                ("returns", result.episode_returns),
+                ("lengths", result.episode_lengths),
+            ):
+                low, middle, high = (number(f(own)) for f in (min, statistics.median, max))
+                lines[title] = f"{low} to {high}, median {middle}"
+    if UNSCALED in result.info:
+        lines["unscaled return"] = number(result.info[UNSCALED])
+    lines |= {f"info/{name}": number(mean) for name, mean in result.info.items()}
+    text += "".join(f"\n  {title}: {line}" for title, line in lines.items())
+    return {key: getattr(result, key) for key in keys} | extra, text
 
 
 def table(rows: Sequence[Sequence[str]], indent: str = "") -> str:

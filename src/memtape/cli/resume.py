@@ -5,6 +5,7 @@ Any setting of `memtape train` may be given as a flag, such as --steps N for a n
 """
 
 import argparse
+import warnings
 
 from memtape.cli.flags import add_settings
 from memtape.cli.output import add_output_flags, reporting, say
@@ -23,15 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with reporting(args) as report:
         from memtape import Run
-        from memtape.run.start import changed_settings
         from memtape.store.checkpoint import read_checkpoint
 
-        saved = read_checkpoint(args.run, trust=args.trust, unused=args.settings)
-        settings = changed_settings(saved.settings, args.settings)
-        say(f"Environment: {settings.env}")
-        with Run._resume(args.run, saved, settings) as training:
+        with warnings.catch_warnings(action="ignore"):  # Resuming gives them.
+            saved = read_checkpoint(args.run, trust=args.trust, unused=args.settings)
+        say(f"Environment: {args.settings.get('env', saved.settings.env)}")
+        with Run.resume(args.run, trust=args.trust, **args.settings) as training:
             data, text = train(training, args.run, args)
             if not training.metrics:
-                more = "--steps" if data["steps"] >= settings.steps else "--until-return"
+                more = "--steps" if data["steps"] >= training.settings.steps else "--until-return"
                 say(f"The run has already reached its goal; raise {more} to go on.")
             report(data, text)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _USED = {"env", "env_args", "seed", "threads"}
 _USED |= {"rollout.envs", "rollout.processes", "rollout.native", "rollout.masks"}
+_USED |= {"rollout.trial", "rollout.state_limit_bytes", "rollout.episode_limit_steps"}
 
 
 def add_trust(parser: argparse.ArgumentParser) -> None:
@@ -55,10 +56,13 @@ def add_playing(parser: argparse.ArgumentParser) -> None:
 
 def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
     """The checkpoint under the flags' settings. Its environment is named before it is built."""
+    from memtape.run.evaluate import held_out
     from memtape.store.checkpoint import read_checkpoint
 
     saved = read_checkpoint(run, args.checkpoint, trust=args.trust, unused=args.settings)
-    settings = resolve(merge(saved.settings, args.settings))
+    # Only an evaluation, which has --forget, plays the held-out task.
+    base = held_out(saved.settings) if "forget" in args else saved.settings
+    settings = resolve(merge(base, args.settings))
     for key, value in args.settings.items():
         for name in [f"{key}.{inner}" for inner in value] if key == "rollout" else [key]:
             if name not in _USED:

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import re
 import shlex
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +46,11 @@ def run(args: argparse.Namespace) -> None:
 
 
 def train(training: Any, folder: Any, args: argparse.Namespace, **options: Any) -> tuple[Any, str]:
+    from memtape.run.advice import Advice
+
     try:
-        result = training.train(progress=not args.quiet, **options)
+        with warnings.catch_warnings(action="ignore", category=Advice):  # It is said below.
+            result = training.train(progress=not args.quiet, **options)
     except BaseException as stop:
         if not isinstance(stop, Exception):
             stop.add_note(f"Go on with: memtape resume {shlex.quote(str(folder))}")
@@ -54,6 +58,8 @@ def train(training: Any, folder: Any, args: argparse.Namespace, **options: Any) 
     target = training.settings.until_return
     if target is not None and (result.mean_return is None or result.mean_return < target):
         say(f"The steps ran out before the return reached {target:g}.")
+    if result.advice:
+        say(result.advice)
     return summary(result, run=str(folder))
 
 

@@ -3,9 +3,10 @@
 `torch.optim` takes a second to import, and spends more on its bookkeeping than on a small model.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -29,13 +30,49 @@ class Adam(nn.Module):
             raise Error("every parameter that learns has to be float32; convert it with .float()")
         self.weights = torch.cat([parameter.detach().flatten() for parameter in self.trained])
         chunks = self.weights.split([parameter.numel() for parameter in self.trained])
-        for parameter, chunk in zip(self.trained, chunks, strict=True):
-            parameter.data = chunk.view_as(parameter)
+        self._views = [chunk.view_as(p) for p, chunk in zip(self.trained, chunks, strict=True)]
+        self._addresses = [view.data_ptr() for view in self._views]
+        self._frozen: list[slice] = []
+        self.gather()
         self.mean, self.square = (nn.Buffer(torch.zeros_like(self.weights)) for _ in range(2))
         self.steps = nn.Buffer(torch.zeros((), dtype=torch.int64))
 
+    def gather(self) -> None:
+        """Take back each parameter whose `data` has been pointed elsewhere."""
+        if list(map(Tensor.data_ptr, self.trained)) == self._addresses:
+            return
+        for parameter, view in zip(self.trained, self._views, strict=True):
+            if parameter.data_ptr() != view.data_ptr():
+                was, now = (f"{x.dtype} {list(x.shape)} on {x.device}" for x in (view, parameter))
+                if was != now:
+                    raise Error(
+                        f"a parameter that was {was} is now {now}; change only its values, or "
+                        "begin a new run with weights= and the settings that you want"
+                    )
+                parameter.data = view.copy_(parameter.detach().clone())
+
+    @contextlib.contextmanager
+    def holding_frozen(self) -> Iterator[None]:
+        """Inside the block, a parameter that has been frozen gets a gradient but does not move."""
+        pairs = zip(self.trained, self._views, strict=True)
+        frozen = [(parameter, view) for parameter, view in pairs if not parameter.requires_grad]
+        self._frozen = [slice(at := int(x.storage_offset()), at + x.numel()) for _, x in frozen]
+        try:
+            for parameter, _ in frozen:
+                parameter.requires_grad_(True)
+            yield
+        finally:
+            for parameter, _ in frozen:
+                parameter.requires_grad_(False)
+
     def step(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         """Clip `gradient` and take a step, unless it is not finite. Returns its norm."""
+        self.gather()
+        for place in self._frozen:
+            gradient[place] = self.mean[place] = 0
+        return self._descend(gradient, lr, max_norm)
+
+    def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         steps = self.steps.item() + 1
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
         rate, epsilon = lr * second / first, _EPSILON * second
@@ -53,6 +90,25 @@ class Adam(nn.Module):
     @functools.cached_property
     def _arrays(self) -> list[Any]:
         return [x.numpy() for x in (self.weights, self.mean, self.square, self.steps.view(1))]
+
+
+@contextlib.contextmanager
+def following(learner: nn.Module) -> Iterator[None]:
+    """Let the optimisers in `learner` follow what a user has done to its parameters."""
+    adams = [module for module in learner.modules() if isinstance(module, Adam)]
+    known = {id(parameter) for adam in adams for parameter in adam.trained}
+    for name, parameter in learner.named_parameters():
+        if parameter.requires_grad and id(parameter) not in known:
+            raise Error(
+                f"{name} was made, replaced or unfrozen after the run was built, so it would never "
+                "learn. Make every parameter in a constructor, and change one in place, as with "
+                "copy_ or load_state_dict"
+            )
+    with contextlib.ExitStack() as stack:
+        for adam in adams:
+            adam.gather()
+            stack.enter_context(adam.holding_frozen())
+        yield
 
 
 @kernel

@@ -1,19 +1,26 @@
 """Users' own loss terms."""
 
+import contextlib
+import contextvars
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.learn.team import Team
 from memtape.policy.policy import Output, Policy
 from memtape.state.indexing import offsets_of, send
 from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 from memtape.tape.segments import Segments
+
+#: The steps that the terms have seen in this update, and each term's sum over them.
+_sums = contextvars.ContextVar[list[Any] | None]("sums", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,10 +84,29 @@ def extra_loss(
         policy=policy,
         **own,
     )
-    total: Any = 0
+    values = []
     for term in terms:
         value = term(minibatch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise Error(f"{type(term).__name__} returned {value!r}; return a tensor of one number")
-        total = total + value.sum() * len(batch.rows)
-    return total
+        values.append(value.sum() * len(batch.rows))
+    if values and (sums := _sums.get()):
+        for i, part in enumerate([len(batch.rows), *(value.detach() for value in values)]):
+            sums[i] += part
+    return sum(values)
+
+
+@contextlib.contextmanager
+def measuring(terms: nn.ModuleList, team: Team) -> Iterator[dict[str, float]]:
+    """Gives a dict that is filled, when the block ends, with each term's mean as `loss/CLASS`."""
+    found: dict[str, float] = {}
+    token = _sums.set(sums := [0] * (len(terms) + 1))
+    try:
+        yield found
+    finally:
+        _sums.reset(token)
+    if len(terms):
+        steps, *totals = team.sum(torch.tensor(list(map(float, sums)))).tolist()
+        for i, term in enumerate(terms if steps else ()):
+            name = f"loss/{type(term).__name__}"
+            found[f"{name}_{i}" if name in found else name] = totals[i] / steps

@@ -32,7 +32,7 @@ class Soap(Adam):
                 self.matrices.append(_Matrix(start, parameter.flatten(1)))
             start += parameter.numel()
 
-    def step(self, gradient: Tensor, lr: float, max_norm: float) -> float:
+    def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         norm = float(torch.linalg.vector_norm(gradient))
         if not math.isfinite(norm):
             return norm

@@ -93,7 +93,7 @@ class Crew:
     def iterate(self) -> tuple[dict[str, Any], State]:
         """The metrics of one iteration of the whole team, and the state after it."""
         self._busy = True
-        self._order(True)
+        self.order(True)
         while True:
             kind, content = self._receive()
             if kind == ITERATED:
@@ -108,7 +108,7 @@ class Crew:
         if self._busy:
             return None
         self._busy, shares = True, {}
-        self._order((BUFFERS,))
+        self.order((BUFFERS,))
         while len(shares) < self._settings.workers:
             kind, content = self._receive()
             if kind == FAILED:
@@ -117,8 +117,9 @@ class Crew:
         self._busy = False
         return {name: [shares[rank][name][0] for rank in sorted(shares)] for name in shares[0]}
 
-    def _order(self, order: Any) -> None:
-        self._mailbox.post.remote(list(range(self._settings.workers)), order)
+    def order(self, message: Any) -> None:
+        """Tell each worker to iterate (True), to end (False), or a tuple with a name first."""
+        self._mailbox.post.remote(list(range(self._settings.workers)), message)
 
     def _receive(self) -> tuple[str, Any]:
         while True:
@@ -147,7 +148,7 @@ class Crew:
             return
         with contextlib.suppress(ray.exceptions.RayError):
             if not self._busy:
-                self._order(False)
+                self.order(False)
                 self._thread.join(_GRACE_SECONDS)
             # A worker that is still starting finds no mailbox, and ends.
             for actor in (self._mailbox, *self._workers):

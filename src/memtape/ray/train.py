@@ -6,7 +6,10 @@ import dataclasses
 import warnings
 from typing import Any
 
+import torch
+
 from memtape.errors import Diagnostic, Error
+from memtape.learn.adam import following
 from memtape.ray.cluster import connected
 from memtape.ray.crew import Crew, WorkerLost
 from memtape.run.trainer import Trainer
@@ -36,7 +39,9 @@ class RayTrainer:
         rollout = dataclasses.replace(settings.rollout, envs=self._copy.settings.rollout.envs)
         self.settings = dataclasses.replace(settings, rollout=rollout)
         self.spaces, self.stats = self._copy.spaces, self._copy.stats
-        self.policies = self._copy.policies
+        self.policies, self.in_use = self._copy.policies, self._copy.in_use
+        #: The policies' tensors as the workers have them, and the names of those that are frozen.
+        self._known: tuple[dict[str, Any], list[str]] = {}, []
         self._connection: contextlib.ExitStack | None = None
         self._crew: Crew | None = None
         #: As the workers last sent them, and whether they have changed since.
@@ -50,6 +55,7 @@ class RayTrainer:
             raise
         self._copy.restore(state)
         self._stale = saves_buffers(self.settings)
+        self._known = state.tensors, self._known[1]
         return metrics
 
     def _iterate(self) -> tuple[dict[str, Any], State]:
@@ -59,8 +65,12 @@ class RayTrainer:
             # After Ray's own handler, so as to run before it.
             atexit.register(self.close)
         for attempt in range(1, _ATTEMPTS + 1):
-            self._crew = self._crew or Crew(self.settings, self.state(), self._buffers)
+            if self._crew is None:
+                state = self.state()
+                self._crew = Crew(self.settings, state, self._buffers)
+                self._known = state.tensors, []
             try:
+                self._send_edits(self._crew)
                 return self._crew.iterate()
             except WorkerLost as lost:
                 self._dismiss()
@@ -72,6 +82,30 @@ class RayTrainer:
             f"workers died {_ATTEMPTS} times in a row; look for a crash in the environment, or for "
             f"too little memory. Ray Train reports: {cause}"
         )
+
+    def _send_edits(self, crew: Crew) -> None:
+        """Pass on what the user has done to `policies`, which are the driver's copies."""
+        for learner in self._copy.learners.values():
+            with following(learner):  # It refuses what no worker could follow.
+                pass
+        tensors, frozen = {}, []
+        for name, policy in self.policies.items():
+            for key, x in policy.state_dict(prefix=f"{name}/policy.").items():
+                if not torch.equal(x, self._known[0][key]):
+                    tensors[key] = x.numpy()
+            named = policy.named_parameters(f"{name}/policy")
+            frozen += [key for key, parameter in named if not parameter.requires_grad]
+        if tensors or frozen != self._known[1]:
+            crew.order(("edit", tensors, frozen))
+            self._known = self._known[0], frozen
+
+    def change_task(self, env_args: dict[str, Any]) -> None:
+        self._copy.change_task(env_args)
+        self._copy.close()
+        self.buffers()
+        self._dismiss()
+        self.settings = dataclasses.replace(self.settings, env_args=env_args)
+        self.spaces = self._copy.spaces
 
     def state(self) -> State:
         return self._copy.state()

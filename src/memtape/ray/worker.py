@@ -42,6 +42,9 @@ def work(config: dict[str, Any]) -> None:
             if order == (BUFFERS,):
                 tell(BUFFERS, (team.rank, pickle.dumps(trainer.buffers())))
                 continue
+            if order is not True:
+                _edit(trainer, *order[1:])
+                continue
             team.calls = team.bytes = 0
             metrics = trainer.iterate() | {"team_sums": team.calls, "team_bytes": team.bytes}
             if team.rank == 0:
@@ -68,6 +71,16 @@ def _start(config: dict[str, Any], team: DistributedTeam) -> Trainer:
     trainer.restore(unpack(config["state"]))
     trainer.refill(pickle.loads(config["buffers"]))
     return trainer
+
+
+def _edit(trainer: Trainer, arrays: dict[str, Any], frozen: list[str]) -> None:
+    """Take the driver's edits to the policies. Running episodes go on."""
+    for name, policy in trainer.policies.items():
+        for key, x in policy.state_dict(prefix=f"{name}/policy.").items():
+            if key in arrays:
+                x.copy_(torch.from_numpy(arrays[key].copy()))
+        for key, parameter in policy.named_parameters(f"{name}/policy"):
+            parameter.requires_grad_(key not in frozen)
 
 
 def pack(state: State) -> Any:

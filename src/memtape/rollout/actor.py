@@ -1,6 +1,7 @@
 """One policy's side of a rollout: its streams, their returns, and where their segments begin."""
 
-from typing import Any, NamedTuple
+from itertools import compress, islice
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import Report
 from memtape.rollout.exploration import Exploration
+from memtape.rollout.outcomes import Finished
 from memtape.rollout.recorder import Recorder
 from memtape.state.columns import Columns
 from memtape.state.indexing import Indices
@@ -17,14 +19,8 @@ from memtape.tape.segments import Reads
 from memtape.tape.tape import Tape
 
 _NEVER = -1
-
-
-class Finished(NamedTuple):
-    """One agent's episode."""
-
-    total: float
-    length: int
-    env: int
+#: The most numbers that are kept of an info, which bounds what a rollout holds of them.
+_MOST_NUMBERS = 256
 
 
 class Actor:
@@ -71,6 +67,10 @@ class Actor:
     def snapshot_bytes(self) -> int:
         return 0 if self._recorder is None else self._recorder.snapshot_bytes
 
+    def measure_tape(self) -> tuple[int, int]:
+        """The ticks and the bytes that this rollout has recorded."""
+        return (0, 0) if self._recorder is None else self._recorder.measure()
+
     def settle(self, report: Report) -> None:
         """Take in the rewards and endings of `report`, and make room for its new streams."""
         recorder, streams = self._recorder, self.streams
@@ -82,10 +82,10 @@ class Actor:
         if len(report.terminated):
             if recorder is not None:
                 recorder.end(self._rows[report.terminated], "terminated")
-            self._finish(report.terminated)
+            self._finish(report.terminated, report.infos)
         if len(report.truncated):
             self._interrupt(report.truncated, "truncated", report.finals, report.final_legal)
-            self._finish(report.truncated)
+            self._finish(report.truncated, report.infos[len(report.terminated) :])
         if streams.index(report.waiting) is report.waiting:
             needed = max(report.waiting.tolist(), default=-1) + 1
             if needed > len(self._rows):
@@ -98,10 +98,13 @@ class Actor:
             inputs, state = self.streams.inputs(slots, observations), self.streams.state
             self._recorder.end(self._rows[slots], how, inputs, select(state, slots), legal)
 
-    def _finish(self, slots: Indices) -> None:
-        columns = self._returns, self.streams.steps, self._envs
-        shown = slots if self._exploration is None else slots[self._exploration.is_greedy(slots)]
-        self.finished += map(Finished, *(column[shown].tolist() for column in columns))
+    def _finish(self, slots: Indices, infos: list[dict[str, float]]) -> None:
+        columns = [x[slots].tolist() for x in (self._returns, self.streams.steps, self._envs)]
+        if infos and max(map(len, infos)) > _MOST_NUMBERS:
+            infos = [dict(islice(info.items(), _MOST_NUMBERS)) for info in infos]
+        ended = map(Finished, *columns, *([infos] if infos else []))
+        exploration = self._exploration
+        self.finished += compress(ended, exploration.is_greedy(slots)) if exploration else ended
         self._begin(slots)
 
     def _begin(self, slots: Indices) -> None:

@@ -1,4 +1,4 @@
-"""Stopping before recurrent state fills the machine."""
+"""Stopping before state or a tape fills the machine, or an episode goes on for ever."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,17 +7,25 @@ from torch import Tensor
 
 from memtape.errors import Error
 from memtape.rollout.actor import Actor
+from memtape.settings.sections import RolloutSettings
 from memtape.state.tree import count_bytes, named_leaves
 from memtape.tape.episodes import Episodes
+
+#: The tape is measured again after this many ticks or bytes.
+_TICKS, _BYTES = 64, 2**23
 
 
 class StateLimit:
     """Counts the state of every running episode, the snapshots of the rollout, and context."""
 
     def __init__(
-        self, limit: int, actors: Mapping[str, Actor], episodes: Iterable[Episodes]
+        self,
+        rollout: RolloutSettings,
+        actors: Mapping[str, Actor],
+        episodes: Iterable[Episodes] = (),
     ) -> None:
-        self._limit, self._actors = limit, actors.values()
+        self._rollout, self._limit = rollout, rollout.state_limit_bytes
+        self._actors, self._wait = actors.values(), 0
         self._episodes = [own for own in episodes if own.context]
         #: The latest count, in bytes.
         self.used = 0
@@ -39,6 +47,42 @@ class StateLimit:
         self.used = self._live + snapshots + context
         if self.used + growth > self._limit:
             raise Error(self._explain(growth, context))
+        self._wait -= 1
+        if self._wait < 0:
+            self._check_tape(slots)
+
+    def _check_tape(self, slots: int) -> None:
+        rollout = self._rollout
+        counts, sizes = zip(*(actor.measure_tape() for actor in self._actors), strict=True)
+        held, a_tick = sum(sizes), sum(sizes) / max(*counts, 1)
+        self._wait = min(_TICKS, int(_BYTES / (a_tick + 1)))
+        ticks = max(rollout.min_steps / (rollout.envs or 1), rollout.min_agent_steps / slots)
+        if rollout.steps == "episode":
+            self._check_episodes(held)
+        else:
+            ticks = max(ticks, rollout.steps)
+        if (needed := max(held, a_tick * ticks)) > rollout.tape_limit_bytes:
+            raise Error(
+                f"the steps of one rollout would hold {needed:,.0f} bytes, which passes "
+                f"rollout.tape_limit_bytes = {rollout.tape_limit_bytes:,}. Raise the limit, or "
+                "lower rollout.steps or rollout.envs"
+            )
+
+    def _check_episodes(self, held: int) -> None:
+        """Nothing but its episodes ends a rollout of whole ones, so its tape counts as state."""
+        longest = max(actor.streams.steps.max(initial=0) for actor in self._actors)
+        fix = "If it never ends, give it a time limit, such as env_args.max_episode_steps"
+        if longest > self._rollout.episode_limit_steps * self._rollout.trial:
+            raise Error(
+                f"an episode is at step {longest:,}, past rollout.episode_limit_steps = "
+                f"{self._rollout.episode_limit_steps:,}. {fix}; otherwise raise the limit"
+            )
+        if held and self.used + held > self._limit:
+            raise Error(
+                f'under rollout.steps = "episode", an episode is at step {longest:,} and the '
+                f"rollout holds {self.used + held:,} bytes, which passes rollout.state_limit_bytes "
+                f"= {self._limit:,}. {fix}; otherwise raise the limit or lower rollout.envs"
+            )
 
     def _explain(self, growth: int, context: int) -> str:
         if context > self.used / 2:

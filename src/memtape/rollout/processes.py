@@ -7,6 +7,7 @@ and no subprocess imports PyTorch.
 import contextlib
 import os
 import pickle
+import random
 import subprocess
 import sys
 import time
@@ -33,7 +34,10 @@ class Processes:
     def __init__(self, make: Callable[[], Any], envs: int, count: int) -> None:
         self._shares = [share.tolist() for share in np.array_split(np.arange(envs), count)]
         try:
-            openings = [(cloudpickle.dumps((make, share)),) for share in self._shares]
+            # The caller's own generator gives each subprocess the seed of its global ones.
+            openings = [
+                (cloudpickle.dumps((make, share)), random.getrandbits(32)) for share in self._shares
+            ]
         except (TypeError, pickle.PicklingError) as error:
             raise Error(
                 f"the environment cannot be sent to a subprocess ({error}); create what cannot be "

@@ -11,6 +11,9 @@ from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
 from memtape.tape.tape import Following, Tape, join_columns
 
+#: What a tick costs in Python objects, however few its rows.
+_TICK_BYTES = 2500
+
 
 class Recorder:
     """Rows are numbered in the order in which they were acted, until `finish` sorts them."""
@@ -20,7 +23,7 @@ class Recorder:
         self.rows = 0
         self.snapshot_bytes = 0
         self._chunks: list[dict[str, Any]] = []
-        self._carried = 0
+        self._carried = self._measured = self._bytes = 0
         self._rewards: list[tuple[Indices, Any]] = []
         self._snapshots: list[tuple[Indices, Tree]] = []
         self._following: list[Following] = []
@@ -48,6 +51,13 @@ class Recorder:
         self._chunks.append(chunk)
         first, self.rows = self.rows, self.rows + len(chunk["slot"])
         return np.arange(first, self.rows)
+
+    def measure(self) -> tuple[int, int]:
+        """The ticks so far, and about their bytes. The latest stands for those not yet measured."""
+        if new := len(self._chunks) - self._measured:
+            self._bytes += new * (count_bytes(self._chunks[-1]) + _TICK_BYTES)
+        self._measured += new
+        return self._measured, self._bytes
 
     def pay(self, rows: Indices, rewards: Any) -> None:
         self._rewards.append((rows, rewards))

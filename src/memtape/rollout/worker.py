@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import random
 import sys
 import traceback
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from memtape.rollout.host import Host
 
@@ -23,9 +25,13 @@ def main() -> None:
             method, args = pickle.load(requests)
             try:
                 if method == "open":
-                    host = Host(*cloudpickle.loads(args[0]))
+                    opening, seed = cloudpickle.loads(args[0]), args[1]
+                    _seed_globals(seed)
+                    host = Host(*opening)
                     reply = cloudpickle.dumps((None, None))
                 else:
+                    if method == "reset" and args[0] is not None:
+                        _seed_globals((seed + args[0]) % 2**32)
                     reply = cloudpickle.dumps((getattr(host, method)(*args), None))
             except Exception as error:
                 reply = pickle.dumps((str(error), traceback.format_exc()))
@@ -36,6 +42,13 @@ def main() -> None:
     finally:
         if host is not None:
             host.close()
+
+
+def _seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """Noticing, while training, what is known to keep a policy from learning."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from memtape.learn.algorithms import learner_class
+from memtape.learn.learner import scheduled
+from memtape.run.names import MOST_NAMES, Names
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
 
@@ -24,16 +26,33 @@ class Diagnostics:
             f"{name}/" if len(spaces) > 1 else "": learner.diagnostics(settings, Actions(space))
             for name, (_, space) in spaces.items()
         }
+        self._algorithm = settings.algorithm
+        self._lr = getattr(settings, settings.algorithm).lr
         self._said: set[str] = set()
 
-    def review(self, metrics: Metrics, target: float | None) -> Iterator[str]:
+    def review(self, metrics: Metrics, target: float | None, *names: Names) -> Iterator[str]:
         """What is new after this iteration. `target` is the return that the run is to reach."""
-        for title, text in self._findings(metrics, target):
+        for title, text in self._findings(metrics, target, names):
             if title not in self._said:
                 self._said.add(title)
                 yield f"{title} at step {metrics['steps']:,}: {text}"
 
-    def _findings(self, metrics: Metrics, target: float | None) -> Iterator[tuple[str, str]]:
+    def _findings(
+        self, metrics: Metrics, target: float | None, names: Iterable[Names]
+    ) -> Iterator[tuple[str, str]]:
+        rates = [rate for key, rate in metrics.items() if key.rpartition("/")[2] == "lr"]
+        # A schedule may begin at 0.
+        if 0 in rates and not scheduled(self._lr, metrics["steps"]):
+            key = f"{self._algorithm}.lr"
+            why = "has reached 0" if isinstance(self._lr, list) else "is 0"
+            text = f"{key} {why}, so these steps teach nothing. Set it anew, as in --{key} 3e-4"
+            yield "the learning rate is 0", text
+        for refused in filter(None, (own.refused for own in names)):
+            text = (
+                f"only the first {MOST_NAMES} names from infos, and from callbacks, are logged, so "
+                f"{refused!r} and later ones are left out. Report fewer"
+            )
+            yield "too many names of metrics", text
         before, used = self._state_bytes, metrics["state_bytes"]
         self._state_bytes = used
         if used > max(_FULL * self._limit, 1.02 * before):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +11,21 @@ import torch
 
 from memtape.agent.policies import Router, acting_policy, require_same_spaces
 from memtape.errors import Error
-from memtape.ops.context import TorchRandom, plan_threads, using_threads
+from memtape.ops.context import Isolation, plan_threads, using_threads
 from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector
 from memtape.rollout.envs import Envs, Report
+from memtape.rollout.limit import StateLimit
 from memtape.rollout.make import open_envs
+from memtape.rollout.outcomes import Finished, mean_infos
+from memtape.rollout.trials import Trials
+from memtape.run.names import Names
 from memtape.run.progress import Progress
 from memtape.run.result import Result
+from memtape.run.trainer import EVALUATING, MAKING
 from memtape.settings.algorithms import default_envs
 from memtape.settings.resolve import policies_of
-from memtape.settings.saved import require_saved
+from memtape.settings.saved import merge, require_saved
 from memtape.settings.sections import Settings
 from memtape.store.checkpoint import Checkpoint
 from memtape.tape.segments import Reads
@@ -42,11 +48,13 @@ def evaluate(
     """Play exactly `episodes`. Which ones count is fixed beforehand, so short ones get no favour.
 
     It has its own environments and random state, so it changes nothing in a run that calls it.
-    `wrap` is applied to each environment that is made.
+    `wrap` is applied to each environment that is made. Trials are played whole.
     """
-    if episodes < 1:
-        raise Error(f"episodes is {episodes}; give 1 or more")
+    if not isinstance(episodes, int | np.integer) or episodes < 1:
+        raise Error(f"episodes is {episodes!r}; give a whole number of 1 or more")
     settings, began = checkpoint.settings, time.perf_counter()
+    trial = settings.rollout.trial
+    trials = -(-int(episodes) // trial)
     policies = {
         name: acting_policy(settings, name, spaces, checkpoint.state.tensors)
         for name, spaces in checkpoint.spaces.items()
@@ -56,39 +64,66 @@ def evaluate(
         name: Actor(policy, generator, greedy=greedy, forget=forget)
         for name, policy in policies.items()
     }
-    totals: dict[str, list[float]] = {name: [] for name in actors}
     learning = [name for name, policy in policies_of(settings).items() if not policy.frozen]
+    #: Each policy's episodes, with the number of their game or trial as `env`.
+    played: dict[str, list[Finished]] = {name: [] for name in actors}
+    names, steps = Names(), 0
 
-    def returns_of(names: list[str]) -> list[float]:
-        return [total for name in names for total in totals[name]]
+    def scored() -> list[Finished]:
+        return [one for name in learning for one in played[name]]
 
-    envs, steps = _open(settings, episodes, wrap), 0
+    with Isolation(seed, stream=MAKING).active():
+        envs = _open(settings, trials, wrap)
     try:
         require_same_spaces(checkpoint.spaces, Router(settings).spaces(envs.spaces))
+        envs = Trials(envs, trial) if trial > 1 else envs
         envs.bind(policies, Router(settings))
-        collector = Collector(envs, actors)
+        whole = dataclasses.replace(settings.rollout, steps="episode")
+        collector = Collector(envs, actors, limit=StateLimit(whole, actors))
         with (
+            Isolation(seed, stream=EVALUATING).active(),
             torch.no_grad(),
-            TorchRandom(seed, torch.device("cpu")).active(),
             using_threads(*plan_threads(settings.threads, policies.values())),
-            Progress(progress, 0, episodes, "episodes") as bar,
+            Progress(progress, 0, trials * trial, "episodes") as bar,
         ):
-            for played in range(0, episodes, envs.count):
+            for first in range(0, trials, envs.count):
                 collector.begin(int(generator.integers(2**30)))
-                wanted = episodes - played
-                steps += _play(collector, wanted, watcher)
-                for name, finished in collector.finished().items():
-                    totals[name] += [one.total for one in finished if one.env < wanted]
-                bar.update(min(played + envs.count, episodes), _mean(returns_of(learning)))
+                steps += _play(collector, trials - first, watcher)
+                finished = collector.finished()
+                for name, own in (envs.played if isinstance(envs, Trials) else finished).items():
+                    played[name] += [
+                        one._replace(env=first + one.env, info=names.admit(one.info))
+                        for one in own
+                        if first + one.env < trials
+                    ]
+                if progress:
+                    bar.update(min(first + envs.count, trials) * trial, _mean(scored()))
     finally:
         envs.close()
-    found, seconds = returns_of(learning), time.perf_counter() - began
-    means = {name: _mean(own) for name, own in totals.items()}
-    return Result(steps, episodes, _mean(found), seconds, means, episode_returns=tuple(found))
+    found, groups = scored(), defaultdict(list)
+    for one in found:
+        groups[one.env].append(one.total)
+    return Result(
+        steps,
+        trials * trial,
+        _mean(found),
+        time.perf_counter() - began,
+        {name: _mean(own) for name, own in played.items()},
+        episode_returns=tuple(one.total for one in found),
+        episode_lengths=tuple(one.length for one in found),
+        info=mean_infos(one.info for one in found),
+        _groups=tuple(sum(own) / len(own) for own in groups.values()),
+    )
 
 
-def _mean(returns: list[float]) -> float | None:
-    return float(np.mean(returns)) if returns else None
+def held_out(settings: Settings, env_args: Any = None) -> Settings:
+    """`settings` with `eval.env_args`, and then `env_args`, laid over the environment's."""
+    given = merge(merge(settings.env_args, settings.eval.env_args), env_args or {})
+    return dataclasses.replace(settings, env_args=given)
+
+
+def _mean(episodes: list[Finished]) -> float | None:
+    return float(np.mean([one.total for one in episodes])) if episodes else None
 
 
 def _open(settings: Settings, episodes: int, wrap: Any) -> Envs:

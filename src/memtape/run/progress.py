@@ -1,14 +1,18 @@
 """Showing how far a job is, on standard error."""
 
+import html
+import importlib
 import sys
 import time
 from typing import Any, Self
 
 _LINE_SECONDS = 10
+_NOTEBOOK_SECONDS = 0.5
+_STARTING = "starting; a first run compiles its kernels"
 
 
 class Progress:
-    """A bar on a terminal. A pipe gets a plain line now and then, with no control codes."""
+    """A bar on a terminal or in a notebook. A pipe gets a plain line now and then."""
 
     def __init__(
         self, shown: bool, start: int, total: int, unit: str, with_return: bool = True
@@ -17,12 +21,14 @@ class Progress:
         self._shown, self._start, self._total, self._unit = shown, start, total, unit
         self._began = self._printed = time.monotonic()
         self._bar: Any = None
-        if shown and sys.stderr.isatty():
+        if shown and _in_notebook():
+            self._bar = _NotebookBar(start, total)
+        elif shown and sys.stderr.isatty():
             from tqdm import tqdm
 
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(
-                desc="starting; a first run compiles its kernels",
+                desc=_STARTING,
                 total=total,
                 initial=start,
                 bar_format=layout,
@@ -30,7 +36,8 @@ class Progress:
             )
         self._mark: tuple[float, int] | None = None
 
-    def update(self, count: int, mean_return: float | None) -> None:
+    def update(self, count: int, mean_return: float | None, **scores: float | None) -> None:
+        """`scores` are shown after the return, unless they are None."""
         now = time.monotonic()
         # The first round may have compiled kernels, so later ones are timed from its end.
         since, base = self._mark or (self._began, self._start)
@@ -42,6 +49,7 @@ class Progress:
         minutes, seconds = divmod(round(max(self._total - count, 0) / max(rate, 1e-9)), 60)
         left = f"{minutes}:{seconds:02}" if minutes < 60 else f"{minutes / 60:.1f} h"
         mean = f"return {number(mean_return)}, " if self._with_return else ""
+        mean += "".join(f"{name} {number(x)}, " for name, x in scores.items() if x is not None)
         text = (
             f"{count:,} {self._unit}, {mean}"
             f"{rate:,.{0 if rate >= 10 else 2}f} {self._unit}/s, {left} left"
@@ -59,6 +67,36 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+def _in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
+    return hasattr(shell, "kernel")
+
+
+class _NotebookBar:
+    """What `Progress` uses of tqdm, as HTML. tqdm's own bar would need widgets."""
+
+    def __init__(self, start: int, total: int) -> None:
+        self.n, self._total, self._text, self._drawn = start, total, _STARTING, 0.0
+        display = importlib.import_module("IPython.display").display
+        self._handle = display(self._content(), raw=True, display_id=True)
+
+    def _content(self) -> dict[str, str]:
+        bar = f'<progress value="{self.n}" max="{self._total}"></progress>'
+        return {"text/html": f"{bar} {html.escape(self._text)}", "text/plain": self._text}
+
+    def set_description_str(self, text: str, refresh: bool) -> None:
+        self._text = text
+
+    def update(self, count: int) -> None:
+        self.n += count
+        if time.monotonic() - self._drawn >= _NOTEBOOK_SECONDS:
+            self.close()
+
+    def close(self) -> None:
+        self._handle.update(self._content(), raw=True)
+        self._drawn = time.monotonic()
 
 
 def number(value: float | None) -> str:

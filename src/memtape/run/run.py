@@ -5,31 +5,36 @@ import dataclasses
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import nn
 
-from memtape.agent.policies import acting_policy, choose_policy, require_same_spaces
+from memtape.agent.policies import require_same_spaces
 from memtape.errors import Diagnostic, Error
 from memtape.learn.algorithms import learner_class
+from memtape.run.advice import LONG_RUN, Advice, advise
+from memtape.run.callbacks import Callback, as_callbacks, numbers_among, says_stop
 from memtape.run.checkpointer import Checkpointer
 from memtape.run.diagnostics import Diagnostics
+from memtape.run.evaluate import evaluate, held_out
+from memtape.run.names import Names
 from memtape.run.progress import Progress
-from memtape.run.result import Result
+from memtape.run.result import Result, Stop
 from memtape.run.signals import deferred
 from memtape.run.start import changed_settings, start_trainer, take_first_weights
 from memtape.settings.convert import convert
 from memtape.settings.resolve import resolve
+from memtape.settings.saved import merge, require_saved, to_json
 from memtape.settings.sections import Settings
-from memtape.store.buffers import read_buffers
-from memtape.store.checkpoint import Checkpoint, read_checkpoint, read_weights
+from memtape.store.checkpoint import read_checkpoint, read_weights
 
 if TYPE_CHECKING:
     from memtape.agent.agent import Agent
 
 Place = str | os.PathLike[str]
+Hook = Callback | Callable[..., Any]
 
 
 class Run:
@@ -57,10 +62,21 @@ class Run:
                 f"train; use mt.{settings.algorithm.upper()} or mt.Run"
             )
         self._trainer = start_trainer(settings)
-        self.settings = self._trainer.settings
         self.metrics: dict[str, Any] = {}
-        self._checkpointer = Checkpointer(self._trainer)
-        self._diagnostics = Diagnostics(self.settings, self._trainer.spaces)
+        self._checkpointer, self._added = Checkpointer(self._trainer), Names()
+        #: Those of the call to `train` that is going on, if one is.
+        self._callbacks: list[Callback] | None = None
+        self._begin_task()
+
+    def _begin_task(self) -> None:
+        # With its own `env_args`, so that an edit to them can be noticed.
+        own = self._trainer.settings
+        self.settings = dataclasses.replace(own, env_args=dict(own.env_args))
+        self._diagnostics = Diagnostics(own, self._trainer.spaces)
+        self._stopped: Stop | None = None
+        self._advice: str | None = None
+        self._eval_return: float | None = None
+        self._advised = False
 
     @classmethod
     def resume(cls, run: Place, *, trust: bool = False, **changes: Any) -> Self:
@@ -70,10 +86,7 @@ class Run:
         `trust` lets the run name any code, that in its folder too.
         """
         saved = read_checkpoint(run, trust=trust, unused=changes)
-        return cls._resume(run, saved, changed_settings(saved.settings, changes))
-
-    @classmethod
-    def _resume(cls, run: Place, saved: Checkpoint, settings: Settings) -> Self:
+        settings = changed_settings(saved.settings, changes)
         if Path(run).is_file():
             raise Error(f"{run} is a file; give the run's folder to resume it")
         resumed = cls.__new__(cls)
@@ -90,8 +103,9 @@ class Run:
         *,
         out: Place | None = None,
         overwrite: bool = False,
-        callback: Callable[[dict[str, Any]], Any] | None = None,
+        callback: Hook | Iterable[Hook] | None = None,
         progress: bool = False,
+        env_args: Mapping[str, Any] | None = None,
     ) -> Result:
         """Train until the run has `steps` steps in all, going on from where it stopped.
 
@@ -99,40 +113,87 @@ class Run:
             steps, until_return: in place of those settings, for this call.
             out: a folder to keep metrics and checkpoints in, in this call and later ones.
             overwrite: let `out` replace another run.
-            callback: gets each iteration's metrics, and stops training by returning True.
-            progress: show the return, speed and time left on standard error.
+            callback: a function `f(metrics)` or `f(metrics, run)`, an `mt.Callback`, or a list.
+                It may add numbers to each iteration's metrics, and stops training by returning
+                True.
+            progress: show the return, speed and time left on standard error, or in a notebook.
+            env_args: laid over the run's, in this call and later ones, as in a curriculum.
+                Episodes, returns and the best checkpoint then start anew.
         """
-        given = {"steps": steps, "until_return": until_return}
+        if self._callbacks is not None:
+            raise Error("this run is training already; let the callback return True, then train")
+        given = {"steps": steps, "until_return": until_return, "env_args": env_args}
         given = {key: value for key, value in given.items() if value is not None}
-        valid = convert(given, Settings, "")
-        goal = dataclasses.replace(self.settings, **{key: getattr(valid, key) for key in given})
-        checkpointer, trainer = self._checkpointer, self._trainer
-
-        def unfinished() -> bool:
-            return not trainer.stats.finished(goal)
-
-        if unfinished():
-            checkpointer.settings = goal
-        with (
-            deferred(progress) as signals,
-            checkpointer.keeping(out, overwrite),
-            Progress(progress and unfinished(), trainer.stats.steps, goal.steps, "steps") as bar,
-        ):
-            while unfinished() and not signals:
-                self.iterate()
-                bar.update(trainer.stats.steps, self.metrics["mean_return"])
-                for finding in self._diagnostics.review(self.metrics, goal.until_return):
-                    warnings.warn(finding, Diagnostic, stacklevel=2)
-                if callback is not None and callback(self.metrics):
-                    break
+        valid, callbacks = convert(given, Settings, ""), as_callbacks(callback)
+        self._change_task(merge(self.settings.env_args, valid.env_args))
+        given = {key: getattr(valid, key) for key in given.keys() - {"env_args"}}
+        goal = dataclasses.replace(self._trainer.settings, **given)
+        stats, self._stopped, self._advice = self._trainer.stats, None, None
+        if has_work := not stats.finished(goal):
+            self._checkpointer.settings = goal
+        with deferred(progress) as signals:
+            with (
+                self._checkpointer.keeping(out, overwrite),
+                Progress(progress and has_work, stats.steps, goal.steps, "steps") as bar,
+            ):
+                try:
+                    self._callbacks = callbacks
+                    self._stopped = self._loop(goal, callbacks, bar, signals)
+                finally:
+                    self._callbacks = None
+            if has_work and self._stopped == "steps":
+                home = self._checkpointer.home
+                self._advice = advise(self, goal, stats, home and home.path)
+            for one in callbacks:
+                one.on_end(self, self.result)
+        if self._advice and stats.steps >= LONG_RUN and not self._advised:
+            self._advised = True
+            warnings.warn(self._advice, Advice, stacklevel=2)
         return self.result
+
+    def _change_task(self, env_args: dict[str, Any]) -> None:
+        if not _same(env_args, self._trainer.settings.env_args):
+            require_saved(env_args, "env_args")
+            self._checkpointer.change_task(env_args)
+            self._begin_task()
+
+    def _loop(
+        self, goal: Settings, callbacks: list[Callback], bar: Progress, signals: list[int]
+    ) -> Stop:
+        stats, stop = self._trainer.stats, False
+        for one in callbacks:
+            one.on_start(self)
+        while not (stats.finished(goal) or signals or stop):
+            metrics = self.iterate()
+            own = set(metrics)
+            try:
+                scores = {"unscaled": metrics.get("unscaled_return"), "eval": self._eval_return}
+                bar.update(stats.steps, metrics["mean_return"], **scores)
+                for finding in self._diagnostics.review(
+                    metrics, goal.until_return, stats.names, self._added
+                ):
+                    warnings.warn(finding, Diagnostic, stacklevel=3)
+                answers = [one.on_iteration(self, metrics) for one in callbacks]
+                stop = any(map(says_stop, answers))
+            finally:
+                added = numbers_among({key: x for key, x in metrics.items() if key not in own})
+                self._checkpointer.complete(self._added.admit(added))
+        if stats.reached(goal.until_return):
+            return "until_return"
+        return "signal" if signals else "callback" if stop else "steps"
 
     @property
     def result(self) -> Result:
         """The run's totals so far."""
         stats, seconds = self._trainer.stats, self._checkpointer.seconds
-        counts = stats.steps, stats.episodes, stats.mean_return, seconds, stats.returns
-        return Result(*counts, episode_returns=stats.episode_returns)
+        return Result(
+            *(stats.steps, stats.episodes, stats.mean_return, seconds, stats.returns),
+            episode_returns=stats.episode_returns,
+            episode_lengths=stats.episode_lengths,
+            info=stats.info,
+            stopped=self._stopped,
+            advice=self._advice,
+        )
 
     @property
     def finished(self) -> bool:
@@ -141,7 +202,7 @@ class Run:
 
     @property
     def policies(self) -> dict[str, nn.Module]:
-        """The live models, by name."""
+        """The live models, by name. Edits in place and `requires_grad_(False)` take effect."""
         return dict(self._trainer.policies)
 
     @property
@@ -172,13 +233,14 @@ class Run:
         try:
             if due or (offline and stats.steps >= checkpointer.settings.steps):
                 result = self.evaluate()
-                metrics["eval_return"] = result.mean_return
+                metrics["eval_return"] = self._eval_return = result.mean_return
+                metrics |= {f"eval_info/{key}": mean for key, mean in result.info.items()}
                 stats.evaluation = result if offline else None
                 if len(result.returns) > 1:
                     metrics |= {f"{name}/eval_return": r for name, r in result.returns.items()}
         finally:
             metrics["mean_return"] = stats.mean_return
-            checkpointer.record(metrics)
+            checkpointer.record(metrics, draft=bool(self._callbacks))
         checkpointer.keep_if_best(
             self._trainer.stats.score if every is None else metrics.get("eval_return")
         )
@@ -189,40 +251,43 @@ class Run:
         """Take the weights, optimiser and counts of the run in a folder. The settings stay."""
         saved = read_weights(run)
         require_same_spaces(saved.spaces, self._trainer.spaces)
-        self._trainer.restore(saved.state)
-        self._trainer.refill(read_buffers(run, saved.settings))
-        self._checkpointer.seconds = saved.seconds
+        self._checkpointer.restore(saved, run)
 
     def evaluate(
-        self, episodes: int | None = None, greedy: bool | None = None, *, forget: bool = False
+        self,
+        episodes: int | None = None,
+        greedy: bool | None = None,
+        *,
+        forget: bool = False,
+        env_args: Mapping[str, Any] | None = None,
     ) -> Result:
         """Play new episodes, by default as the `eval` settings say. Training is not affected.
 
         `forget` clears the memory at every step, which shows how much the policy relies on it.
+        `env_args` are laid over the run's and over `eval.env_args`.
         """
-        from memtape.run.evaluate import evaluate
-
-        defaults = self.settings.eval
+        defaults, saved = self.settings.eval, self._checkpointer.checkpoint()
+        given = convert({"env_args": env_args}, Settings, "").env_args
         return evaluate(
-            self._checkpointer.checkpoint(),
+            dataclasses.replace(saved, settings=held_out(self.settings, given)),
             defaults.episodes if episodes is None else episodes,
             greedy=defaults.greedy if greedy is None else greedy,
             forget=forget,
             seed=self.settings.seed,
+            wrap=None if self.settings.rollout.processes else self._trainer.in_use.spare,
         )
 
     def save(self, out: Place, *, overwrite: bool = False) -> None:
         """Write a run folder. It replaces another run only with `overwrite`."""
         self._checkpointer.save(out, overwrite)
 
-    def agent(self, policy: str | None = None, *, seed: int | None = None) -> "Agent":
+    def agent(
+        self, policy: str | None = None, *, seed: int | None = None, critic: bool = False
+    ) -> "Agent":
         """An agent with a copy of the weights as they are now. The arguments are `mt.load`'s."""
-        from memtape.agent.agent import Agent
+        from memtape.agent.agent import make_agent
 
-        name = choose_policy(self.settings, policy)
-        spaces, tensors = self._trainer.spaces[name], self._trainer.state().tensors
-        acting = acting_policy(self.settings, name, spaces, tensors)
-        return Agent(acting, seed, self.settings.rollout.masks)
+        return make_agent(self._checkpointer.checkpoint(), policy, seed, critic)
 
     def close(self) -> None:
         """Close the environments. The weights stay, and `train` would open them again."""
@@ -238,3 +303,12 @@ class Run:
         stack = contextlib.ExitStack()
         stack.push(lambda kind, *_: self.close() if kind else None)
         return stack
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Whether two arguments are equal. An object that no file can hold equals only itself."""
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    return a is b or (
+        "__unsaved__" not in (text := str(to_json(a, True))) and text == str(to_json(b, True))
+    )

@@ -1,5 +1,6 @@
 """A run's counts, and its latest episodes."""
 
+import json
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,43 +9,74 @@ import numpy as np
 import torch
 
 from memtape.learn.team import Team
-from memtape.rollout.actor import Finished
-from memtape.run.result import Result
+from memtape.rollout.outcomes import Finished, mean_infos
+from memtape.run.names import Names
+from memtape.run.result import UNSCALED, Result
 from memtape.settings.sections import Settings
 
 #: Episodes in the running mean.
 WINDOW = 100
-Episode = tuple[float, int]
+Episode = tuple[float, float]
 _COUNTS = "iteration", "steps", "episodes"
+#: The mean return is noted again when the steps have grown by this factor.
+_SPACING = 1.2
 
 
 class Stats:
-    """Attributes:
-    steps, episodes: those of the environments, however many agents act in them.
-    recent: the return and length of each policy's last `WINDOW` agent episodes.
+    """Under `rollout.trial`, a trial takes an episode's place, with the means of its episodes.
+
+    Attributes:
+        steps, episodes: those of the environments, however many agents act in them.
+        recent: the return and length of each policy's last `WINDOW` agent episodes.
+        infos: the numbers in those episodes' last infos.
+        history: the steps, mean return and its standard error, at growing distances.
     """
 
-    def __init__(self, policies: Sequence[str], learning: Sequence[str]) -> None:
+    def __init__(self, policies: Sequence[str], learning: Sequence[str], trial: int = 1) -> None:
         self.iteration = self.steps = self.episodes = 0
-        self.recent: dict[str, deque[Episode]] = {name: deque(maxlen=WINDOW) for name in policies}
-        self._learning = learning
+        self._policies, self._learning, self._trial = policies, learning, trial
+        self.forget_returns()
+
+    def forget_returns(self) -> None:
+        """They were earned on another task."""
+        self.recent: dict[str, deque[Episode]] = {n: deque(maxlen=WINDOW) for n in self._policies}
+        self.infos: dict[str, deque[Any]] = {n: deque(maxlen=WINDOW) for n in self._policies}
+        self.names, self.history = Names(), list[Sequence[float]]()
         #: For a run that does not play while it learns, the latest evaluation gives the returns.
         self.evaluation: Result | None = None
 
     def add(
         self, steps: int, episodes: int, finished: Mapping[str, Sequence[Finished]], team: Team
     ) -> None:
-        steps, episodes = team.sum(torch.tensor([steps, episodes])).tolist()
+        latest = {name: finished.get(name, ())[-WINDOW:] for name in self.recent}
+        infos = {name: [one.info for one in own] for name, own in latest.items()}
+        sizes, text = [0] * team.size, b""
+        if team.size > 1 and any(map(any, infos.values())):
+            sizes[team.rank] = len(text := json.dumps(infos).encode())
+        steps, episodes, *sizes = team.sum(torch.tensor([steps, episodes, *sizes])).tolist()
+        members = _gather(text, sizes, team) if team.size > 1 else [infos]
         self.iteration += 1
         self.steps += steps
         self.episodes += episodes
-        for name, recent in self.recent.items():
+        for name, own in latest.items():
             # Each member fills its own column, so that the sum interleaves their latest episodes.
-            own = [(one.total, one.length) for one in finished.get(name, ())[-WINDOW:]]
             table = np.zeros((WINDOW, team.size, 2))
-            table[WINDOW - len(own) :, team.rank] = np.reshape(own, (-1, 2))
-            rows = team.sum(torch.from_numpy(table)).view(-1, 2).tolist()
-            recent.extend((total, int(length)) for total, length in rows if length)
+            table[WINDOW - len(own) :, team.rank] = np.reshape([one[:2] for one in own], (-1, 2))
+            table = team.sum(torch.from_numpy(table)).numpy() / self._trial
+            rows, ranks = table[..., 1].nonzero()
+            self.recent[name].extend(map(tuple, table[rows, ranks].tolist()))
+            self.infos[name].extend(
+                self.names.admit(members[rank][name][row - WINDOW]) if members[rank] else {}
+                for row, rank in zip(rows.tolist(), ranks.tolist(), strict=True)
+            )
+        due = not self.history or self.steps >= _SPACING * self.history[-1][0]
+        if due and len(self.episode_returns) >= WINDOW // 10:
+            self.history.append(self.mark())
+
+    def mark(self) -> list[float]:
+        """An entry of `history`, for now."""
+        returns = np.array(self.episode_returns)
+        return [self.steps, float(returns.mean()), float(returns.std() / len(returns) ** 0.5)]
 
     @property
     def mean_return(self) -> float | None:
@@ -77,14 +109,32 @@ class Stats:
             return self.evaluation.episode_returns
         return tuple(total for name in self._learning for total, _ in self.recent[name])
 
+    @property
+    def episode_lengths(self) -> tuple[float, ...]:
+        if self.evaluation is not None:
+            return self.evaluation.episode_lengths
+        return tuple(length for name in self._learning for _, length in self.recent[name])
+
+    @property
+    def info(self) -> dict[str, float]:
+        if self.evaluation is not None:
+            return self.evaluation.info
+        return mean_infos(info for name in self._learning for info in self.infos[name])
+
     def state(self) -> dict[str, Any]:
-        recent = {name: list(own) for name, own in self.recent.items()}
-        return {name: getattr(self, name) for name in _COUNTS} | {"recent": recent}
+        return {name: getattr(self, name) for name in _COUNTS} | {
+            "recent": {name: list(own) for name, own in self.recent.items()},
+            "infos": {name: list(own) for name, own in self.infos.items() if any(own)},
+            "names": [sorted(self.names.known), self.names.refused],
+            "history": list(self.history),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.iteration, self.steps, self.episodes = (int(state[name]) for name in _COUNTS)
         for name in self.recent:
             self.recent[name] = deque(map(tuple, state["recent"][name]), WINDOW)
+            self.infos[name] = deque(state.get("infos", {}).get(name, ()), WINDOW)
+        self.names, self.history = Names(*state.get("names", ())), list(state.get("history", ()))
 
     def metrics(self) -> dict[str, Any]:
         episodes = [episode for name in self._learning for episode in self.recent[name]]
@@ -95,9 +145,22 @@ class Stats:
             "mean_return": self.mean_return,
             "mean_length": _mean(episodes, 1),
         }
-        if len(self.recent) > 1:
-            metrics |= {f"{name}/mean_return": mean for name, mean in self.returns.items()}
+        info = self.info if self.names.known else {}
+        metrics |= {f"info/{key}": mean for key, mean in info.items()}
+        if UNSCALED in info:
+            metrics["unscaled_return"] = info[UNSCALED]
+        for name, mean in self.returns.items() if len(self.recent) > 1 else ():
+            metrics[f"{name}/mean_return"] = mean
+            metrics |= {f"{name}/info/{k}": x for k, x in mean_infos(self.infos[name]).items()}
         return metrics
+
+
+def _gather(text: bytes, sizes: list[int], team: Team) -> list[Any]:
+    """What each member's JSON `text` holds, or None where it is empty."""
+    table = np.zeros((team.size, max(sizes)), np.uint8)
+    table[team.rank, : len(text)] = np.frombuffer(text, np.uint8)
+    rows = team.sum(torch.from_numpy(table)).numpy() if any(sizes) else table
+    return [json.loads(row[:n].tobytes() or "null") for row, n in zip(rows, sizes, strict=True)]
 
 
 def _mean(episodes: Sequence[Episode], field: int) -> float | None:

@@ -7,10 +7,22 @@ from typing import Any, Protocol
 import numpy as np
 from torch import nn
 
-from memtape.agent.policies import Router, Spaces, build_policy, find_device, load_weights
+from memtape.agent.policies import (
+    Router,
+    Spaces,
+    build_policy,
+    find_device,
+    load_weights,
+    require_same_spaces,
+    under,
+)
+from memtape.agent.sharing import protect
+from memtape.errors import Error
+from memtape.learn.adam import following
 from memtape.learn.algorithms import learner_class
+from memtape.learn.extra import measuring
 from memtape.learn.team import Team
-from memtape.ops.context import TorchRandom, plan_threads, using_threads
+from memtape.ops.context import Isolation, plan_threads, using_threads
 from memtape.policy.policy import Policy
 from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector, Rollout
@@ -18,13 +30,21 @@ from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
 from memtape.rollout.limit import StateLimit
 from memtape.rollout.make import open_envs
+from memtape.rollout.spare import InUse
+from memtape.rollout.trials import Trials
+from memtape.rollout.vector import VectorEnvs
+from memtape.run.gradient_limit import GradientLimit
 from memtape.run.stats import Stats
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
+from memtape.settings.sizes import require_usable_sizes
 from memtape.store.buffers import Buffers, saves_buffers
 from memtape.store.checkpoint import State
 from memtape.tape.buffer import Buffer
 from memtape.tape.tape import Tape
+
+#: The streams of a seed's global generators, for evaluating and for making environments.
+EVALUATING, MAKING = 1, 2
 
 
 class Training(Protocol):
@@ -34,12 +54,14 @@ class Training(Protocol):
         settings: with `rollout.envs` filled in.
         spaces: each policy's observation and action space.
         stats: the whole run's counts, current after `iterate` and `restore`.
+        in_use: the user's environments that are being stepped in this process.
     """
 
     settings: Settings
     spaces: dict[str, Spaces]
     policies: dict[str, Policy]
     stats: Stats
+    in_use: InUse
 
     def iterate(self) -> dict[str, Any]: ...
 
@@ -53,6 +75,9 @@ class Training(Protocol):
 
     def refill(self, buffers: Buffers) -> None: ...
 
+    def change_task(self, env_args: dict[str, Any]) -> None:
+        """Go on in new environments. If they cannot be made or do not fit, nothing changes."""
+
     def close(self) -> None: ...
 
 
@@ -60,19 +85,26 @@ class Trainer:
     """Every member of a `team` starts from the same weights, and plays other episodes."""
 
     def __init__(self, settings: Settings, team: Team | None = None) -> None:
+        require_usable_sizes(settings)
         self.team = team or Team()
         device = find_device(settings.device)
         self.router, learner = Router(settings), learner_class(settings.algorithm)
         self.offline = learner.offline
-        self._envs: Envs | None = open_envs(settings)
+        if self.offline and settings.rollout.trial > 1:
+            raise Error(
+                f"rollout.trial would be ignored by {settings.algorithm}; join each trial into one "
+                "episode, in the data and in the environment"
+            )
+        envs, self.in_use = self._open(settings)
+        self._envs: Envs | None = envs
         self._collector: Collector | None = None
-        rollout = dataclasses.replace(settings.rollout, envs=self._envs.count)
+        rollout = dataclasses.replace(settings.rollout, envs=envs.count)
         self.settings = dataclasses.replace(settings, rollout=rollout)
-        self.torch_random = TorchRandom(settings.seed, device)
+        self.isolation = Isolation(settings.seed, device)
         try:
-            self.spaces = self.router.spaces(self._envs.spaces)
+            self.spaces = self.router.spaces(envs.spaces)
             # One thread, since the QR behind orthogonal weights rounds differently with more.
-            with self.torch_random.active(), using_threads(1, 1):
+            with self.isolation.active(), using_threads(1, 1):
                 self.policies = {
                     name: build_policy(settings, name, spaces).to(device)
                     for name, spaces in self.spaces.items()
@@ -88,21 +120,49 @@ class Trainer:
         self.generator = np.random.default_rng([settings.seed, self.team.rank])
         if self.team.rank:
             self._derive_random(0)
-        self.stats = Stats(list(self.policies), list(self.learners))
+        self.stats = Stats(list(self.policies), list(self.learners), settings.rollout.trial)
         self.threads = plan_threads(settings.threads, self.policies.values())
+        most = settings.rollout.tape_limit_bytes
+        self._limits = {name: GradientLimit(own, most) for name, own in self.learners.items()}
+        for policy in self.policies.values():
+            protect(policy)
+
+    torch_random = property(lambda self: self.isolation)
+
+    def _open(self, settings: Settings) -> tuple[Envs, InUse]:
+        """Environments that draw from the global generators are made the same each time."""
+        in_use = InUse()
+        with Isolation(settings.seed, stream=MAKING + self.team.rank).active():
+            return open_envs(settings, None if settings.rollout.processes else in_use.add), in_use
+
+    def change_task(self, env_args: dict[str, Any]) -> None:
+        settings = dataclasses.replace(self.settings, env_args=env_args)
+        envs, in_use = self._open(settings)
+        try:
+            require_same_spaces(self.spaces, spaces := self.router.spaces(envs.spaces))
+        except Error:
+            envs.close()
+            raise
+        self.close()
+        self.settings, self.spaces, self._envs, self.in_use = settings, spaces, envs, in_use
 
     @property
     def collector(self) -> Collector:
         """After `close`, this opens the environments again and begins new episodes."""
         if self._collector is None:
-            envs = self._envs = self._envs or open_envs(self.settings)
+            if self._envs is None:
+                self._envs, self.in_use = self._open(self.settings)
+            envs, trial = self._envs, self.settings.rollout.trial
+            # Between two episodes of a trial, a vector environment's slot may sit out a tick.
+            waits = list(envs.spaces) != [SOLE_AGENT] or (trial > 1 and type(envs) is VectorEnvs)
+            envs = Trials(envs, trial) if trial > 1 else envs
             envs.bind(self.policies, self.router)
             actors = {
                 name: Actor(
                     policy,
                     self.generator,
                     records=name in self.learners,
-                    takes_turns=list(envs.spaces) != [SOLE_AGENT],
+                    takes_turns=waits,
                     segment_steps=getattr(self.learners.get(name), "segment_steps", None),
                     explores=name in self.learners and self.learners[name].explores,
                 )
@@ -111,14 +171,14 @@ class Trainer:
             episodes = [learner.episodes for learner in self.learners.values()]
             for own in episodes:
                 own.abandon()
-            limit = StateLimit(self.settings.rollout.state_limit_bytes, actors, episodes)
+            limit = StateLimit(self.settings.rollout, actors, episodes)
             self._collector = Collector(envs, actors, int(self.generator.integers(2**30)), limit)
         return self._collector
 
     def iterate(self) -> dict[str, Any]:
         """One rollout and its update. With several policies, a metric is `policy/metric`."""
         try:
-            with self.torch_random.active(), using_threads(*self.threads):
+            with self.isolation.active(), using_threads(*self.threads):
                 return self._iterate()
         except BaseException:
             # Environments and streams may be half way through a tick.
@@ -146,8 +206,10 @@ class Trainer:
         for name, learner in self.learners.items():
             tape, prefix = tapes.get(name), f"{name}/" if len(self.policies) > 1 else ""
             learner.episodes.add(tape)
-            own = learner.update(self.stats.steps, self.generator)
-            metrics |= {prefix + key: value for key, value in own.items()}
+            self._limits[name].check()
+            with following(learner), measuring(learner.losses, self.team) as losses:
+                own = learner.update(self.stats.steps, self.generator)
+            metrics |= {prefix + key: value for key, value in (own | losses).items()}
             learner.policy.scaler.update(
                 None if tape is None else tape.columns["inputs"], self.team.sum
             )
@@ -160,7 +222,7 @@ class Trainer:
             for prefix, module in self._modules().items()
             for key, value in module.state_dict().items()
         }
-        tensors |= {f"random.{i}": state for i, state in enumerate(self.torch_random.states)}
+        tensors |= {f"random.{key}": state for key, state in self.isolation.tensors().items()}
         data = {"tally": self.stats.state(), "generator": self.generator.bit_generator.state}
         for learner in self.learners.values():
             data |= learner.notes()
@@ -178,9 +240,7 @@ class Trainer:
             self._derive_random(self.stats.iteration)
             return
         self.generator.bit_generator.state = state.data["generator"]
-        self.torch_random.states = [
-            state.tensors.get(f"random.{i}", own) for i, own in enumerate(self.torch_random.states)
-        ]
+        self.isolation.load(under("random.", state.tensors))
 
     def buffers(self) -> Buffers:
         saved = self._buffers() if saves_buffers(self.settings) else {}
@@ -208,10 +268,11 @@ class Trainer:
         """Only rank 0's random state is saved, so the others' follow from where the run stands."""
         self.generator = np.random.default_rng([self.settings.seed, self.team.rank, iteration])
         seed = int(self.generator.integers(2**62))
-        self.torch_random = TorchRandom(seed, find_device(self.settings.device))
+        self.isolation = Isolation(seed, find_device(self.settings.device))
 
     def close(self) -> None:
         """Close the environments. The weights and counts stay."""
         if self._envs is not None:
             self._envs.close()
         self._envs = self._collector = None
+        self.in_use = InUse()

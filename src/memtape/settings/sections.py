@@ -28,6 +28,7 @@ class RolloutSettings:
     )
     min_steps: Natural = setting(0, "go on past rollout.steps until a rollout has this many steps")
     min_agent_steps: Natural = setting(0, "the same, counting each agent's step")
+    trial: Count = setting(1, "episodes in a row that the memory lasts for, as in meta-RL")
     processes: Natural = setting(0, "subprocesses that step the environments; 0 for none")
     native: bool | Literal["always"] = setting(
         True, "use an id's native vector environment if it is known to be the same task, or always"
@@ -36,6 +37,12 @@ class RolloutSettings:
         "auto", "where action masks come from: auto, observation, info, method or none"
     )
     state_limit_bytes: Count = setting(2 * 2**30, "stop before recurrent state outgrows this")
+    tape_limit_bytes: Count = setting(
+        8 * 2**30, "stop before a rollout's steps, or a minibatch's gradient, outgrow this"
+    )
+    episode_limit_steps: Count = setting(
+        250_000, "stop when an episode that has to be played to its end lasts longer than this"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +61,9 @@ class EvalSettings:
     )
     episodes: Count = setting(20, "episodes in an evaluation")
     greedy: bool = setting(True, "take the likeliest action in an evaluation")
+    env_args: dict[str, Any] = setting(
+        dict, "laid over env_args in an evaluation, for a held-out task"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +73,9 @@ class Settings:
     algorithm: Algorithm = setting("ppo", f"the learner: {', '.join(ALGORITHMS)}")
     data: str | None = setting(None, "demonstrations: a Minari dataset's folder or id")
     weights: str | None = setting(None, "a run folder to take the first weights from")
+    weights_parts: list[str] = setting(
+        list, "take only these: encoder, memory, policy_head, value_head, or tensors' names"
+    )
     seed: Natural = setting(0, "seed of the weights, the actions and the environments")
     steps: Count = setting(1_000_000, "the run's total environment steps")
     until_return: float | None = setting(

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ class Folder:
         self._stamp = stamp
         #: The bytes of the journal that are in the metrics file, and in the events.
         self._written = self._shown = 0
+        #: The journal's draft, as it follows those bytes in the metrics file.
+        self._draft = b""
         #: The iteration at which a run was taken over, until its later events have been dropped.
         self._adopted: int | None = None
         self._best: Checkpoint | None = None
@@ -135,12 +137,14 @@ class Folder:
         self._return_if_moved()
         path = self.path / METRICS
         with writing(path):
-            if (path.stat().st_size if path.exists() else 0) != self._written:
+            if (path.stat().st_size if path.exists() else 0) != self._written + len(self._draft):
                 self._rewrite_metrics(journal)
-            with path.open("ab") as file:
-                file.writelines(journal.lines(self._written))
+            # A draft is written over, so that a kill never finds its row absent.
+            with path.open("r+b" if self._draft else "ab") as file:
+                file.seek(self._written)
+                file.writelines(itertools.chain(journal.lines(self._written), [journal.draft]))
                 file.flush()
-                self._written = journal.size
+                self._written, self._draft = journal.size, journal.draft
                 if durable:
                     os.fsync(file.fileno())
         with writing(self.path / EVENTS):
@@ -148,12 +152,12 @@ class Folder:
 
     def _rewrite_metrics(self, journal: Journal) -> None:
         """The file has been edited, or a stopped run has left rows beyond its last checkpoint."""
-        kept = set(journal.lines(0))
+        kept = {*journal.lines(0), self._draft}
         if dropped := [line for line in read_lines(self.path / METRICS) if line not in kept]:
             with (self.path / DROPPED).open("ab") as file:
                 file.writelines(dropped)
         write_whole(self.path / METRICS, b"".join(journal.lines(0)))
-        self._written = journal.size
+        self._written, self._draft = journal.size, b""
 
     def _log_events(self, journal: Journal) -> None:
         from memtape.store.events import Events, drop_events_after
@@ -170,8 +174,13 @@ class Folder:
             self._events.add(row)
             self._shown += len(line)
 
-    def save(self, journal: Journal, latest: Checkpoint, best: Checkpoint) -> None:
-        """Metrics and settings go first, so that they are never behind the checkpoint."""
+    def save(
+        self, journal: Journal, latest: Checkpoint, best: Checkpoint, former: Iterable[Checkpoint]
+    ) -> None:
+        """Metrics and settings go first, so that they are never behind the checkpoint.
+
+        `former` were the best on earlier tasks.
+        """
         self._return_if_moved()
         path, content = checkpoint_path(self.path, "latest"), latest.to_bytes()
         if self._stamp is None:
@@ -190,6 +199,10 @@ class Folder:
             write_whole(path, content, keep_as=self._aside_if_damaged("latest") or previous)
             self._stamp = self._current_stamp()
         self._unread.discard("latest")
+        for old in former:
+            kept = checkpoint_path(self.path, f"best-{old.state.data['tally']['steps']}")
+            if not kept.exists():
+                write_whole(kept, old.to_bytes())
         if best is not self._best:
             aside = self._aside_if_damaged("best")
             write_whole(checkpoint_path(self.path, "best"), best.to_bytes(), keep_as=aside)

@@ -23,14 +23,20 @@ class Journal:
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self.size = 0
+        #: The latest line, while numbers may still be added to it. It is not yet among `lines`.
+        self.draft = b""
 
-    def add(self, metrics: Mapping[str, Any]) -> None:
+    def add(self, metrics: Mapping[str, Any], draft: bool = False) -> None:
+        """Add a line, in place of any draft."""
         # JSON has no NaN.
         row = {
             k: None if isinstance(v, float) and not math.isfinite(v) else v
             for k, v in metrics.items()
         }
-        self.add_line(json.dumps(row, default=float).encode() + b"\n")
+        line = json.dumps(row, default=float).encode() + b"\n"
+        self.draft = line if draft else b""
+        if not draft:
+            self.add_line(line)
 
     def add_line(self, line: bytes) -> None:
         self._file.seek(self.size)

@@ -27,6 +27,7 @@ def run_files(folder: Path) -> list[Path]:
     """The files that a run in `folder` has written, or would write over."""
     paths = [checkpoint_path(folder, which) for which in (*CHECKPOINTS, BUFFER)]
     paths += [folder / name for name in (MARKER, SETTINGS, METRICS, DROPPED)]
+    paths += (folder / "checkpoints").glob("best-[0-9]*.safetensors")
     return [*filter(Path.exists, paths), *(folder / EVENTS).glob("events.out.tfevents.*")]
 
 

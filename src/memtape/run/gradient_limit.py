@@ -1,0 +1,88 @@
+"""Stopping before a minibatch's gradient fills the machine."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memtape.agent.sharing import has_users_parts
+from memtape.errors import Error
+from memtape.learn.learner import Learner
+from memtape.ops.context import Isolation
+
+#: Below both, in steps, a segment and a minibatch are not worth a measurement.
+_LONG, _MANY = 256, 8192
+
+
+class GradientLimit:
+    """It estimates what autograd keeps for each step of the built-in layers.
+
+    Users' modules and convolutions are measured, since a growing state costs more at each step.
+    """
+
+    def __init__(self, learner: Learner, limit: int) -> None:
+        self._learner, self._limit = learner, limit
+        layers = [x for x in learner.policy.modules() if not hasattr(x, "num_embeddings")]
+        matrices = [p for x in layers for p in x.parameters(recurse=False) if p.ndim > 1]
+        self._step_bytes: float = sum(4 * sum(p.shape[:2]) for p in matrices)
+        self._measures = has_users_parts(learner.policy) or nn.Conv2d in map(type, layers)
+        self._measured = 0
+
+    def check(self) -> None:
+        episodes, section = self._learner.episodes, self._learner.section
+        if not hasattr(section, "minibatches") or episodes.tape is None:
+            return  # A batch from replay has the size that its settings give.
+        spans = episodes.lengths + np.minimum(episodes.tape.starts, episodes.context)
+        wanted = getattr(section, "minibatch_steps", None)
+        count = max(len(episodes.tape) / wanted, 1) if wanted else section.minibatches
+        longest = int(spans.max())
+        steps = max(longest, int(spans.sum() / count))
+        self._require(self._step_bytes * steps, steps, longest)
+        if self._measures and longest > 1.5 * self._measured and (longest > _LONG or steps > _MANY):
+            self._measured = longest
+            self._measure(int(spans.argmax()), steps, longest)
+
+    def _measure(self, segment: int, steps: int, longest: int) -> None:
+        """Run one segment forward, counting what autograd would keep and keeping none of it."""
+        policy, total = self._learner.policy, 0
+        seen = weakref.WeakSet(x.untyped_storage() for x in policy.state_dict().values())
+
+        def count(saved: Any) -> None:
+            nonlocal total
+            for x in [saved] if saved.layout is torch.strided else _sparse_parts(saved):
+                if (storage := x.untyped_storage()) not in seen:
+                    seen.add(storage)
+                    total += storage.nbytes()
+            self._require(total * steps / longest, steps, longest)
+
+        batch = self._learner.episodes.batch(np.array([segment]), policy.initial_state)
+        with (
+            contextlib.suppress(RuntimeError),  # torch.func refuses these hooks.
+            Isolation(0, policy.device).active(),
+            torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
+        ):
+            policy(batch.inputs, batch.segments, batch.state)
+        self._step_bytes = max(self._step_bytes, total / longest)
+
+    def _require(self, needed: float, steps: int, longest: int) -> None:
+        if needed <= self._limit:
+            return
+        name = self._learner.algorithm
+        fix = f"raise {name}.minibatches"
+        if getattr(self._learner.section, "minibatch_steps", None):
+            fix = f"lower {name}.minibatch_steps"
+        if steps < 2 * longest:
+            fix = "shorten the gradient with ppo.bptt_steps, in place of any ppo.context"
+            fix = "cut the data into shorter episodes" if self._learner.offline else fix
+        raise Error(
+            f"the gradient of a minibatch of {steps:,} steps, whose longest segment has "
+            f"{longest:,}, needs at least {needed:,.0f} bytes, which passes "
+            f"rollout.tape_limit_bytes = {self._limit:,}. Raise the limit, or {fix}"
+        )
+
+
+def _sparse_parts(x: Tensor) -> list[Tensor]:
+    return [x._indices(), x._values()] if x.is_sparse else []
