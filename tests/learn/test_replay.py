@@ -15,6 +15,7 @@ from support.worlds import Clock, Doors, Sampled
 
 import memtape as mt
 from memtape.errors import Fallback
+from memtape.learn.replay import Replay
 from memtape.rollout.exploration import Exploration
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import from_json, to_json
@@ -81,7 +82,8 @@ def test_dqn_loss_and_gradient_are_those_of_its_equations(joint, own):
     def q(output, row, picks):
         own = output.parameters[row]
         return output.values[row] + sum(
-            own[part[int(pick)]] - own[part].mean() for part, pick in zip(parts, picks, strict=True)
+            own[part[int(pick)]] - own[part[columns["legal"][row, part]]].mean()
+            for part, pick in zip(parts, picks, strict=True)
         )
 
     loss = 0
@@ -95,12 +97,29 @@ def test_dqn_loss_and_gradient_are_those_of_its_equations(joint, own):
                 )
                 best = [int(scores[part].argmax()) for part in parts]
                 value = q(theirs, row + 1, best).item()
-                if later is not None and best == columns["action"][row + 1].tolist():
+                if later is not None:
                     value = (1 - trace) * value + trace * later
                 wanted += gamma * value
             later = wanted
             loss = loss + (q(ours, row, columns["action"][row]) - wanted) ** 2
     assert_same_loss(learner, learner.loss(batch)[0], loss)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"memory": "none", "model": {"policy_head": [5], "joint_actions": 0}},
+        {"memory": {"size": 8, "learned_start": True}, "model": {"critic": "separate"}},
+    ],
+    ids=str,
+)
+def test_dqn_gradient_by_hand_is_autograds(settings):
+    learner, _, batch = stirred(brief("dqn", Veiled, {"window": 3}, **settings))
+    slow = Replay.gradient(learner, batch, 7)
+    learner.loss = None  # The hand-written pass does without it.
+    fast = learner.gradient(batch, 7)
+    torch.testing.assert_close(fast, slow, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
@@ -177,6 +196,24 @@ def test_sac_needs_its_memory_to_repeat_a_number():
         return run.evaluate(50).mean_return
 
     assert score({"kind": "gru", "size": 16}) > -1.5 and score("none") < -3
+
+
+@both
+def test_it_trains_however_the_model_runs(algorithm, device):
+    run = brief(algorithm, own={"window": 3}, device=device)
+    run.train(64)
+    assert run.metrics["updates"] and run.metrics["replay_error"] < 1e-4
+
+
+def test_an_agents_value_is_that_of_its_best_legal_action():
+    run = brief("dqn", Veiled, model={"joint_actions": 0})
+    learner, _, batch = stirred(run)
+    output, legal = learner.run(batch), batch.tape.columns["legal"]
+    parts = (output.parameters[0, at][legal[0, at]] for at in (slice(3), slice(3, 5)))
+    wanted = (output.values[0] + sum(x.max() - x.mean() for x in parts)).item() * learner.scale
+    agent = run.agent(critic=True)
+    agent.act(batch.inputs["observation"][0].numpy(), mask=legal[0])
+    assert agent.value() == pytest.approx(wanted, rel=1e-3)
 
 
 def test_rates_reach_from_1_to_below_one_in_an_episode():

@@ -17,6 +17,7 @@ from memtape.agent.policies import acting_policy, choose_policy, under
 from memtape.errors import Error
 from memtape.learn.returns import ReturnScale
 from memtape.ops.context import Isolation, usual_modes
+from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import as_rewards
@@ -245,7 +246,11 @@ class Agent:
         """The discounted return that the critic expected at the latest step, as rewards count."""
         if "value" not in self._policy.heads:
             raise Error("this agent runs no critic; make it with critic=True")
-        return float(self._output(env, "value")[0]) * self._value_scale
+        value, policy = float(self._output(env, "value")[0]), self._policy
+        if policy.sample.gain != 1:  # DQN's value head gives the mean over the legal actions.
+            for part in np.split(self._output(env, "parameters"), policy.actions.offsets[1:-1]):
+                value += float(part.max() - part[part != ILLEGAL].mean()) / policy.sample.gain
+        return value * self._value_scale
 
     @_alone
     def _output(self, env: int, head: str) -> Any:

@@ -1,6 +1,6 @@
 """Deep Q-learning (Mnih et al. 2015) over replayed episodes, for discrete actions.
 
-    Q(h, a) = V(h) + Σ over the action's parts of A(h, a) − mean A(h, ·)     dueling, 1511.06581
+    Q(h, a) = V(h) + Σ over the action's parts of A(h, a) − mean legal A     dueling, 1511.06581
     a*      = the legal action with the highest A, by the learned weights    double, 1509.06461
     G_t     = r_t + γ [(1 − λ) Q̄(h_{t+1}, a*) + λ G_{t+1}]                   Q̄: the target weights
     loss    = mean of (Q(h_t, a_t) − G_t)²
@@ -16,7 +16,8 @@ from torch import Tensor
 
 from memtape.errors import Error
 from memtape.learn.replay import Replay
-from memtape.ops.kernels.jit import host
+from memtape.ops.kernels.jit import Floats
+from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Output
 from memtape.policy.sampler import Sampler
 from memtape.settings.sections import Settings
@@ -41,31 +42,52 @@ class DQN(Replay):
         return {"value": 1}
 
     def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
-        columns = batch.tape.columns
         with self.as_target():
             target = self.run(batch)
         output = self.run(batch)
-        taken = columns["action"].astype(np.int64) + self.policy.actions.offsets[:-1]
-        best = self._best(output, columns["legal"])
-        goes_on = (taken == best).all(1)
-        returns = self.returns(batch, self._q(target, best), goes_on)
-        values = take(self._q(output, taken), batch.rows)
+        heads = output.parameters, target.parameters, target.heads["value"]
+        found = self._targets(batch, *(x.numpy(force=True) for x in heads))
+        weights, returns = (send(x, self.policy.device) for x in found)
+        values = take(output.values + torch.linalg.vecdot(output.parameters, weights), batch.rows)
         errors = (values - returns).square()
         return errors.sum(), output, [errors, values]
 
-    def _best(self, output: Output, legal: np.ndarray) -> np.ndarray:
-        """`[N, parts]`, the column of each part's best legal choice."""
-        advantages = host(output.parameters.cpu())
+    def _targets(
+        self, batch: Batch, advantages: Floats, target_advantages: Floats, target_values: Floats
+    ) -> tuple[Floats, Floats]:
+        """The weights with which A adds to each row's Q(h, a), and each step's G."""
+        offsets, legal = self.policy.actions.offsets, batch.tape.columns["legal"]
+        shares = (1 / np.diff(offsets)).repeat(np.diff(offsets))[None]
         if legal.size:
             advantages = np.where(legal, advantages, -np.inf)
-        spans = pairwise(self.policy.actions.offsets)
-        return np.stack([low + advantages[:, low:high].argmax(1) for low, high in spans], 1)
+            shares = legal / np.add.reduceat(legal, offsets[:-1], 1, int).repeat(
+                np.diff(offsets), 1
+            )
+        taken = batch.tape.columns["action"].astype(np.int64) + offsets[:-1]
+        best = np.stack([a + advantages[:, a:b].argmax(1) for a, b in pairwise(offsets)], 1)
 
-    def _q(self, output: Output, chosen: np.ndarray) -> Tensor:
-        """`[N]`, the value of the actions in the columns `chosen`."""
-        sizes = np.diff(self.policy.actions.offsets)
-        weights = np.tile((-1 / sizes).repeat(sizes).astype(np.float32), (len(chosen), 1))
-        weights[np.arange(len(chosen))[:, None], chosen] += 1
-        return output.values + torch.linalg.vecdot(
-            output.parameters, send(weights, self.policy.device)
-        )
+        def weights(chosen: np.ndarray) -> Floats:
+            found = np.subtract(0, shares, out=np.empty_like(advantages), casting="same_kind")
+            found[np.arange(len(chosen))[:, None], chosen] += 1
+            return found
+
+        values = target_values[:, 0] + np.einsum("na,na->n", target_advantages, weights(best))
+        return weights(taken), self.returns(batch, values)
+
+    def gradient(self, batch: Batch, size: float) -> tuple[Tensor, float, np.ndarray]:
+        """That of `loss`. Where the model allows it is found by hand, which saves a quarter."""
+        self.adam.gather()
+        fused = None if self.losses else FusedPolicy.of(self.policy)
+        if fused is None or not all(fused.heads.values()):
+            return super().gradient(batch, size)
+        with self.as_target():  # A fused policy holds copies of some weights, so this has its own.
+            _, target = FusedPolicy.of(self.policy).forward(batch)  # type: ignore[union-attr]
+        _, (advantages, values) = fused.forward(batch)
+        weights, returns = self._targets(batch, advantages, *target)
+        slopes = np.zeros_like(values)
+        values = (values[:, 0] + np.einsum("na,na->n", advantages, weights))[batch.rows]
+        errors = np.square(values - returns)
+        slopes[batch.rows, 0] = (values - returns) * (2 / size)
+        parts, _ = fused.backward([slopes * weights, slopes], None, self.adam.trained)
+        gradient = torch.from_numpy(np.concatenate(parts, None))
+        return gradient, float(errors.sum()) / size, np.stack([errors, values])

@@ -17,13 +17,13 @@ from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, Trends, scheduled
 from memtape.learn.returns import ReturnScale, discounted_sums, lambda_returns
 from memtape.learn.team import Team
-from memtape.ops.kernels.jit import host
+from memtape.ops.kernels.jit import Floats, host
 from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.replay import ReplaySettings
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
-from memtape.state.indexing import send, take
+from memtape.state.indexing import take
 from memtape.tape.buffer import Buffer
 from memtape.tape.episodes import Batch
 from memtape.tape.records import Records
@@ -67,32 +67,44 @@ class Replay(Learner):
     def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
         """The loss, the policy's output at every encoded row, and `measures` for each step."""
 
+    def gradient(self, batch: Batch, size: float) -> tuple[Tensor, float, np.ndarray]:
+        """Of the loss over `size`, with users' terms; that loss; and `measures` for each step."""
+        loss, output, measures = self.loss(batch)
+        if self.losses:
+            output = optree.tree_map(lambda x: take(x, batch.rows), output._replace(state=None))
+            loss = loss + extra_loss(self.losses, self.policy, batch, output)
+        gradient = self.flat_gradient(loss / size, [], 0)
+        return gradient, loss.item() / size, torch.stack(measures).numpy(force=True)
+
     def run(self, batch: Batch) -> Output:
         return self.policy(batch.inputs, batch.segments, batch.state)
 
     @contextlib.contextmanager
     def as_target(self) -> Iterator[None]:
         """Put the target weights in place of the learned ones, so that no module needs a copy."""
+        self.adam.gather()
         weights, learned = self.adam.weights, self.adam.weights.clone()
         try:
             weights.copy_(self.target)
             with torch.no_grad():
                 yield
         finally:
+            self.adam.gather()  # A module may have pointed a parameter at the target's values.
             weights.copy_(learned)
 
-    def returns(self, batch: Batch, values: Tensor, goes_on: Any = 1, bonus: Any = 0) -> Tensor:
-        """Each step's λ-return, from each encoded row's `values`.
+    def returns(self, batch: Batch, values: Floats, bonus: Any = None) -> Floats:
+        """Each step's λ-return, from each encoded row's `values`, and any `bonus` for reaching it.
 
-        A row lets the return before it use its own if it `goes_on`, and adds its `bonus` to it.
+        It follows the replayed actions with no correction: Peng's Q(λ).
         """
-        own, after, rows = self.section, batch.following, len(values)
-        discounts = own.gamma * ~batch["terminated"]
-        traces = own.return_lambda * np.broadcast_to(goes_on, rows)[after].astype(np.float64)
+        own, after, columns = self.section, batch.following, batch.tape.columns
+        discounts = np.where(columns["terminated"][batch.rows], 0.0, own.gamma)
+        traces = np.full(len(discounts), own.return_lambda, np.float64)
         traces[batch.lengths.cumsum() - 1] = 0
-        rewards = batch["reward"] / self.scale + discounts * np.broadcast_to(bonus, rows)[after]
-        returns = lambda_returns(rewards, discounts, values.numpy(force=True)[after], traces)
-        return send(returns, values.device)
+        rewards = columns["reward"][batch.rows] / self.scale
+        if bonus is not None:
+            rewards += discounts * bonus[after]
+        return lambda_returns(rewards, discounts, values[after], traces)
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         own, team, buffer = self.section, self.team, self.episodes
@@ -131,18 +143,18 @@ class Replay(Learner):
             self.target.copy_(self.adam.weights)
         totals, norm, width = np.zeros(len(self.measures) + 1), 0.0, len(self.adam.weights)
         for update in range(updates):
-            loss, sums, found, batch = None, [], None, None
-            if count:
-                batch = self.episodes.sample(count, generator, self.policy.initial_state)
+            batch = (
+                self.episodes.sample(count, generator, self.policy.initial_state) if count else None
+            )
             if not update:
                 self._rescale(batch)
+            result, found = self.target.new_zeros(width + len(totals) + 2), None
             if batch is not None:
-                loss, output, measures = self.loss(batch)
-                loss, found = (loss + self._extra_loss(batch, output)) / size, (batch, measures[0])
-                table = torch.stack(measures).detach()
-                steps = table.new_tensor(len(batch.rows))
-                sums = [table.sum(1), steps, table[1].abs().max(), loss]
-            result = self.team.sum(self.flat_gradient(loss, sums, len(totals) + 2))
+                result[:width], loss, measures = self.gradient(batch, size)
+                sums = [*measures.sum(1), len(batch.rows), np.abs(measures[1]).max(), loss]
+                result[width:] = torch.from_numpy(np.array(sums, np.float32))
+                found = batch, torch.from_numpy(measures[0])
+            result = self.team.sum(result)
             *measured, highest, total = result[width:].tolist()
             self._require_bounded(highest / self.team.size)
             if not math.isfinite(total):
@@ -167,12 +179,6 @@ class Replay(Learner):
         self.return_scale.add(returns, self.team)
         # A rare reward would be huge in units of the typical return.
         self.scale = max(self.return_scale.value(0), float(self.counts[1])) or 1.0
-
-    def _extra_loss(self, batch: Batch, output: Output) -> Any:
-        if not self.losses:
-            return 0
-        output = optree.tree_map(lambda x: take(x, batch.rows), output._replace(state=None))
-        return extra_loss(self.losses, self.policy, batch, output)
 
     def _require_bounded(self, highest: float) -> None:
         name, gamma, (_, largest, longest) = (

@@ -99,10 +99,12 @@ class SAC(Replay):
 
         with self.as_target():
             values = critics(self.run(batch).critic_input, actions).amin(1)
-        returns = self.returns(batch, values, bonus=-alpha * log_prob.numpy(force=True))
+        returns = self.returns(
+            batch, values.numpy(force=True), bonus=-alpha * log_prob.numpy(force=True)
+        )
         recalled = take(output.critic_input, rows)
         values = critics(recalled, send(batch["action"], policy.device))
-        errors = (values - returns[:, None]).square().mean(1)
+        errors = (values - send(returns, policy.device)[:, None]).square().mean(1)
 
         actions, log_prob = take(actions, rows), take(log_prob, rows)
         actor = alpha * log_prob - critics(recalled.detach(), actions, frozen=True).amin(1)

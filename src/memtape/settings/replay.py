@@ -17,7 +17,7 @@ _LAMBDA = "lambda of the returns; 0 for one-step targets"
 class ReplaySettings:
     replay_ratio: Positive = setting(8.0, _RATIO)
     batch_steps: Count = setting(1024, _BATCH)
-    start_steps: Natural = setting(500, "steps in the buffer before the first update")
+    start_steps: Natural = setting(500, "steps stored before the first update, or half the buffer")
     buffer_bytes: Count = setting(2**28, "size of the replay buffer, which workers divide")
     save_buffer: bool = setting(True, "keep the buffer in the run folder, to resume with")
     window: Count | Literal["episode"] = setting(
@@ -29,9 +29,9 @@ class ReplaySettings:
     optimizer: Literal["adam", "soap"] = setting(
         "soap", "adam, or soap, which learns more from each update and takes longer over it"
     )
-    lr: Schedule = setting(lambda: [(0, 4e-3), (500_000, 2e-3), (3_000_000, 5e-4)], _LR)
+    lr: Schedule = setting(lambda: [(0, 3e-3), (500_000, 2e-3), (3_000_000, 5e-4)], _LR)
     gamma: Share = setting(0.99, "discount")
-    return_lambda: Share = setting(0.8, _LAMBDA)
+    return_lambda: Share = setting(0.9, _LAMBDA)
     target_rate: Annotated[float, Meta(gt=0, le=1)] = setting(
         0.1, "how far the target weights move to the learned ones at each update"
     )

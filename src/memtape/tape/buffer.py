@@ -172,7 +172,8 @@ class Buffer(Episodes):
         own.records += rows.tobytes()
         size = rows.nbytes
         if names := self._records.ragged:
-            own.ragged.append(select({n: inputs[n] for n in names}, np.arange(first, end)))
+            runs = select({name: inputs[name] for name in names}, np.arange(first, end))
+            own.ragged.append(to_device(runs, torch.device("cpu")))
             size += count_bytes(own.ragged[-1])
         own.size += size
         self.bytes += size
