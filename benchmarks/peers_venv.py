@@ -2,18 +2,20 @@
 
 import subprocess
 import venv
+from pathlib import Path
 
-from benchmarks.paths import PEERS_PYTHON, PEERS_VENV, REQUIREMENTS
+from benchmarks.paths import PEERS_VENV, REQUIREMENTS
 
 
-def build() -> None:
-    """Create `.venv-peers`, unless it already holds the current requirements."""
-    wanted = REQUIREMENTS.read_text()
-    stamp = PEERS_VENV / "installed-requirements.txt"
-    if PEERS_PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted:
-        return
-    print(f"Building {PEERS_VENV.name}", flush=True)
-    venv.create(PEERS_VENV, clear=True, symlinks=True, with_pip=True)
-    subprocess.run([PEERS_PYTHON, "-m", "pip", "install", "-q", "-r", REQUIREMENTS], check=True)
+def build(folder: Path = PEERS_VENV, requirements: Path = REQUIREMENTS) -> Path:
+    """Create `folder`, unless it already holds the current requirements, and give its Python."""
+    wanted, python = requirements.read_text(), folder / "bin" / "python"
+    stamp = folder / "installed-requirements.txt"
+    if python.exists() and stamp.exists() and stamp.read_text() == wanted:
+        return python
+    print(f"Building {folder.name}", flush=True)
+    venv.create(folder, clear=True, symlinks=True, with_pip=True)
+    subprocess.run([python, "-m", "pip", "install", "-q", "-r", requirements], check=True)
     # Written last, so that an interrupted install starts again.
     stamp.write_text(wanted)
+    return python
