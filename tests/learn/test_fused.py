@@ -9,6 +9,7 @@ from support.worlds import Flat
 import memtape as mt
 from memtape.learn.adam import Adam
 from memtape.ops.kernels import jit
+from memtape.policy.fused.layers import Layers
 from memtape.policy.fused.trunk import FusedTrunk
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
@@ -61,7 +62,13 @@ MODELS = [
     {"ppo": {"losses": [Small]}, "model": {"critic": "separate", "encoder": Own}},
     {"ppo": {"context": 4}},
     {"memory": "stack+lstm"},
+    {"memory": "mingru", "model": {"critic": "separate", "critic_memory": "lstm"}},
+    {"memory": "graph", "model": {"encoder": Own}},
 ]
+
+
+def counting(method, calls):
+    return lambda *args: calls.append(1) or method(*args)
 
 
 def trainer(**settings):
@@ -70,9 +77,10 @@ def trainer(**settings):
 
 @pytest.mark.parametrize("settings", MODELS, ids=str)
 def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
-    gradients, fused_calls, step, fused = [], [], Adam.step, FusedTrunk.backward
+    gradients, fused_calls, step = [], [], Adam.step
     monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
-    monkeypatch.setattr(FusedTrunk, "backward", lambda *a: fused_calls.append(1) or fused(*a))
+    for kind in (Layers, FusedTrunk):
+        monkeypatch.setattr(kind, "backward", counting(kind.backward, fused_calls))
 
     def results():
         run, found = trainer(**settings), []

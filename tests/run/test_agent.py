@@ -1,6 +1,8 @@
+import copy
 import functools
 import json
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -223,3 +225,18 @@ def test_a_run_loads_and_resumes_whatever_callable_made_its_environment(make, tm
     mt.PPO(make, rollout={"envs": 1, "steps": 8}).train(8, out=tmp_path / "run")
     assert mt.load(tmp_path / "run").act(np.zeros(4)) in (0, 1)
     assert mt.PPO.resume(tmp_path / "run").train(16).steps == 16
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda a: pickle.loads(pickle.dumps(a))])
+@pytest.mark.parametrize("memory", ["lstm", "mingru"])
+def test_a_copy_of_an_agent_goes_its_own_way(memory, duplicate):
+    agent, seen = pushed(memory).agent(), wander(6)
+    agent.act(seen[0])
+    twin, kept = duplicate(agent), agent.state
+    wanted = [agent.act(observation) for observation in seen]
+    assert [twin.act(observation) for observation in seen[:3]] == wanted[:3]
+    agent.state = twin.state
+    assert [agent.act(observation) for observation in seen[3:]] == wanted[3:]
+    for _ in range(2):
+        agent.state = kept
+        assert agent.act(seen[0]) == wanted[0]

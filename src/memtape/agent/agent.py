@@ -26,6 +26,7 @@ from memtape.spaces.joint import JointActions
 from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
+from memtape.state.tree import select
 from memtape.store.checkpoint import Checkpoint, read_checkpoint
 from memtape.store.trees import read_tree, require_fitting_state, write_tree
 
@@ -112,6 +113,8 @@ class Agent:
         self._latest: dict[int, tuple[dict[str, Any], int]] = {}
         self._value_scale = 1.0
         self._grow(1)
+        with usual_modes():
+            self._streams.fuse()
         self.observation_space, self.action_space = policy.observation_space, policy.actions.space
 
     @_alone
@@ -210,6 +213,7 @@ class Agent:
         # No action of this episode has earned the reward that is passed with its first step.
         streams.previous["previous_reward"][slots] = 0
         streams.pay(slots, np.where(streams.steps[slots] > 0, rewards, 0))
+        self._graphs.discard()
         step = streams.act(slots, columns, legal, greedy=greedy)
         self._graphs.add(slots, step.steps)
         for row, slot in enumerate(slots.tolist()):
@@ -275,7 +279,7 @@ class Agent:
         """
         streams = self._streams
         return {
-            "memory": streams.state,
+            "memory": streams.snapshot(),
             "steps": streams.steps.copy(),
             **{name: rows.copy() for name, rows in streams.previous.items()},
             "graph": self._graphs.edges,
@@ -290,7 +294,10 @@ class Agent:
         streams = Streams(self._policy, self._streams.generator)
         with torch.no_grad():
             streams.grow(len(state["steps"]))
-        streams.state, streams.steps = state["memory"], state["steps"].copy()
+        streams.steps = state["steps"].copy()
+        # A copy, since the caller may go back to its state again.
+        streams.state = select(state["memory"], np.arange(len(streams.steps)))
+        streams.fuse()
         streams.previous = {name: state[name].copy() for name in streams.previous}
         streams.generator.bit_generator.state = state["random"]
         self._streams, self._graphs.edges = streams, state["graph"]

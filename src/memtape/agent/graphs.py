@@ -27,10 +27,6 @@ class Graphs:
         for graph in graphs:
             graph.register_forward_pre_hook(self._watch)
             graph.register_forward_hook(self._look_away)
-        policy.register_forward_pre_hook(self._begin)
-
-    def _begin(self, policy: nn.Module, arguments: Any) -> None:
-        self._reads = []
 
     def _watch(self, graph: nn.Module, arguments: Any) -> None:
         arguments[1].reads = self._reads
@@ -55,6 +51,10 @@ class Graphs:
     def restart(self, slots: Indices) -> None:
         if len(slots) and self.edges is not None:
             self.edges = put(self.edges, slots, Sparse(len(slots)))
+
+    def discard(self) -> None:
+        """Forget what the latest call read."""
+        self._reads = []
 
     def add(self, slots: Indices, steps: Indices) -> None:
         """Take in what was read in the latest call, at which `slots` took `steps`."""

@@ -81,7 +81,7 @@ class Policy(nn.Module):
         self._plan_inputs()
 
     def _plan_inputs(self) -> None:
-        trunks = [self.actor] if self.critic is None else [self.actor, self.critic]
+        trunks = self.trunks().values()
         views = [view for trunk in trunks for view in (*trunk.views.values(), trunk.stack) if view]
         self.history = History(views, self.observations)
         #: Which of the previous action and reward anything reads.
@@ -101,14 +101,13 @@ class Policy(nn.Module):
         return self.scaler.empty.device
 
     def initial_state(self, episodes: int) -> Tree:
-        state = {"actor": self.actor.memory.initial_state(episodes)}
-        if self.critic is not None:
-            state["critic"] = self.critic.memory.initial_state(episodes)
+        state = {key: trunk.memory.initial_state(episodes) for key, trunk in self.trunks().items()}
         if self.history:
             state["history"] = self.history.initial_state(episodes)
         return state
 
-    def forward(self, inputs: Columns, segments: Segments, state: Tree) -> Output:
+    def recall(self, inputs: Columns, segments: Segments, state: Tree) -> tuple[list[Tensor], Tree]:
+        """The output of the actor's trunk and of any critic's, and the state after them."""
         after = {}
         if self.history:
             after["history"] = self.history.append(state["history"], inputs, segments)
@@ -116,12 +115,23 @@ class Policy(nn.Module):
         def read(view: View) -> Frames:
             return self.history.read(view, after.get("history"), inputs, segments)
 
-        scaler, critic = self.scaler, self.critic
-        recalled, after["actor"] = self.actor(inputs, segments, state["actor"], scaler, read)
-        # A view has a gradient of its own, which tells the other heads' pull apart.
-        critic_input = recalled.view_as(recalled) if recalled.requires_grad else recalled
-        if critic is not None:
-            critic_input, after["critic"] = critic(inputs, segments, state["critic"], scaler, read)
+        outputs = []
+        for key, trunk in self.trunks().items():
+            y, after[key] = trunk(inputs, segments, state[key], self.scaler, read)
+            outputs.append(y)
+        return outputs, after
+
+    def trunks(self) -> dict[str, Trunk]:
+        """By their key in the state."""
+        critic = self.critic
+        return {"actor": self.actor} if critic is None else {"actor": self.actor, "critic": critic}
+
+    def forward(self, inputs: Columns, segments: Segments, state: Tree) -> Output:
+        outputs, after = self.recall(inputs, segments, state)
+        recalled, critic_input = outputs[0], outputs[-1]
+        if len(outputs) == 1 and recalled.requires_grad:
+            # A view has a gradient of its own, which tells the other heads' pull apart.
+            critic_input = recalled.view_as(recalled)
         parameters = checked_output(self.policy_head, recalled, self.actions.parameter_size)
         heads = {
             name: checked_output(self.head(name), critic_input, size)

@@ -10,6 +10,7 @@ import torch
 from memtape.ops.kernels.jit import Floats, host
 from memtape.policy.distribution import broken_output
 from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.fused.trunk import as_floats
 from memtape.policy.policy import Policy
 from memtape.state.columns import Columns, to_device
 from memtape.state.indexing import Indices
@@ -77,11 +78,26 @@ class Streams:
     def fuse(self) -> None:
         """Act on kernels where the model allows, until its weights change; then call this again.
 
-        The tensors of `state` are overwritten from now on, so whoever keeps one has to copy it.
+        The tensors of `state` may be overwritten from now on, so whoever keeps one has to copy it.
         """
         self._fused = FusedPolicy.of(self.policy)
         if self._fused is not None and self.state is not None:
             self._fused.attach(self.state)
+
+    def snapshot(self) -> Tree:
+        """`state` as later steps will leave it."""
+        overwritten = self._fused is not None and self._fused.trunks
+        return select(self.state, np.arange(len(self.steps))) if overwritten else self.state
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy's arrays would share nothing with its tensors, so it fuses anew."""
+        return vars(self) | {"_fused": self._fused is not None}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        vars(self).update(values, _fused=None)
+        if values["_fused"]:
+            with torch.no_grad():
+                self.fuse()
 
     def act(
         self,
@@ -101,7 +117,7 @@ class Streams:
         shown = 0 * steps if forget else steps
         fresh = slots[shown == 0] if np.count_nonzero(shown) < len(shown) else None
         choices: list[Any] = []
-        if self._fused is None:
+        if self._fused is None or not self._fused.trunks:
             outputs, choices = self._advance(slots, inputs, shown, fresh, reads)
         else:
             outputs = self._fused.step(slots, inputs, fresh)
@@ -143,9 +159,16 @@ class Streams:
             whole = put(whole, fresh, self.policy.initial_state(len(fresh)))
         segments = Segments._single(steps)
         segments.reads = reads
-        output = self.policy(
-            to_device(inputs, self._device), segments, whole if everyone else select(whole, slots)
+        call = (
+            to_device(inputs, self._device),
+            segments,
+            whole if everyone else select(whole, slots),
         )
+        if self._fused is not None:
+            recalled, after = self.policy.recall(*call)
+            self.state = after if everyone else put(whole, slots, after)
+            return self._fused.outputs(list(map(as_floats, recalled))), segments._choices
+        output = self.policy(*call)
         self.state = output.state if everyone else put(whole, slots, output.state)
         outputs = {"parameters": output.parameters, **output.heads}
         if not output.parameters.is_cpu:  # One copy, since each waits for the device.

@@ -127,8 +127,6 @@ class Trainer:
         for policy in self.policies.values():
             protect(policy)
 
-    torch_random = property(lambda self: self.isolation)
-
     def _open(self, settings: Settings) -> tuple[Envs, InUse]:
         """Environments that draw from the global generators are made the same each time."""
         in_use = InUse()

@@ -67,7 +67,7 @@ def fast_paths(trainer: Trainer) -> Section:
     rows = [list(row) for row in dict.fromkeys(_layer_paths(layers, kernels, first.device.type))]
     rows.append(["loss", "Numba: its terms and their gradient" if kernels else "plain PyTorch"])
     for name, policy in trainer.policies.items():
-        if FusedPolicy.of(policy) is not None:
+        if (fused := FusedPolicy.of(policy)) is not None and fused.trunks:
             work = "acting and learning" if name in trainer.learners else "acting"
             title = f"trunk of {name}" if len(trainer.policies) > 1 else "trunk"
             rows.append([title, f"Numba: {work} with no PyTorch between the kernels"])

@@ -47,7 +47,7 @@ def watch(trainer: Trainer) -> dict[str, Seen]:
     hooks = [
         own.policy.register_forward_hook(functools.partial(_note, own)) for own in seen.values()
     ]
-    with trainer.torch_random.active(), using_threads(*trainer.threads):
+    with trainer.isolation.active(), using_threads(*trainer.threads):
         if trainer.offline:
             trainer.collector.collect(trainer.settings.rollout)
         rollout = trainer.collect()

@@ -23,8 +23,10 @@ class FusedObjective(Objective):
     def fits(learner: Learner) -> bool:
         if learner.episodes.context:
             return False
-        fused = FusedPolicy.of(learner.policy)
-        return fused is not None and all(fused.heads.values())
+        fused: Any = FusedPolicy.of(learner.policy)
+        # A user's term and memory may share a graph, which autograd then passes through once.
+        alone = fused is not None and (bool(fused.trunks) or not learner.losses)
+        return alone and all(fused.heads.values())
 
     def _gradient(self, batch: Batch, steps: int, first: bool) -> Tensor:
         fused: Any = FusedPolicy.of(self.policy)

@@ -1,14 +1,15 @@
-"""A policy with fused trunks: acting, and a whole pass without autograd."""
+"""A policy with fused heads or trunks: acting, and a whole pass without autograd."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from memtape.ops.kernels.jit import Floats, Indices, host
+from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels
 from memtape.policy.fused.layers import Layers, hooked
-from memtape.policy.fused.trunk import FusedTrunk
+from memtape.policy.fused.trunk import FusedTrunk, as_floats
 from memtape.policy.heads import checked_output
 from memtape.policy.policy import Policy
 from memtape.state.columns import Columns
@@ -18,7 +19,7 @@ from memtape.tape.episodes import Batch
 
 class FusedPolicy:
     """Attributes:
-    trunks: by their key in the policy's state.
+    trunks: by their key in the policy's state; none if they have to be called as modules.
     heads: the policy's, as `parameters`, and then the others; None for one that is not fused.
     """
 
@@ -30,15 +31,19 @@ class FusedPolicy:
 
     @classmethod
     def of(cls, policy: Policy) -> Self | None:
-        """None unless every memory is an LSTM, a GRU or none, and nothing asks for a view."""
-        modules = {"actor": policy.actor} | ({"critic": policy.critic} if policy.critic else {})
-        if hooked(policy, *modules.values()) or any(t.views or t.stack for t in modules.values()):
+        """Trunks are fused if each memory is an LSTM, a GRU or none, and has no view."""
+        if hooked(policy) or not on_kernels(policy.scaler.empty):
             return None
-        trunks: Any = {key: FusedTrunk.of(trunk, policy.scaler) for key, trunk in modules.items()}
-        return cls(policy, trunks) if all(trunks.values()) else None
+        trunks: Any = {
+            key: None if hooked(t) or t.views or t.stack else FusedTrunk.of(t, policy.scaler)
+            for key, t in policy.trunks().items()
+        }
+        return cls(policy, trunks if all(trunks.values()) else {})
 
     def attach(self, state: Tree) -> None:
         """Take the `state` that `step` is to overwrite."""
+        if not self.trunks:
+            return
         self._state, start = self._arrays(state), self._arrays(self._policy.initial_state(1))
         self._starts = [
             pair for key in start for pair in zip(self._state[key], start[key], strict=True)
@@ -52,7 +57,10 @@ class FusedPolicy:
         if fresh is not None:
             for rows, start in self._starts:
                 rows[fresh] = start
-        recalled = [trunk.step(inputs, slots, self._state[k]) for k, trunk in self.trunks.items()]
+        return self.outputs([t.step(inputs, slots, self._state[k]) for k, t in self.trunks.items()])
+
+    def outputs(self, recalled: Sequence[Floats]) -> dict[str, Floats]:
+        """Each head's, from each trunk's."""
         x, outputs = recalled[0], {}
         for name, layers in self.heads.items():
             if layers is None:
@@ -65,14 +73,16 @@ class FusedPolicy:
 
     def forward(self, batch: Batch) -> tuple[Floats, list[Floats]]:
         """The actor's memory's output, and each head's. Every head has to be fused."""
-        # What a trunk takes may come from autograd: a user's encoder, or a learned start.
+        # Autograd has the part before: a user's encoder, a learned start, or the whole trunks.
         self._taken, recalled = [], []
         for key, trunk in self.trunks.items():
             x, state = trunk.input(batch.inputs, {}), batch.state[key] or ()
-            self._taken.append((x, *state))
+            self._taken.append([x, *state])
             recalled.append(trunk.forward(x, batch.segments.offsets, state))
-        heads: Any = self.heads.values()
-        return recalled[0], [head.forward(recalled[-1 if i else 0]) for i, head in enumerate(heads)]
+        if not self.trunks:
+            outputs, _ = self._policy.recall(batch.inputs, batch.segments, batch.state)
+            self._taken, recalled = [[y] for y in outputs], list(map(as_floats, outputs))
+        return recalled[0], list(self.outputs(recalled).values())
 
     def backward(
         self, dheads: Sequence[Floats], drecalled: Floats | None, weights: Sequence[Tensor]
@@ -86,11 +96,12 @@ class FusedPolicy:
             pulls.append(pull)
             found.update(zip(map(id, head.parameters), gradients, strict=True))
         pulls = [pulls[0] if drecalled is None else pulls[0] + drecalled, sum(pulls[2:], pulls[1])]
-        slopes = pulls if len(self.trunks) > 1 else [pulls[0] + pulls[1]]
-        for trunk, taken, dy in zip(self.trunks.values(), self._taken, slopes, strict=True):
-            wanted = [x.requires_grad for x in taken]
-            gradients = trunk.backward(dy, wanted[0], any(wanted[1:]))
-            found.update(zip(map(id, trunk.parameters), gradients[len(taken) :], strict=True))
+        slopes = pulls if len(self._taken) > 1 else [pulls[0] + pulls[1]]
+        for trunk, taken, dy in zip_longest(self.trunks.values(), self._taken, slopes):
+            gradients, wanted = [dy], [x.requires_grad for x in taken]
+            if trunk is not None:
+                gradients = trunk.backward(dy, wanted[0], any(wanted[1:]))
+                found.update(zip(map(id, trunk.parameters), gradients[len(taken) :], strict=True))
             for x, dx in zip(taken, gradients, strict=False):
                 if x.requires_grad:  # Handing autograd `dx` itself would have it import SymPy.
                     rest = rest + x.float().flatten().dot(torch.from_numpy(dx.ravel()))

@@ -62,7 +62,7 @@ class FusedTrunk:
                 if x is None
                 else self._trunk.apply_encoder(torch.from_numpy(x), inputs, {})
             )
-            x = _floats(given)
+            x = as_floats(given)
         if self._encoder is not None:
             x = self._encoder.forward(x)
         for layer, rows in zip(self._layers, state, strict=True):
@@ -70,7 +70,7 @@ class FusedTrunk:
         return x
 
     def forward(self, x: Tensor, offsets: Indices, state: Sequence[Tensor]) -> Floats:
-        y, self._saved = _floats(x), []
+        y, self._saved = as_floats(x), []
         if self._encoder is not None:
             y = self._encoder.forward(y)
         for layer, before in zip(self._layers, state, strict=True):
@@ -98,8 +98,8 @@ class FusedTrunk:
         return _Trunk.apply(self, segments.offsets, x, *(state or ()), *self.parameters)
 
 
-def _floats(x: Tensor) -> Floats:
-    """A user's encoder may give another precision."""
+def as_floats(x: Tensor) -> Floats:
+    """A user's module may give another precision."""
     return host(x if x.dtype is torch.float32 else x.float())
 
 
