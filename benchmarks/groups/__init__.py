@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks.groups import attention, graph, horizon, solve, w1
+from benchmarks.groups import attention, graph, horizon, release, solve, w1
 from benchmarks.measurement import Measurements
 
 
@@ -20,6 +20,7 @@ class Group(Protocol):
 
 GROUPS: dict[str, Group] = {
     "w1": w1,
+    "release": release,
     "solve": solve,
     "graph": graph,
     "horizon": horizon,

@@ -10,15 +10,16 @@ from pathlib import Path
 
 from benchmarks.measurement import Measurement, Measurements
 from benchmarks.paths import ROOT
-from benchmarks.report.markdown import number, paragraph, spread, table
+from benchmarks.report.markdown import paragraph, spread, table, times
 
 RELEASE = "465bc8f"
 CHANGES = ["own encoder", "extra loss", "learned start"]
 MEMORIES = ["gru", "mingru", "lru", "ffm", "graph", "attention"]
+AGENTS = ["act lstm", "act attention", "act graph"]
 WARM_UPS, ROUNDS = 2, 21
 
 
-def measure(names: Sequence[str] = ("default", *CHANGES, *MEMORIES)) -> Measurements:
+def measure(names: Sequence[str] = ("default", *CHANGES, *MEMORIES, *AGENTS)) -> Measurements:
     samples: dict[str, list[float]] = {}
     with _serving(ROOT / "src") as now, _serving(_release_source()) as released:
         for _ in range(WARM_UPS + ROUNDS):
@@ -55,15 +56,37 @@ def _ratio(measured: Measurements, one: str, other: str) -> float:
     return statistics.median(a / b for a, b in pairs)
 
 
+def _over_release(measured: Measurements, name: str) -> float:
+    return _ratio(measured, f"now/{name}", f"release/{name}")
+
+
+def summary(measured: Measurements) -> list[tuple[str, str]]:
+    changed = [_ratio(measured, f"now/{name}", "now/default") for name in CHANGES]
+    return [
+        (
+            "W1 with an own encoder, an extra loss or a learned start",
+            f"{times(*changed)} the default",
+        )
+    ]
+
+
 def section(measured: Measurements, images: Path) -> list[str]:
     rows = [
         [
-            name if name in ("default", *CHANGES) else f"`{name}`",
+            f"`{name}`" if name in MEMORIES else name.capitalize(),
             spread(measured[f"now/{name}"]),
-            number(_ratio(measured, f"now/{name}", "now/default")) + "×",
-            number(_ratio(measured, f"now/{name}", f"release/{name}")) + "×",
+            times(_ratio(measured, f"now/{name}", "now/default")),
+            times(_over_release(measured, name)),
         ]
-        for name in (key.removeprefix("now/") for key in measured if key.startswith("now/"))
+        for name in ("default", *CHANGES, *MEMORIES)
+    ]
+    agents = [
+        [
+            f"`{name.removeprefix('act ')}`",
+            f"{1e6 / measured[f'now/{name}'].median:.0f}",
+            times(_over_release(measured, name)),
+        ]
+        for name in AGENTS
     ]
     return [
         "## Other models, and the first release",
@@ -75,4 +98,6 @@ def section(measured: Measurements, images: Path) -> list[str]:
             median of the rounds' own.
         """),
         table(["Model", "Steps/s", "Over the default", f"Over {RELEASE}"], rows),
+        "One call of `agent.act`, in episodes of 200 steps, timed in the same rounds:",
+        table(["Memory", "Microseconds", f"Speed over {RELEASE}"], agents),
     ]

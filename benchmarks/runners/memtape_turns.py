@@ -1,4 +1,4 @@
-"""Serves W1 iterations, one for each name on standard input, and prints steps per CPU second.
+"""For each line of input, does that piece of work and prints its steps per CPU second.
 
 It uses only what the first release had, so that it runs on any version.
 """
@@ -6,8 +6,10 @@ It uses only what the first release had, so that it runs on any version.
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 import memtape as mt
@@ -55,14 +57,39 @@ def start(name: str) -> Any:
     )
 
 
+def training(name: str) -> Callable[[], int]:
+    """One W1 iteration."""
+    run = start(name)
+
+    def iterate() -> int:
+        before = run.metrics.get("steps", 0)
+        return run.train(before + 1).steps - before
+
+    return iterate
+
+
+def acting(name: str) -> Callable[[], int]:
+    """One episode of `agent.act`."""
+    agent = start(name).agent()
+    observations = np.random.default_rng(0).normal(0, 0.1, (200, 2)).astype(np.float32)
+
+    def play() -> int:
+        agent.reset()
+        return len([agent.act(observation) for observation in observations])
+
+    return play
+
+
 def main() -> None:
     warnings.simplefilter("ignore", mt.Diagnostic)  # The policy is frozen on purpose.
-    runs: dict[str, Any] = {}
-    for name in map(str.strip, sys.stdin):
-        run = runs[name] = runs.get(name) or start(name)
-        before, began = run.metrics.get("steps", 0), time.process_time()
-        steps = run.train(before + 1).steps - before
-        print(steps / (time.process_time() - began), flush=True)
+    works: dict[str, Callable[[], int]] = {}
+    for line in map(str.strip, sys.stdin):
+        if line not in works:
+            works[line] = (acting if line.startswith("act ") else training)(
+                line.removeprefix("act ")
+            )
+        began = time.process_time()
+        print(works[line]() / (time.process_time() - began), flush=True)
 
 
 if __name__ == "__main__":
