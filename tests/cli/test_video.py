@@ -64,6 +64,21 @@ def test_many_agents_and_vectors_are_filmed(env, length):
     assert steps_left("a.gif") == list(range(length, -1, -1))
 
 
+def test_filming_leaves_an_environment_that_training_steps_alone():
+    shared = Fading(render_mode="rgb_array")
+    run = small("none", lambda: shared, rollout={"envs": 1})
+    run.train(8)
+    before = shared.total
+    video(run, "a.gif")
+    assert steps_left("a.gif")[0] == 5 and shared.total == before
+
+
+def test_a_trial_is_filmed_whole_and_read_across_its_episodes():
+    memory = {"kind": "graph", "edges": ["first"]}
+    video(small(memory, Fading, env_args={"length": 2}, rollout={"trial": 2}), "a.gif", reads=True)
+    assert steps_left("a.gif") == [2, 1, 2, 1, 0]
+
+
 def test_an_endless_episode_is_cut():
     video(small("gru", Fading), "a.gif", env_args={"length": -1}, frames=7)
     assert len(frames("a.gif")) == 7

@@ -19,7 +19,7 @@ from memtape.analysis.plots.reads import require_reads, shares_of
 from memtape.errors import Error
 from memtape.rollout.envs import Report
 from memtape.rollout.make import find_source
-from memtape.run.evaluate import evaluate
+from memtape.run.evaluate import evaluate, held_out
 from memtape.settings.sections import Settings
 from memtape.store.atomic import writing
 from memtape.store.checkpoint import Checkpoint, read_checkpoint
@@ -51,16 +51,18 @@ def video(
         run: a run, or its folder.
         out: a .gif file, or an .mp4 file, which needs the extra `video`.
         reads: show beside each frame which earlier steps the memory read.
-        env_args: laid over the run's.
+        env_args: laid over the run's and over `eval.env_args`.
         policy: whose reads to show, if the run has several.
         fps: frames a second; by default the environment's `render_fps`, or 30.
         frames: the film ends here if its episodes have not.
     """
-    is_place = isinstance(run, str | os.PathLike)
-    saved = read_checkpoint(run) if is_place else run._checkpointer.checkpoint()  # type: ignore
-    saved = _changed(saved, env_args=saved.settings.env_args | (env_args or {}))
+    if isinstance(run, str | os.PathLike):
+        saved, spare = read_checkpoint(run), None
+    else:
+        saved, spare = run._checkpointer.checkpoint(), run._trainer.in_use.spare
+    saved = dataclasses.replace(saved, settings=held_out(saved.settings, env_args))
     options: Any = {"reads": reads, "policy": policy, "fps": fps, "frames": frames}
-    film(saved, Path(out), episodes, greedy=greedy, **options)
+    film(saved, Path(out), episodes, greedy=greedy, spare=spare, **options)
     return Path(out)
 
 
@@ -77,7 +79,8 @@ def film(
     settings = saved.settings
     # One plain environment in this process can be asked for its pictures.
     rollout = dataclasses.replace(settings.rollout, envs=None, processes=0, native=False)
-    saved = _changed(saved, rollout=rollout, env_args=_rendering(settings))
+    settings = dataclasses.replace(settings, rollout=rollout, env_args=_rendering(settings))
+    saved = dataclasses.replace(saved, settings=settings)
     with writing(out):
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent)
@@ -92,10 +95,6 @@ def film(
             camera.finish()
             os.replace(camera.path, out)
     return camera.count, camera.cut
-
-
-def _changed(saved: Checkpoint, **changes: Any) -> Checkpoint:
-    return dataclasses.replace(saved, settings=dataclasses.replace(saved.settings, **changes))
 
 
 def _rendering(settings: Settings) -> dict[str, Any]:
@@ -128,10 +127,18 @@ class _Camera:
     """Takes a picture before each step, and one after the last."""
 
     def __init__(
-        self, saved: Checkpoint, path: Path, reads: bool, policy: Any, fps: Any, frames: int
+        self,
+        saved: Checkpoint,
+        path: Path,
+        reads: bool,
+        policy: Any,
+        fps: Any,
+        frames: int,
+        spare: Any = None,
     ) -> None:
         self._saved, self.path, self._fps, self._most = saved, path, fps, frames
         self._policy = choose_policy(saved.settings, policy) if reads else None
+        self._spare = spare
         self._writer: Any = None
         self.count, self.cut = 0, False
 
@@ -143,6 +150,7 @@ class _Camera:
 
     def wrap(self, env: Any) -> Any:
         """Gymnasium and PettingZoo's two forms have no wrapper in common, but all have these."""
+        env = self._spare(env) if self._spare else env
         step, close = env.step, env.close
 
         def shoot() -> None:
@@ -158,9 +166,12 @@ class _Camera:
             return step(action)
 
         def filmed_close() -> None:
-            if self._env is env:
-                shoot()
-            close()
+            env.step, env.close = step, close  # A user's function may give this one out again.
+            try:
+                if self._env is env:
+                    shoot()
+            finally:
+                close()
 
         env.step, env.close = filmed_step, filmed_close
         return env

@@ -20,6 +20,7 @@ from memtape.errors import Error, printable, suggest
 from memtape.settings.files import read_settings
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
+from memtape.store.atomic import write_whole
 from memtape.store.journal import read_metrics
 from memtape.store.layout import METRICS, SETTINGS, is_run, seed_runs, slug
 
@@ -56,16 +57,20 @@ def plot(
         raise Error(f"out is {out}; give a file whose name ends in {' or '.join(SUFFIXES)}")
     given: list[Any] = list(runs) if isinstance(runs, list | tuple) else [runs]
     groups: dict[str, list[Path]] = {}
+    envs = []
     with tempfile.TemporaryDirectory() as scratch:
         for number, run in enumerate(given, 1):
             if isinstance(run, str | os.PathLike):
                 for label, folder in _labelled(Path(run), alone=len(given) == 1):
                     groups.setdefault(label, []).append(folder)
+                    envs.append(_settings(folder).env)
             else:
-                run.save(folder := Path(scratch, str(number)))
+                folder = Path(scratch, str(number))
+                write_whole(folder / METRICS, b"".join(run._checkpointer._journal.lines(0)))
+                envs.append(run.settings.env)
                 label = f"{run.settings.algorithm}, {run.settings.memory.kind}"
                 groups[label if len(given) == 1 else f"{number}: {label}"] = [folder]
-        title = ", ".join({_settings(one).env: 0 for own in groups.values() for one in own})
+        title = ", ".join(dict.fromkeys(envs))
         path = None if out is None else Path(out)
         return plot_curves(groups, path, title, metrics or ["mean_return"], x, between)
 
