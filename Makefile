@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+KERNEL := {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
 
-.PHONY: demo install test test-slow bench scores
+.PHONY: demo install test test-slow docs bench scores
 
 demo: .venv/.core
-	$(BIN)/memtape train --env memtape/StatelessCartPole-v0 --memory lstm --until-return 475
+	$(BIN)/memtape train auto --env memtape/StatelessCartPole-v0 --until-return 475
 
-install: .venv/.all
+install: .venv/.docs
 
 test: .venv/.all
 	$(BIN)/ruff check .
@@ -15,8 +16,14 @@ test: .venv/.all
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist loadgroup
 
-test-slow: .venv/.all
+test-slow: .venv/.docs
 	$(BIN)/pytest -q -n 2 -m slow -rP
+
+docs: .venv/.docs docs/tutorial.ipynb
+	$(BIN)/mkdocs build
+
+docs/tutorial.ipynb: docs/tutorial.md | .venv/.docs
+	$(BIN)/jupytext --quiet --update --to ipynb --update-metadata '$(KERNEL)' $<
 
 bench: .venv/.all
 	$(BIN)/python -m benchmarks
@@ -34,3 +41,7 @@ $(BIN)/python:
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev,minari,onnx,pettingzoo,ray,suites,tune,video]'
 	touch $@ .venv/.core
+
+.venv/.docs: .venv/.all
+	$(PIP) --editable '.[docs]'
+	touch $@

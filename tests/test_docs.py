@@ -1,18 +1,22 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import json
 import re
 import shlex
+import subprocess
 import sys
 import types
 from pathlib import Path
 
 import pytest
 
+import memtape as mt
 from benchmarks.report import headlines
 from memtape.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -21,7 +25,10 @@ def blocks(page):
     return [(kind, text) for kind, text in found if kind != "sh" or "memtape " in text]
 
 
-@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+# The tutorial trains for real, so its notebook is run by a slow test.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != TUTORIAL], ids=lambda p: p.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
@@ -49,10 +56,46 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", h).replace(" ", "-") for h in headings]
 
 
-def test_the_readme_lists_every_page():
-    assert [
-        page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()
-    ] == []
+def test_the_readme_and_the_site_list_every_page_in_one_order():
+    manual = PAGES[0].read_text().partition("## Manual")[2]
+    listed = re.findall(r"docs/(\S+\.md)", manual)
+    assert sorted(listed) == sorted(page.name for page in PAGES[1:])
+    assert re.findall(r"(\S+\.md)", (ROOT / "mkdocs.yml").read_text()) == ["index.md", *listed]
+
+
+def test_the_api_page_has_every_public_name_but_the_sections_of_settings():
+    listed = re.findall(r"^::: memtape\.(\w+)", (ROOT / "docs" / "api.md").read_text(), re.M)
+    assert sorted(listed) == sorted(name for name in mt.__all__ if not name.endswith("Settings"))
+
+
+def test_the_notebook_and_the_example_follow_the_tutorial():
+    cells = json.loads(TUTORIAL.with_suffix(".ipynb").read_text())["cells"]
+    code = ["".join(cell["source"]) + "\n" for cell in cells if cell["cell_type"] == "code"]
+    assert code == [text for _, text in blocks(TUTORIAL)], "run make docs"
+    assert code[0][code[0].index("class ") :] in (ROOT / "examples" / "signpost.py").read_text()
+
+
+@pytest.mark.slow
+def test_the_notebook_runs_in_a_kernel_and_shows_its_pictures(tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(TUTORIAL.with_suffix(".ipynb"), 4)
+    nbclient.execute(notebook, cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert {"image/png", "image/gif"} <= {form for one in outputs for form in one.get("data", ())}
+    assert any("steps/s" in one.get("data", {}).get("text/html", "") for one in outputs)
+    text = "".join(one.get("text", "") for one in outputs)
+    print(text)
+    held_out, forgetful = map(float, re.findall(r"^success rate[a-z ]* ([\d.]{4})", text, re.M))
+    assert held_out >= 0.95 and forgetful < 0.65
+    assert "success: True" in text and "success in ONNX Runtime: True" in text
+
+
+@pytest.mark.slow
+def test_the_site_builds_without_a_warning(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", tmp_path], cwd=ROOT, check=True)
+    assert "Train until" in (tmp_path / "api.html").read_text("utf-8")
 
 
 def test_the_readmes_figures_come_from_the_result_files():

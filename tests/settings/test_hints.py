@@ -4,12 +4,14 @@ import functools
 import re
 import shlex
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
 from support.runs import command
 
 import memtape as mt
+from memtape.settings.hints import meant
 from memtape.settings.resolve import resolve
 
 CASES = [
@@ -64,6 +66,8 @@ def test_a_flag_gets_a_flag_and_a_file_gets_a_line(key, value, target, capsys, t
 def test_a_hint_suits_the_algorithm_and_the_policy():
     assert "Write bc={'lr': 0.1}" in refusal(algorithm="bc", learning_rate=0.1)
     assert "bc has nothing like it, unlike ppo" in refusal(algorithm="bc", ent_coef=0.1)
+    assert "Write dqn={'batch_steps': 8}" in refusal(algorithm="dqn", batch_size=8)
+    assert "Write sac={'target_entropy': ...}" in refusal(algorithm="sac", ent_coef=0.1)
     given = {"red": {"lstm_cell_size": 7}}
     assert "policies={'red': {'memory': {'size': 7}}}" in refusal(policies=given)
 
@@ -72,3 +76,9 @@ def test_a_value_of_another_meaning_is_not_repeated():
     assert "Write eval={'every_steps': ...}; it counts" in refusal(eval_freq=10)
     assert "memory.size" in refusal(policy_kwargs={"net_arch": [64]})
     assert "train(out=DIR)" in refusal(tensorboard_log="logs")
+
+
+def test_the_page_for_users_of_stable_baselines3_agrees():
+    page = (Path(__file__).parents[2] / "docs" / "stable-baselines3.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| `(\w+\.\w+)` \|", page.partition("## Settings")[2], re.M)
+    assert len(rows) > 10 and [(key, meant(key, "ppo")[0]) for key, _ in rows] == rows

@@ -1,0 +1,75 @@
+site_name: memtape
+site_description: Reinforcement learning with memory
+site_dir: build/site
+strict: true
+use_directory_urls: false # The site then opens from its files, with no server.
+exclude_docs: |
+  hooks.py
+  __pycache__/
+hooks: [docs/hooks.py]
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+plugins:
+  - search
+  - offline
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_section_style: list
+            heading_level: 3
+            members_order: alphabetical
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_symbol_type_heading: true
+
+markdown_extensions:
+  - pymdownx.superfences
+  - tables
+  - toc: { permalink: true, toc_depth: 3 }
+
+nav:
+  - Home: index.md
+  - Tutorial:
+      - From your environment to an agent: tutorial.md
+  - How-to:
+      - stable-baselines3.md
+      - recipes.md
+      - runs.md
+      - diagnosis.md
+      - tuning.md
+      - videos-and-plots.md
+      - environments.md
+      - many-agents.md
+      - demonstrations.md
+      - writing-a-memory.md
+      - inference.md
+      - scaling.md
+      - rllib.md
+      - examples.md
+  - Reference:
+      - commands.md
+      - settings.md
+      - api.md
+      - memories.md
+      - views.md
+      - storage.md
+      - glossary.md
+  - Explanation:
+      - concepts.md
+      - results.md
+      - performance.md
+      - architecture.md
