@@ -2,7 +2,7 @@ site_name: memtape
 site_description: Reinforcement learning with memory
 site_dir: build/site
 strict: true
-use_directory_urls: false # The site then opens from its files, with no server.
+use_directory_urls: false # The site then opens from its files; only search needs a server.
 exclude_docs: |
   hooks.py
   __pycache__/
@@ -19,7 +19,6 @@ theme:
 
 plugins:
   - search
-  - offline
   - mkdocstrings:
       handlers:
         python:
@@ -28,7 +27,7 @@ plugins:
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             docstring_section_style: list
             heading_level: 3
-            members_order: alphabetical
+            members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true
