@@ -9,7 +9,9 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import ray
+import torch
 from support.fateful import Fateful
+from support.learners import Walk
 from support.runs import History
 from support.uneven import compare_with_joined
 
@@ -95,3 +97,21 @@ def test_a_trial_goes_on_from_a_checkpoint_under_its_own_settings(tmp_path):
     assert (result["steps"], result["lr"], result["done"]) == (16, 0.5, True)
     with pytest.raises(mt.Error, match="remove workers"):
         Trainable.default_resource_request(config | {"workers": 2})
+
+
+@pytest.mark.slow
+def test_infos_losses_edits_and_a_new_task_cross_to_and_from_the_workers():
+    class Two(mt.Loss):
+        def forward(self, batch):
+            return 2 + 0 * batch.recalled.sum()
+
+    settings = SMALL | {"env_args": {"length": 1}, "ppo": {"losses": [Two]}}
+    with mt.PPO(Walk, **settings) as run:
+        result = run.train(64)
+        assert result.info["is_success"] == pytest.approx((result.mean_return - 1) / 0.01)
+        assert run.metrics["loss/Two"] == pytest.approx(2) and len(result.episode_returns) == 64
+        head = run.policy.policy_head.requires_grad_(False)
+        head.bias.copy_(torch.tensor([-30.0, 30.0]))
+        assert run.train(256).info["is_success"] == 1 and head.bias.tolist() == [-30, 30]
+        assert run.train(320, env_args={"length": 2}).info == {"is_success": 1, "size": 2}
+        assert head.bias.tolist() == [-30, 30]

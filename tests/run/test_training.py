@@ -2,6 +2,7 @@ import json
 import struct
 
 import gymnasium as gym
+import numba
 import pytest
 import torch
 from support.runs import Counter, Duel, rows, same_tensors, small, tensors
@@ -207,7 +208,16 @@ def test_a_policy_takes_its_first_weights_from_another_run(tmp_path):
 
 def test_progress_in_a_pipe_is_plain_lines(monkeypatch, capsys):
     monkeypatch.setattr("memtape.run.progress._LINE_SECONDS", 0)
+    small().train(32)  # Compiling would get a line too.
     small().train(96, progress=True)
     lines = capsys.readouterr().err.split("\n")
     assert len(lines) == 3 and all(map(str.isprintable, lines))
     assert all(word in lines[1] for word in ("96 steps", "return", "steps/s", "0:00 left"))
+
+
+def test_compiling_is_said_once(capsys):
+    def compile_one(metrics):
+        numba.njit(lambda x: x + 1)(1)
+
+    small().train(64, progress=True, callback=compile_one)
+    assert capsys.readouterr().err.count("Compiling kernels") == 1

@@ -130,15 +130,17 @@ def _run(index: int, job: Job, train: Any) -> Outcome:
 
 def _train(job: Job, callback: Any) -> Outcome:
     from memtape import Run
+    from memtape.run.advice import Advice
 
     values, result, reached = vars(job.settings), None, False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Diagnostic)
+        warnings.simplefilter("ignore", Advice)  # The table shows which runs fell short.
         try:
             goals = {key: values[key] for key in ("env", *_GOALS)}
             with Run.resume(job.folder, **goals) if is_run(job.folder) else Run(**values) as run:
                 result = run.train(out=job.folder, callback=callback)
-                reached = run._trainer.stats.reached(job.settings.until_return)
+                reached = result.stopped == "until_return"
             failure = []
         except Error as error:
             failure = [f"failed: {error}"]

@@ -107,7 +107,7 @@ class Crew:
         """Every worker's replay buffers, or None if an iteration was broken off."""
         if self._busy:
             return None
-        self._busy, shares = True, {}
+        self._busy, shares = True, dict[int, Any]()
         self.order((BUFFERS,))
         while len(shares) < self._settings.workers:
             kind, content = self._receive()

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from memtape.errors import Error
-from memtape.rollout.actor import Actor, Finished
+from memtape.rollout.actor import Actor
 from memtape.rollout.envs import Envs, Report
-from memtape.rollout.limit import StateLimit
+from memtape.rollout.limit import Limits
+from memtape.rollout.outcomes import Finished
 from memtape.settings.sections import RolloutSettings
 from memtape.state.columns import BadRow
 from memtape.tape.tape import Tape
@@ -40,7 +41,7 @@ class Collector:
         envs: Envs,
         actors: Mapping[str, Actor],
         seed: int | None = None,
-        limit: StateLimit | None = None,
+        limit: Limits | None = None,
     ) -> None:
         self.envs, self.actors, self.limit, self._seed = envs, actors, limit, seed
         self.reports: dict[str, Report] = {}

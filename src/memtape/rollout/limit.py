@@ -15,7 +15,7 @@ from memtape.tape.episodes import Episodes
 _TICKS, _BYTES = 64, 2**23
 
 
-class StateLimit:
+class Limits:
     """Counts the state of every running episode, the snapshots of the rollout, and context."""
 
     def __init__(

@@ -58,7 +58,7 @@ def advise(run: "Run", goal: Settings, stats: Stats, folder: Path | None) -> str
     )
     found = f"The return is {number(mean)}" if now[0] == first[0] else found
     earlier = [mark for mark in marks if mark[0] <= 0.7 * stats.steps] or [now]
-    if _rose(earlier[-1], now):
+    if gained and _rose(earlier[-1], now):
         return f"{found}, and still rising. {_go_on(goal, stats, folder)}"
     if stats.steps < LONG_RUN or (target is not None and mean >= target):
         return f"{found}, but the run is short. {_go_on(goal, stats, folder)}"

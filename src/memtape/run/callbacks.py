@@ -78,7 +78,7 @@ def says_stop(answer: Any) -> bool:
 
 def numbers_among(values: Mapping[Any, Any]) -> dict[str, float]:
     scalars = {str(name): _scalar(value) for name, value in values.items()}
-    real = {name: x for name, x in scalars.items() if isinstance(x, numbers.Real)}
+    real: dict[str, Any] = {name: x for name, x in scalars.items() if isinstance(x, numbers.Real)}
     return {name: float(x) for name, x in real.items() if not abs(x) > 1e308}
 
 

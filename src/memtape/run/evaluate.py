@@ -15,7 +15,7 @@ from memtape.ops.context import Isolation, plan_threads, using_threads
 from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector
 from memtape.rollout.envs import Envs, Report
-from memtape.rollout.limit import StateLimit
+from memtape.rollout.limit import Limits
 from memtape.rollout.make import open_envs
 from memtape.rollout.outcomes import Finished, mean_infos
 from memtape.rollout.trials import Trials
@@ -27,6 +27,7 @@ from memtape.settings.algorithms import default_envs
 from memtape.settings.resolve import policies_of
 from memtape.settings.saved import merge, require_saved
 from memtape.settings.sections import Settings
+from memtape.settings.sizes import MOST
 from memtape.store.checkpoint import Checkpoint
 from memtape.tape.segments import Reads
 
@@ -50,8 +51,8 @@ def evaluate(
     It has its own environments and random state, so it changes nothing in a run that calls it.
     `wrap` is applied to each environment that is made. Trials are played whole.
     """
-    if not isinstance(episodes, int | np.integer) or episodes < 1:
-        raise Error(f"episodes is {episodes!r}; give a whole number of 1 or more")
+    if not isinstance(episodes, int | np.integer) or not 0 < episodes <= MOST["episodes"]:
+        raise Error(f"episodes is {episodes!r}; give 1 or more, up to {MOST['episodes']:,}")
     settings, began = checkpoint.settings, time.perf_counter()
     trial = settings.rollout.trial
     trials = -(-int(episodes) // trial)
@@ -79,7 +80,7 @@ def evaluate(
         envs = Trials(envs, trial) if trial > 1 else envs
         envs.bind(policies, Router(settings))
         whole = dataclasses.replace(settings.rollout, steps="episode")
-        collector = Collector(envs, actors, limit=StateLimit(whole, actors))
+        collector = Collector(envs, actors, limit=Limits(whole, actors))
         with (
             Isolation(seed, stream=EVALUATING).active(),
             torch.no_grad(),

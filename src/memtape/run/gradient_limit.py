@@ -12,6 +12,7 @@ from memtape.agent.sharing import has_users_parts
 from memtape.errors import Error
 from memtape.learn.learner import Learner
 from memtape.ops.context import Isolation
+from memtape.settings.replay import ReplaySettings
 
 #: Below both, in steps, a segment and a minibatch are not worth a measurement.
 _LONG, _MANY = 256, 8192
@@ -33,8 +34,15 @@ class GradientLimit:
 
     def check(self) -> None:
         episodes, section = self._learner.episodes, self._learner.section
-        if not hasattr(section, "minibatches") or episodes.tape is None:
-            return  # A batch from replay has the size that its settings give.
+        if episodes.tape is None:
+            return
+        if isinstance(section, ReplaySettings):
+            longest = int(episodes.tape.columns["step"].max()) + 1
+            if section.window != "episode":
+                longest = min(longest, section.window + int(episodes.context))
+            steps = max(section.batch_steps, longest)
+            self._require(self._step_bytes * steps, steps, longest)
+            return
         spans = episodes.lengths + np.minimum(episodes.tape.starts, episodes.context)
         wanted = getattr(section, "minibatch_steps", None)
         count = max(len(episodes.tape) / wanted, 1) if wanted else section.minibatches
@@ -70,13 +78,17 @@ class GradientLimit:
     def _require(self, needed: float, steps: int, longest: int) -> None:
         if needed <= self._limit:
             return
-        name = self._learner.algorithm
-        fix = f"raise {name}.minibatches"
-        if getattr(self._learner.section, "minibatch_steps", None):
-            fix = f"lower {name}.minibatch_steps"
-        if steps < 2 * longest:
-            fix = "shorten the gradient with ppo.bptt_steps, in place of any ppo.context"
-            fix = "cut the data into shorter episodes" if self._learner.offline else fix
+        name, section = self._learner.algorithm, self._learner.section
+        if isinstance(section, ReplaySettings):
+            fewer, shorter = f"lower {name}.batch_steps", f"replay a shorter {name}.window"
+        elif name == "bc":
+            fewer, shorter = "raise bc.minibatches", "cut the data into shorter episodes"
+        else:
+            fewer = (
+                "lower ppo.minibatch_steps" if section.minibatch_steps else "raise ppo.minibatches"
+            )
+            shorter = "shorten the gradient with ppo.bptt_steps, in place of any ppo.context"
+        fix = shorter if steps < 2 * longest else fewer
         raise Error(
             f"the gradient of a minibatch of {steps:,} steps, whose longest segment has "
             f"{longest:,}, needs at least {needed:,.0f} bytes, which passes "

@@ -1,5 +1,6 @@
 """Showing how far a job is, on standard error."""
 
+import contextlib
 import html
 import importlib
 import sys
@@ -21,6 +22,7 @@ class Progress:
         self._shown, self._start, self._total, self._unit = shown, start, total, unit
         self._began = self._printed = time.monotonic()
         self._bar: Any = None
+        self._exit = contextlib.ExitStack()
         if shown and _in_notebook():
             self._bar = _NotebookBar(start, total)
         elif shown and sys.stderr.isatty():
@@ -62,11 +64,31 @@ class Progress:
             self._bar.update(min(count, self._total) - self._bar.n)
 
     def __enter__(self) -> Self:
+        if self._shown and self._bar is None and self._unit == "steps" and "numba" in sys.modules:
+            self._exit.enter_context(_announcing_compilation())
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._exit.close()
         if self._bar is not None:
             self._bar.close()
+
+
+def _announcing_compilation() -> contextlib.AbstractContextManager[Any]:
+    """Say once that kernels are being compiled. Those that the cache holds raise no event."""
+    from numba.core import event
+
+    class Once(event.Listener):
+        said = False
+
+        def on_start(self, event: Any) -> None:
+            if not self.said:
+                self.said = True
+                print("Compiling kernels, which later runs reuse.", file=sys.stderr, flush=True)
+
+        def on_end(self, event: Any) -> None: ...
+
+    return event.install_listener("numba:compile", Once())
 
 
 def _in_notebook() -> bool:

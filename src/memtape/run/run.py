@@ -122,7 +122,7 @@ class Run:
         """
         if self._callbacks is not None:
             raise Error("this run is training already; let the callback return True, then train")
-        given = {"steps": steps, "until_return": until_return, "env_args": env_args}
+        given: dict[str, Any] = {"steps": steps, "until_return": until_return, "env_args": env_args}
         given = {key: value for key, value in given.items() if value is not None}
         valid, callbacks = convert(given, Settings, ""), as_callbacks(callback)
         self._change_task(merge(self.settings.env_args, valid.env_args))
@@ -143,7 +143,7 @@ class Run:
                     self._callbacks = None
             if has_work and self._stopped == "steps":
                 home = self._checkpointer.home
-                self._advice = advise(self, goal, stats, home and home.path)
+                self._advice = advise(self, goal, stats, home.path if home else None)
             for one in callbacks:
                 one.on_end(self, self.result)
         if self._advice and stats.steps >= LONG_RUN and not self._advised:

@@ -28,7 +28,7 @@ from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector, Rollout
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
-from memtape.rollout.limit import StateLimit
+from memtape.rollout.limit import Limits
 from memtape.rollout.make import open_envs
 from memtape.rollout.spare import InUse
 from memtape.rollout.trials import Trials
@@ -169,7 +169,7 @@ class Trainer:
             episodes = [learner.episodes for learner in self.learners.values()]
             for own in episodes:
                 own.abandon()
-            limit = StateLimit(self.settings.rollout, actors, episodes)
+            limit = Limits(self.settings.rollout, actors, episodes)
             self._collector = Collector(envs, actors, int(self.generator.integers(2**30)), limit)
         return self._collector
 

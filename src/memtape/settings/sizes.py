@@ -19,7 +19,8 @@ MOST = {
     "layers": 256,
     **dict.fromkeys(("size", "frames", "minibatches", "joint_actions"), 2**16),
     **dict.fromkeys(("window", "batch_steps"), 2**24),
-    "replay_ratio": 2**16,
+    **dict.fromkeys(("replay_ratio", "trial"), 2**16),
+    "episodes": 1_000_000,
 }
 #: The layers in a list of widths, each one's width, and K in an edge rule that picks K steps.
 MOST_LAYERS, MOST_WIDTH, MOST_EDGES = 256, 2**16, 2**16

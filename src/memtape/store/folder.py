@@ -199,10 +199,10 @@ class Folder:
             write_whole(path, content, keep_as=self._aside_if_damaged("latest") or previous)
             self._stamp = self._current_stamp()
         self._unread.discard("latest")
-        for old in former:
-            kept = checkpoint_path(self.path, f"best-{old.state.data['tally']['steps']}")
+        for one in former:
+            kept = checkpoint_path(self.path, f"best-{one.state.data['tally']['steps']}")
             if not kept.exists():
-                write_whole(kept, old.to_bytes())
+                write_whole(kept, one.to_bytes())
         if best is not self._best:
             aside = self._aside_if_damaged("best")
             write_whole(checkpoint_path(self.path, "best"), best.to_bytes(), keep_as=aside)

@@ -1,0 +1,110 @@
+"""Each stated limit refuses, and none stands in the way of real use."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support.learners import each_algorithm, playing, small_run
+from support.limits import ABSURD, Endless, Growing
+from support.runs import History
+
+import memtape as mt
+
+
+@pytest.mark.parametrize("named", ABSURD)
+def test_an_absurd_size_is_refused_by_its_name(named):
+    settings = ABSURD[named]
+    algorithm = next((key for key in settings if key in ("bc", "dqn", "sac")), "ppo")
+    with pytest.raises(mt.Error, match=f"{named}.*limit"):
+        small_run(algorithm, **settings).train(32)
+
+
+def test_so_are_one_in_a_folder_and_an_agents_environment_number(tmp_path):
+    small_run("ppo").save(tmp_path)
+    with pytest.raises(mt.Error, match="past the limit of 131,072"):
+        mt.load(tmp_path).reset(10**9)
+    path = tmp_path / "settings.json"
+    path.write_text(path.read_text().replace('"size": 8', '"size": 1000000000'))
+    with pytest.raises(mt.Error, match=r"memory\.size is 1,000,000,000"):
+        mt.load(tmp_path)
+
+
+@playing
+@pytest.mark.parametrize(
+    ("limit", "message"),
+    [
+        ({"episode_limit_steps": 100}, r"past rollout\.episode_limit_steps = 100.*time limit"),
+        ({"state_limit_bytes": 300_000}, r"state_limit_bytes = 300,000.*time limit"),
+        ({"tape_limit_bytes": 300_000}, r"tape_limit_bytes = 300,000"),
+    ],
+)
+def test_an_endless_episode_stops_a_rollout_of_whole_ones(algorithm, limit, message):
+    with pytest.raises(mt.Error, match=message):
+        small_run(algorithm, Endless, rollout={"steps": "episode"} | limit).train(32)
+
+
+@each_algorithm
+def test_and_an_evaluation(algorithm):
+    with pytest.raises(mt.Error, match=r"episode_limit_steps = 100\."):
+        small_run(algorithm, Endless, rollout={"episode_limit_steps": 100}).evaluate(1)
+
+
+def episode(steps):
+    return [{"observations": np.zeros((steps, 2)), "actions": np.zeros(steps, int)}]
+
+
+def test_the_gradient_of_a_long_demonstration_is_refused_before_it_is_computed():
+    limit = {"tape_limit_bytes": 500_000}
+    small_run("bc", data=episode(300), rollout=limit).train(1)
+    with pytest.raises(mt.Error, match=r"gradient.*3,000.*tape_limit_bytes.*shorter episodes"):
+        small_run("bc", data=episode(3000), rollout=limit).train(1)
+
+
+def test_so_is_that_of_a_long_context():
+    rollout = {"envs": 1, "steps": 50, "tape_limit_bytes": 200_000}
+    run = small_run("ppo", Endless, rollout=rollout, ppo={"context": "episode"})
+    with pytest.raises(mt.Error, match=r"gradient.*tape_limit_bytes.*ppo\.context"):
+        run.train(5000)
+    assert run.result.steps > 200
+
+
+def test_what_autograd_keeps_of_a_growing_cell_is_measured():
+    """Both have the same state, and only one needs all of it again for each step's gradient."""
+    settings = {"data": episode(300), "rollout": {"tape_limit_bytes": 1_000_000}}
+    small_run("bc", memory=History, **settings).train(1)
+    with pytest.raises(mt.Error, match=r"gradient.*tape_limit_bytes"):
+        small_run("bc", memory=Growing, **settings).train(1)
+
+
+def test_a_module_that_the_measurement_cannot_watch_still_trains():
+    class Inner(mt.Encoder):
+        output_size = 4
+
+        def forward(self, features, observation, views):
+            return torch.func.grad(lambda x: x.square().sum())(features)
+
+    assert small_run("bc", data=episode(300), model={"encoder": Inner}).train(1).steps == 300
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it caps the address space")
+def test_each_refusal_takes_under_2_s_and_2_gib_and_ten_times_the_usual_size_runs():
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [sys.executable, "-m", "support.limits"],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    for case in map(json.loads, done.stdout.splitlines()):
+        if case["refuses"]:
+            assert "limit" in case["error"] and case["seconds"] < 2, case
+        else:
+            assert not case["error"], case
