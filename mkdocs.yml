@@ -66,6 +66,7 @@ nav:
       - memories.md
       - views.md
       - storage.md
+      - limits.md
       - glossary.md
   - Explanation:
       - concepts.md
