@@ -5,8 +5,10 @@ import pytest
 import torch
 from support import references
 from support.compare import assert_all_close, outputs_and_gradients
+from support.runs import small
 
 import memtape as mt
+from memtape.ops import fuse
 
 SETTINGS = [{"size": 7, "heads": 3, "window": 5}, {"size": 32, "heads": 2, "window": "episode"}]
 
@@ -72,3 +74,10 @@ def test_a_head_can_read_in_order_or_in_reverse(sign, read):
         memory(torch.zeros(41, 1), segments, memory.initial_state(1))
     steps, earlier, weights = segments.reads[0]
     assert earlier[steps == 40][np.argmax(weights.numpy()[steps == 40])] == read
+
+
+def test_its_layers_and_the_counts_run_as_fused_kernels():
+    with small("hybrid") as run:
+        run.iterate()
+    programs = [fuse._PROGRAMS[part].values() for part in run.policy.actor.memory.parts]
+    assert [[bool(one.shapes) for one in own] for own in programs] == [[True, True], [True]]

@@ -6,7 +6,7 @@
 head can learn to read a fixed distance back, or a fixed step, or earlier steps in reverse.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,10 +16,9 @@ from memtape import ops
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.recurrent import Recurrent
-from memtape.ops.kernels import hybrid as kernels
+from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.hybrid import acting_arrays
-from memtape.ops.kernels.jit import host, no_autocast, tensors
+from memtape.ops.kernels.jit import no_autocast
 from memtape.state.indexing import send
 from memtape.state.log import Log
 from memtape.state.tree import Tree
@@ -56,8 +55,6 @@ class Hybrid(Memory):
             self.position[2 * heads, : len(_TURNS)] = 0.4 / _SHARPNESS
         angles = torch.from_numpy(np.arange(_PERIOD)[:, None] * _TURNS * (2 * np.pi / _PERIOD))
         self.code = nn.Buffer(torch.cat([angles.cos(), angles.sin()], 1).float(), persistent=False)
-        eye = torch.eye(2 * len(_TURNS))
-        self.pairs = nn.Buffer(torch.stack([eye, eye.roll(len(_TURNS), 1)]), persistent=False)
 
     def initial_state(self, episodes: int) -> Tree:
         return [self.gru.initial_state(episodes), Log(episodes, window=self.past)]
@@ -65,33 +62,33 @@ class Hybrid(Memory):
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         h, hidden = self.gru(x, segments, state[0])
-        rows, queries = self._prepare(x, h, send(segments.steps % _PERIOD, x.device))
+        code = self.code.index_select(0, send(segments.steps % _PERIOD, x.device))
+        rows, queries = self._prepare(x, h, code)
         means, log = ops.attend(queries, rows, self.width, segments, state[1], scale=1)
         return self._finish(x, h, means), [hidden, log]
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         h = self.gru._export(x, views, carry, f"{name}.gru")
-        row, queries = self._prepare(x, h, carry.step[None] % _PERIOD)
+        row, queries = self._prepare(x, h, self.code.index_select(0, carry.step[None] % _PERIOD))
         rows = carry.append(f"{name}.rows", row, self.past)
         scores = (queries[0] @ rows.T).masked_fill(carry.steps_of(rows) < 0, -1e30)
         return self._finish(x, h, (scores.softmax(1) @ rows[:, : self.width])[None])
 
-    def _prepare(self, x: Tensor, h: Tensor, steps: Tensor) -> tuple[Tensor, ...]:
+    @fused
+    def _prepare(self, x: Tensor, h: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to store, [m, φ], and the queries `[N, heads, ...]` that score them."""
-        heads, width, code = self.heads, self.width, self.code.index_select(0, steps)
-        position = self.position * _SHARPNESS
-        if arrays := acting_arrays(self.project, x):
-            return tensors(*kernels.prepare(*map(host, (x, h, code, position)), *arrays))
-        m, content = self.project(torch.cat([x, h], 1)).split_with_sizes([width, heads * width], 1)
-        blocks = position.view(3, heads, -1, 1)
-        weight = (blocks[:2] * self.pairs[:, None]).sum(0).flatten(0, 1)
-        place = ops.dense(code, weight, blocks[2].flatten())
-        queries = content.view(-1, heads, width) * width**-0.5, place.view(-1, heads, code.shape[1])
-        return torch.cat([torch.layer_norm(m, (width,)), code], 1), torch.cat(queries, 2)
+        heads, width = self.heads, self.width
+        projected: Any = self.project(torch.cat([x, h], 1))
+        m, content = projected.split([width, heads * width], 1)
+        same, crossed, bias = self.position.chunk(3)
+        waves = code.unflatten(1, (1, -1))
+        swapped = torch.cat(waves.chunk(2, 2)[::-1], 2)
+        place = (waves * same + swapped * crossed + bias) * _SHARPNESS
+        queries = torch.cat([content.unflatten(1, (heads, width)) * width**-0.5, place], 2)
+        return torch.cat([nn.functional.layer_norm(m, (width,)), code], 1), queries
 
+    @fused
     def _finish(self, x: Tensor, h: Tensor, means: Tensor) -> Tensor:
         read = means.flatten(1)
-        if arrays := acting_arrays(self.mix, x):
-            return torch.from_numpy(kernels.finish(host(x), host(h), host(read), *arrays))
         gate, value = self.mix(torch.cat([x, h, read], 1)).chunk(2, 1)
         return torch.cat([h, read, nn.functional.silu(gate) * value], 1)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from memtape import ops
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
+from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.hybrid import acting_arrays, append_offsets
-from memtape.ops.kernels.jit import host
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -50,13 +49,14 @@ class ActionCounts(Memory):
         return torch.cat([taken, taken * views[_REWARD]], 1)
 
     def _append(self, x: Tensor, sums: Tensor) -> Tensor:
-        if arrays := acting_arrays(self.rule, x):
-            return torch.from_numpy(append_offsets(host(x), host(sums), *arrays, _GAIN))
         counts, rewards = sums.chunk(2, 1)
-        share = 1 / (1 + counts)
-        # Whether it was taken, how unsure its mean reward is, and that mean.
-        facts = torch.stack([counts.clamp(max=1), share.sqrt(), rewards * share], 1)
-        return torch.cat([x, ((self.rule(x) * _GAIN)[:, :, None] * facts).sum(1)], 1)
+        share = (counts + 1).reciprocal()
+        return self._weigh(x, counts.sign(), share.sqrt(), rewards * share)
+
+    @fused
+    def _weigh(self, x: Tensor, taken: Tensor, doubt: Tensor, mean_reward: Tensor) -> Tensor:
+        a, b, c = (self.rule(x) * _GAIN).chunk(3, 1)
+        return torch.cat([x, a * taken + b * doubt + c * mean_reward], 1)
 
 
 class PastCounts(nn.Module):
