@@ -67,7 +67,7 @@ def test_only_a_limit_that_no_episode_outlasts_ends_the_longest_return(rule):
     given = learner.episodes, learner.policy, learner.ppo, [1.0, 1.0], Team()
     found, _ = prepare(*given, learner.blend, learner.time_limit)
     assert found["target"][[2, 7]].tolist() == pytest.approx([10.9, 1 if rule == "auto" else 10.9])
-    assert found["shorter_targets"][[2, 7], 0].tolist() == [6, 6]
+    assert found["targets"][[2, 7], 1].tolist() == [6, 6]
 
 
 class Pair(Team):

@@ -49,7 +49,7 @@ class PPO(Learner):
         scales = self._scales()
         weights = Weights(
             scheduled(ppo.clip, steps),
-            ppo.value_weight / len(scales),
+            ppo.value_weight,
             scheduled(ppo.entropy, steps),
         )
         targets, explained = prepare(

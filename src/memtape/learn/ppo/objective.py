@@ -51,10 +51,12 @@ class Objective:
         output, own, log_prob, entropy = self._score(batch)
         if self.gaps is None:
             self.gaps = batch, (log_prob.detach() - own["log_prob"]).cpu().numpy()
-        loss, measures = ppo_loss(log_prob, entropy, output.values, own, self.weights)
-        if "shorter_targets" in own:
-            errors = output.heads["value"][:, 1:] - own["shorter_targets"]
-            loss = loss + self.weights.value * errors.square().sum()
+        blended = "value_shares" in own
+        weights = self.weights._replace(value=0.0) if blended else self.weights
+        loss, measures = ppo_loss(log_prob, entropy, output.values, own, weights)
+        if blended:
+            errors = (output.heads["value"] - own["targets"]).square()
+            loss = loss + self.weights.value * (own["value_shares"] * errors).sum()
         if self.barrier and self.policy.actions.choices:
             loss = loss + self.barrier * barrier(self.policy.actions, output.parameters).sum()
         if self.kl_weight:

@@ -15,6 +15,9 @@ from memtape.tape.episodes import Episodes
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 
+#: In units of the return scale.
+_LEAST_ERROR = 0.02
+
 
 def prepare(
     episodes: Episodes,
@@ -31,20 +34,20 @@ def prepare(
     """
     tape, gammas, found = episodes.tape, [ppo.gamma, *ppo.horizons], {}
     ends = None if limit is None else limit.update(tape, team)
-    advantages, targets = np.zeros((2, len(gammas), 0 if tape is None else len(tape)))
+    advantages, targets, errors = np.zeros((3, len(gammas), 0 if tape is None else len(tape)))
     if tape is not None:
         values, after = tape.columns["outputs"]["value"], bootstraps(tape, policy)
         if ends is not None:
             after[ends, 0] = 0
         for k, (gamma, scale) in enumerate(zip(gammas, scales, strict=True)):
             given = tape.columns["reward"] / scale, values[:, k], after[:, k], tape.last, gamma
-            advantages[k] = estimate(*given, ppo.gae_lambda)
+            advantages[k] = errors[k] = estimate(*given, ppo.gae_lambda)
             targets[k] = advantages[k] + values[:, k]
             if blend is not None and k == 0:  # The others are judged by it, so it has no bias.
                 advantages[k] = estimate(*given, 1.0)
         arrays = {"action": tape.columns["action"], "target": targets[0]}
         arrays |= {"parameters": tape.columns["outputs"]["parameters"]}
-        arrays |= {"shorter_targets": targets[1:].T} if ppo.horizons else {}
+        arrays |= {"targets": targets.T} if ppo.horizons else {}
         found = {name: send(x.astype(np.float32), policy.device) for name, x in arrays.items()}
         found["log_prob"] = score(policy.actions, found["parameters"], found["action"])[0]
     mean, variance = team_moments(np.stack([advantages[0], targets[0]]), team)
@@ -53,7 +56,12 @@ def prepare(
     if blend is not None:
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
         advantage = blend.update(rising, episodes, policy, found, team)
-        mean, variance = team_moments(advantage[None], team)
+        mean, variance = team_moments(np.vstack([advantage, errors]), team)
+        # Like the advantage, each value's error is standardised. Where returns are large and
+        # steady, what sets actions apart would otherwise hardly pull on the shared layers.
+        sizes = np.sqrt(variance[1:] + mean[1:] ** 2) + _LEAST_ERROR
+        shares = np.tile(1 / (len(sizes) * sizes), (len(advantage), 1)).astype(np.float32)
+        found["value_shares"] = send(shares, policy.device)
     advantage = (advantage - mean[0]) / (variance[0] ** 0.5 + 1e-8)
     return found | {"advantage": send(advantage.astype(np.float32), policy.device)}, explained
 
