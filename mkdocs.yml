@@ -70,6 +70,7 @@ nav:
       - glossary.md
   - Explanation:
       - concepts.md
+      - auto.md
       - results.md
       - performance.md
       - architecture.md

@@ -4,15 +4,38 @@ import pytest
 
 import memtape as mt
 from benchmarks.paths import SCORES_PAGE
-from benchmarks.scores import files, page, study, tasks
+from benchmarks.scores import auto, auto_page, files, page, plan, study, tasks
 from benchmarks.scores.train import PUBLISHED_BATCH, best_batch, score
 
-RESULTS = files.load_all()
+RESULTS, AUTO = files.load_all(), auto.load()
 
 
 def test_the_page_is_built_from_the_result_files():
     text = SCORES_PAGE.read_text()
-    assert page.rewritten(text, RESULTS) == text != page.rewritten(text, {})
+    assert page.rewritten(text, RESULTS, AUTO) == text != page.rewritten(text, {}, AUTO)
+    assert auto_page.rewritten(text, AUTO) == text != auto_page.rewritten(text, {})
+
+
+def test_every_result_of_auto_is_of_a_planned_job_with_todays_settings():
+    assert len(AUTO) == len(auto.RESULTS.read_text().splitlines())
+    assert AUTO.keys() <= {auto.SPEED, *plan.jobs()} and len(plan.PUBLISHED) == 39
+
+
+def test_a_mean_is_given_only_for_all_tasks():
+    results = {plan.Job(task, "auto", 0, plan.STAGES[0]): {"greedy": 1} for task in plan.PUBLISHED}
+    assert "**1.000**" in auto_page.means(results)
+    results.popitem()
+    assert "**" not in auto_page.means(results)
+
+
+def test_a_score_is_the_same_when_an_earlier_stage_was_run_before(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "STAGES", (1, 5000))
+    early, late = (plan.Job("HigherLowerEasy", "ppo", 0, steps) for steps in plan.STAGES)
+    monkeypatch.setattr(auto, "EPISODES", 8)
+    auto.append(early, auto.measure(early, tmp_path / "stopped"), tmp_path / "results")
+    assert list(auto.load(tmp_path / "results")) == [early]
+    found = auto.measure(late, tmp_path / "stopped")
+    assert found == auto.measure(late, tmp_path / "whole") and found["trained"] == 8192
 
 
 @pytest.mark.parametrize("name", tasks.names())

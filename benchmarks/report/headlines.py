@@ -1,15 +1,13 @@
 """The README's figures. Each gives the range of what was measured, and not its best case."""
 
-import statistics
 from collections.abc import Mapping
-from typing import Any
 
 from benchmarks.groups import attention, horizon, solve, w1
 from benchmarks.paths import README
 from benchmarks.report import page
 from benchmarks.report.markdown import between, paragraph, table, times
 from benchmarks.results import Results
-from benchmarks.scores import files, tasks
+from benchmarks.scores import auto, auto_page
 
 
 def write() -> None:
@@ -17,25 +15,14 @@ def write() -> None:
 
 
 def rewritten(text: str) -> str:
-    text = between(text, "scores", _scores(files.load_all()))
+    text = between(text, "scores", _scores(auto.load()))
     return between(text, "speed", _speed(page.saved()))
 
 
-def _scores(results: Mapping[str, Any]) -> str:
-    def mean(names: Any) -> str:
-        runs = (run["greedy"] for name in names for run in results[name]["runs"])
-        return f"{statistics.fmean(runs):.2f}"
-
-    rows = [
-        [
-            f"`gru` at its defaults, {len(tasks.UNTUNED)} Easy tasks, 1M steps",
-            mean(tasks.UNTUNED),
-            f"{statistics.fmean(tasks.UNTUNED.values()):.2f}",
-        ]
-    ]
-    head = """Mean greedy return on POPGym, beside the best published with PPO after 15M steps,
-        which is second-hand ([all results](docs/results.md)):"""
-    return f"{paragraph(head)}\n\n{table(['Setting', 'memtape', 'Published'], rows)}"
+def _scores(results: auto.Results) -> str:
+    head = """One untuned setting, played greedily. The published means are read from another
+        project's chart ([every task, and what has not been run](docs/results.md))."""
+    return f"{paragraph(head)}\n\n{auto_page.means(results)}"
 
 
 def _speed(runs: Mapping[str, Results]) -> str:

@@ -11,12 +11,18 @@ from benchmarks.results import hardware
 _PACKAGES = "torch", "gymnasium", "popgym", "minigrid"
 
 
-def save(name: str, result: dict[str, Any]) -> None:
-    """`result` has `settings` and `runs`. Each run gets one line, so that diffs stay readable."""
-    header = {
+def provenance() -> dict[str, str]:
+    return {
         "date": datetime.date.today().isoformat(),
         "hardware": hardware(),
         "software": ", ".join(f"{p} {importlib.metadata.version(p)}" for p in _PACKAGES),
+    }
+
+
+def save(name: str, result: dict[str, Any]) -> None:
+    """`result` has `settings` and `runs`. Each run gets one line, so that diffs stay readable."""
+    header = {
+        **provenance(),
         **{key: value for key, value in result.items() if key != "runs"},
     }
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]

@@ -11,17 +11,16 @@ from benchmarks.scores.tasks import TASKS, UNTUNED, Task
 Results = Mapping[str, Any]
 
 
-def rewritten(text: str, results: Results) -> str:
+def rewritten(text: str, results: Results, auto: Mapping[Any, Any]) -> str:
     tables = {
         "scores": _scores,
         "tuned": _tuned,
         "untuned": _untuned,
         "study": _study,
-        "provenance": _provenance,
     }
     for marker, make in tables.items():
         text = between(text, marker, make(results))
-    return text
+    return between(text, "provenance", _provenance(results, auto))
 
 
 def _scores(results: Results) -> str:
@@ -73,8 +72,10 @@ def _study(results: Results) -> str:
     )
 
 
-def _provenance(results: Results) -> str:
-    found = {f"On {own['date']}: {own['hardware']}; {own['software']}." for own in results.values()}
+def _provenance(results: Results, auto: Mapping[Any, Any]) -> str:
+    headers = [("`auto`", row["on"]) for row in auto.values()]
+    headers += [("The presets and the study", own) for own in results.values()]
+    found = {f"{what}, on {h['date']}: {h['hardware']}; {h['software']}." for what, h in headers}
     return paragraph(" ".join(sorted(found)))
 
 

@@ -1,4 +1,4 @@
-"""The tasks, their published scores, and what memtape is held to."""
+"""The tasks that have a preset of their own, and their published scores."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +7,6 @@ import memtape as mt
 
 #: The presets were chosen on other seeds, from 100 up.
 SEEDS = (0, 1, 2)
-#: How far below the published best the defaults aim to come, on the tasks with no preset.
-MARGIN = 0.1
 _UNTUNED_STEPS = 1_000_000
 
 
@@ -20,8 +18,6 @@ class Task:
     preset: str
     published: float | None = None
     source: str = ""
-    must: float | None = None
-    aim: float | None = None
     episodes: int = 500
     seeds: tuple[int, ...] = SEEDS
 
@@ -36,19 +32,19 @@ class Entry:
 
 
 TASKS = (
-    Task("RepeatFirstEasy", "popgym-repeat-first-easy", 1.0, "a", must=0.99),
-    Task("RepeatPreviousEasy", "popgym-repeat-previous-easy", 1.0, "a", must=0.99),
-    Task("RepeatPreviousMedium", "popgym-repeat-previous-medium", 0.789, "a", must=0.9, aim=0.99),
-    Task("RepeatPreviousHard", "popgym-repeat-previous-hard", 0.91, "b", aim=0.99),
-    Task("PositionOnlyCartPoleHard", "popgym-cartpole-hard", 1.0, "b", must=0.99, episodes=200),
-    Task("PositionOnlyPendulumEasy", "popgym-pendulum-easy", 0.913, "a", must=0.85, aim=0.92),
+    Task("RepeatFirstEasy", "popgym-repeat-first-easy", 1.0, "a"),
+    Task("RepeatPreviousEasy", "popgym-repeat-previous-easy", 1.0, "a"),
+    Task("RepeatPreviousMedium", "popgym-repeat-previous-medium", 0.789, "a"),
+    Task("RepeatPreviousHard", "popgym-repeat-previous-hard", 0.91, "b"),
+    Task("PositionOnlyCartPoleHard", "popgym-cartpole-hard", 1.0, "b", episodes=200),
+    Task("PositionOnlyPendulumEasy", "popgym-pendulum-easy", 0.913, "a"),
     # Seeds 0 to 2 had a part in choosing this preset.
-    Task("CountRecallEasy", "popgym-count-recall-easy", 0.509, "a", 0.9, 0.99, seeds=(3, 4, 5)),
-    Task("AutoencodeEasy", "popgym-autoencode-easy", -0.283, "a", aim=0.9),
-    Task("MineSweeperEasy", "popgym-minesweeper-easy", 0.693, "a", aim=0.9, episodes=2000),
-    Task("MiniGrid-MemoryS11", "minigrid-memory-s11", 0.96, "c", aim=0.96, episodes=200),
-    Task("T-Maze, length 100", "t-maze", must=0.95, episodes=100),
-    Task("Cue recall, length 10,000", "cue-recall", must=0.95, episodes=96, seeds=(0,)),
+    Task("CountRecallEasy", "popgym-count-recall-easy", 0.509, "a", seeds=(3, 4, 5)),
+    Task("AutoencodeEasy", "popgym-autoencode-easy", -0.283, "a"),
+    Task("MineSweeperEasy", "popgym-minesweeper-easy", 0.693, "a", episodes=2000),
+    Task("MiniGrid-MemoryS11", "minigrid-memory-s11", 0.96, "c", episodes=200),
+    Task("T-Maze, length 100", "t-maze", episodes=100),
+    Task("Cue recall, length 10,000", "cue-recall", episodes=96, seeds=(0,)),
 )
 
 #: POPGym's other Easy tasks, with the best of the 13 memories in Morad et al. 2023.

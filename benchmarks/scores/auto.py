@@ -1,0 +1,85 @@
+"""Measuring the plan's jobs. Each result is a line of a file, written as soon as it is known."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+import statistics
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import memtape as mt
+from benchmarks.paths import ROOT, SCORES
+from benchmarks.scores import files, plan
+from benchmarks.scores.plan import Job
+
+RESULTS, RUNS = SCORES / "auto.jsonl", ROOT / "runs" / "scores"
+EPISODES = 100
+SPEED = Job("RepeatPreviousMedium", "speed", 0, 0)
+Results = dict[Job, dict[str, Any]]
+
+
+def digest(job: Job) -> str:
+    """Of the job's settings. A result from other settings no longer counts."""
+    return hashlib.sha256(json.dumps(job.settings(), sort_keys=True).encode()).hexdigest()[:8]
+
+
+def load(path: Path = RESULTS) -> Results:
+    rows = map(json.loads, path.read_text().splitlines() if path.exists() else ())
+    found = {Job(*(row[field.name] for field in dataclasses.fields(Job))): row for row in rows}
+    return {job: row for job, row in found.items() if row["settings"] == digest(job)}
+
+
+def append(job: Job, result: dict[str, Any], path: Path = RESULTS) -> None:
+    row = dataclasses.asdict(job) | result | {"settings": digest(job), "on": files.provenance()}
+    with path.open("a") as file:
+        file.write(json.dumps(row) + "\n")
+
+
+def measure(job: Job, runs: Path = RUNS) -> dict[str, Any]:
+    """Each stage resumes the one before, so the result is the same if that was done earlier."""
+    if job == SPEED:
+        return _speed()
+    before, greedy = None, None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", mt.Diagnostic)
+        for steps in job.stages():
+            folder = runs / f"{job.task}-{digest(job)}-{steps}"
+            if not folder.exists():
+                unfinished = folder.with_name(f"{folder.name}-unfinished")
+                with (
+                    mt.Run(**job.settings()) if before is None else _copy(before, unfinished) as run
+                ):
+                    run.train(steps)
+                    if before is None:
+                        run.save(unfinished, overwrite=True)
+                unfinished.rename(folder)
+            before = folder
+            if job.task in plan.GOALS or steps == job.steps:
+                with mt.Run.resume(folder) as run:
+                    greedy = run.evaluate(EPISODES, greedy=True).mean_return
+                if greedy >= plan.GOALS.get(job.task, greedy):
+                    break
+    return {"trained": run.result.steps, "greedy": round(greedy, 4)}
+
+
+def _copy(folder: Path, copy: Path) -> mt.Run:
+    shutil.rmtree(copy, ignore_errors=True)
+    return mt.Run.resume(shutil.copytree(folder, copy))
+
+
+def _speed() -> dict[str, Any]:
+    """Steps a CPU second of `mt.Auto` and of `mt.PPO`, in turns of three iterations."""
+    rates: dict[str, list[float]] = {"auto": [], "ppo": []}
+    runs = {name: mt.Run(**dataclasses.replace(SPEED, learner=name).settings()) for name in rates}
+    for _ in range(8):
+        for name, run in runs.items():
+            before, began = run.result.steps, time.process_time()
+            steps = [run.iterate()["steps"] for _ in range(3)][-1]
+            rates[name].append((steps - before) / (time.process_time() - began))
+    ratios = [a / b for a, b in zip(*rates.values(), strict=True)][1:]  # The first loads kernels.
+    summary = statistics.median(ratios), min(ratios), max(ratios)
+    medians = {name: round(statistics.median(own[1:])) for name, own in rates.items()}
+    return medians | {"ratio": [round(ratio, 3) for ratio in summary]}

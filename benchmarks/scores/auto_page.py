@@ -1,0 +1,150 @@
+"""The results page's tables for `mt.Auto`. They show what has been measured, and count the rest."""
+
+import statistics
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchmarks.report.markdown import between, paragraph, table
+from benchmarks.scores import auto, plan
+from benchmarks.scores.auto import Results
+from benchmarks.scores.plan import PUBLISHED, STAGES, Job
+
+#: Means over the 39 tasks after 15M steps. The page names the source.
+PUBLISHED_MEANS = {
+    "PPO with a GRU": 0.326,
+    "PPO with the best of 13 memories for each task": 0.401,
+    "AMAGO, an off-policy transformer": 0.629,
+}
+_NAMES = {"auto": "`mt.Auto`", "ppo": "`mt.PPO`"}
+
+
+def rewritten(text: str, results: Results) -> str:
+    tables = {"means": means, "popgym": _popgym, "others": _others, "ablations": _ablations}
+    for marker, make in (tables | {"speed": _speed, "left": _left}).items():
+        text = between(text, f"auto-{marker}", make(results))
+    return text
+
+
+def _suites(results: Results) -> dict[tuple[str, int, int], dict[str, float]]:
+    """The scores by task of each learner, stage and seed that has any."""
+    keys = [(name, steps, seed) for name in _NAMES for steps in STAGES for seed in (0, 1)]
+    found = {
+        (name, steps, seed): {
+            task: results[job]["greedy"]
+            for task in PUBLISHED
+            if (job := Job(task, name, seed, steps)) in results
+        }
+        for name, steps, seed in keys
+    }
+    return {key: scores for key, scores in found.items() if scores}
+
+
+def _whole(results: Results) -> dict[tuple[str, int, int], float]:
+    suites = _suites(results).items()
+    return {key: statistics.fmean(s.values()) for key, s in suites if len(s) == len(PUBLISHED)}
+
+
+def means(results: Results) -> str:
+    rows = [
+        [f"{_NAMES[name]}, seed {seed}", _short(steps), f"**{mean:.3f}**"]
+        for (name, steps, seed), mean in _whole(results).items()
+    ]
+    rows += [[f"Published: {name}", "15M", f"{mean}"] for name, mean in PUBLISHED_MEANS.items()]
+    return table(["Learner", "Steps", "Mean return on POPGym's 39 tasks"], rows)
+
+
+def _popgym(results: Results) -> str:
+    suites = _suites(results)
+    rows = [
+        [
+            task,
+            *(f"{scores[task]:.2f}" if task in scores else "" for scores in suites.values()),
+            own["ppo_gru"],
+            own["best"] and f"{own['best']} ({own['source']})",
+        ]
+        for task, own in PUBLISHED.items()
+    ]
+    ours = [f"{_NAMES[name]}, {_short(steps)}, seed {seed}" for name, steps, seed in suites]
+    return table(["Task", *ours, "PPO with a GRU, 15M", "Best known"], rows)
+
+
+def _others(results: Results) -> str:
+    groups: dict[tuple[str, int], dict[str, list[dict]]] = {}
+    for job in plan.jobs():
+        if job.task not in PUBLISHED and job in results:
+            learners = groups.setdefault((job.task, job.steps), {name: [] for name in _NAMES})
+            learners[job.learner].append(results[job])
+    rows = []
+    for (task, steps), learners in groups.items():
+        what, cell = f"Return after {_short(steps)} steps", "{greedy:.3g}"
+        if task in plan.GOALS:
+            what = f"Steps to a return of {plan.GOALS[task]}, within {_short(steps)}"
+            cell = "{steps} ({greedy:.2f})"
+        elif goal := Job(task, "ppo", 0, steps).settings().get("until_return"):
+            what, cell = f"Steps to a training mean of {goal}, within {_short(steps)}", "{steps}"
+        cells = [
+            ", ".join(cell.format(greedy=r["greedy"], steps=_short(r["trained"])) for r in own)
+            for own in learners.values()
+        ]
+        rows.append([task, what, *cells])
+    return table(["Task", "Measure", *_NAMES.values()], rows)
+
+
+def _ablations(results: Results) -> str:
+    def cells(name: str) -> Iterable[str]:
+        jobs = (Job(task, name, 0, STAGES[0]) for task in plan.ABLATED)
+        return (f"{results[job]['greedy']:.2f}" if job in results else "" for job in jobs)
+
+    rows = [["`auto` as it is", *cells("auto")], *([name, *cells(name)] for name in plan.ABLATIONS)]
+    return table(["Change", *plan.ABLATED], rows)
+
+
+def _speed(results: Results) -> str:
+    if (own := results.get(auto.SPEED)) is None:
+        return "Not measured yet."
+    median, low, high = own["ratio"]
+    return paragraph(
+        f"""On {auto.SPEED.task}, `mt.Auto` takes {own["auto"]:,} steps a CPU second and `mt.PPO`
+        {own["ppo"]:,}, environments included. Taking turns in one process, the ratio is
+        {median:.2f} ({low:.2f} to {high:.2f})."""
+    )
+
+
+def _left(results: Results) -> str:
+    counts: dict[str, int] = {}
+    for job in plan.jobs():
+        if job not in results:
+            name = f"{job.task} on {_NAMES.get(job.learner)}"
+            if job.learner in plan.ABLATIONS:
+                name = "the ablations"
+            elif job.task in PUBLISHED:
+                name = f"{_NAMES[job.learner]} on POPGym at {_short(job.steps)}"
+            counts[name] = counts.get(name, 0) + 1
+    left = "; ".join(f"{name} ({count})" for name, count in counts.items())
+    return paragraph(f"Not run yet, with the number of runs: {left}." if left else "")
+
+
+def plot(results: Results, path: Path) -> None:
+    """The mean of all 39 tasks against steps."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, NullFormatter
+
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes, whole = figure.subplots(), _whole(results)
+    for name, seed in dict.fromkeys((name, seed) for name, _, seed in whole):
+        points = [(key[1], mean) for key, mean in whole.items() if key[::2] == (name, seed)]
+        axes.semilogx(*zip(*points, strict=True), "o-", label=f"{_NAMES[name][1:-1]}, seed {seed}")
+    for name, mean in PUBLISHED_MEANS.items():
+        axes.semilogx(15e6, mean, "s", color="#9aa0a6")
+        axes.annotate(name, (15e6, mean), (-8, -3), textcoords="offset points", ha="right")
+    axes.set(xlabel="Steps", ylabel="Mean return on 39 tasks", xlim=(7e4, 2e7), ylim=(0, 0.7))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.spines[["top", "right"]].set_visible(False)
+    if whole:
+        axes.legend(frameon=False, loc="lower left")
+    figure.savefig(path, dpi=110)
+
+
+def _short(steps: int) -> str:
+    return f"{steps / 1e6:.3g}M" if steps >= 1e6 else f"{steps / 1e3:.0f}k"
