@@ -71,16 +71,17 @@ def jobs() -> list[Job]:
     def suite(steps: int, seed: int = 0, learner: str = "auto") -> list[Job]:
         return [Job(task, learner, seed, steps) for task in PUBLISHED]
 
+    def others(seed: int) -> list[Job]:
+        budgets = {"StatelessCartPole": 500_000} | dict.fromkeys(ORDINARY, ORDINARY_STEPS)
+        paired = [Job(t, name, seed, n) for t, n in budgets.items() for name in ("auto", "ppo")]
+        return [Job("CueRecall300", "auto", seed, 2_000_000), *paired]
+
     return [
         *(Job("Door100", "auto", seed, 500_000) for seed in SEEDS),
-        *(Job("CueRecall300", "auto", seed, 2_000_000) for seed in SEEDS),
-        *(
-            Job(task, learner, seed, ORDINARY_STEPS if task in ORDINARY else 500_000)
-            for task in ("StatelessCartPole", *ORDINARY)
-            for learner in ("auto", "ppo")
-            for seed in SEEDS
-        ),
+        *others(SEEDS[0]),
         *suite(STAGES[0]),
+        *others(SEEDS[1]),
+        *others(SEEDS[2]),
         *(
             Job(task, name, 0, STAGES[0])
             for name in ABLATIONS
