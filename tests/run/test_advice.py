@@ -4,7 +4,7 @@ import json
 import shlex
 
 import pytest
-from support.learners import Walk, each_algorithm, small_run
+from support.learners import Walk, mostly_slow, small_run
 from support.runs import command
 
 import memtape as mt
@@ -72,7 +72,7 @@ def test_each_finding(settings, words, monkeypatch):
     assert words in advice and settings_of(advice, monkeypatch).until_return == 2
 
 
-@each_algorithm
+@mostly_slow()
 def test_every_learner_is_advised_something_that_runs(algorithm, monkeypatch):
     run = small_run(algorithm, Luck)
     advice = advised(run, until_return=2)

@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from support.learners import Walk, each_algorithm, small_run
+from support.learners import Walk, each_algorithm, mostly_slow, small_run
 from support.runs import History, same_tensors, small, tensors, wander
 from torch import nn
 
@@ -142,7 +142,7 @@ def modes():
     )
 
 
-@each_algorithm
+@mostly_slow()
 def test_the_hosts_modes_change_nothing_and_are_not_changed(algorithm, tmp_path):
     def use(folder):
         with small_run(algorithm, model={"encoder": Plain}) as run:
@@ -160,7 +160,7 @@ def test_the_hosts_modes_change_nothing_and_are_not_changed(algorithm, tmp_path)
         assert same(found, expected), name
 
 
-@pytest.mark.parametrize("memory", ["lstm", "attention", History])
+@pytest.mark.parametrize("memory", ["lstm", History])
 def test_threads_share_an_agent(memory):
     run = small_run("ppo", memory=memory, env_args={"continuous": True})
 

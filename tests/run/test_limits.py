@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support.learners import each_algorithm, playing, small_run
+from support.learners import each_algorithm, mostly_slow, small_run
 from support.limits import ABSURD, Endless, Growing
 from support.runs import History
 
@@ -34,7 +34,7 @@ def test_so_are_one_in_a_folder_and_an_agents_environment_number(tmp_path):
         mt.load(tmp_path)
 
 
-@playing
+@mostly_slow("bc")
 @pytest.mark.parametrize(
     ("limit", "message"),
     [
@@ -81,6 +81,7 @@ def test_what_autograd_keeps_of_a_growing_cell_is_measured():
         small_run("bc", memory=Growing, **settings).train(1)
 
 
+@pytest.mark.slow
 def test_a_module_that_the_measurement_cannot_watch_still_trains():
     class Inner(mt.Encoder):
         output_size = 4

@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from support.learners import Walk, each_algorithm, playing, small_run
+from support.learners import Walk, each_algorithm, mostly_slow, playing, small_run
 from support.runs import Duel, command, rows, small
 
 import memtape as mt
@@ -106,7 +106,7 @@ def test_only_a_true_boolean_stops_a_run(answer, stops):
     assert (result.steps, result.stopped) == ((32, "callback") if stops else (64, "steps"))
 
 
-@each_algorithm
+@mostly_slow()
 def test_callbacks_of_every_form_get_the_run_and_add_numbers(algorithm, tmp_path):
     run, calls = small_run(algorithm), []
 
@@ -192,7 +192,7 @@ def test_a_notebook_gets_one_bar_that_is_updated(monkeypatch, capsys):
     assert "96 steps" in shown[-1]["text/plain"] and capsys.readouterr().err == ""
 
 
-@each_algorithm
+@mostly_slow()
 @pytest.mark.parametrize("how", ["train", "edit", "resume", "file"])
 def test_returns_and_the_best_start_anew_when_the_task_changes(algorithm, how, tmp_path):
     run = small_run(algorithm, env_args={"length": 1, "pay": 3})

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
-from support.learners import Walk, each_algorithm, playing, small_run
+from support.learners import Walk, each_algorithm, mostly_slow, small_run
 from support.runs import History, same_tensors, tensors, wander
 from torch import nn
 
@@ -31,7 +31,7 @@ def one_object(kind, make):
     return lambda **_: env, getattr(env, "num_envs", 1)
 
 
-@playing
+@mostly_slow("bc")
 @pytest.mark.parametrize("kind", ["plain", "wrapped", "sync", "members", "async"])
 def test_an_evaluation_never_steps_the_environment_that_is_training(algorithm, kind):
     found = []
@@ -52,6 +52,7 @@ def test_one_that_cannot_be_copied_is_refused_and_training_goes_on(held):
     with pytest.raises(mt.Error, match=r"same object that training steps.*create a new"):
         run.evaluate(1)
     assert run.train(16).episodes == 4
+    getattr(env.held, "close", tuple)()
 
 
 def sharing_encoder(how):
@@ -76,7 +77,7 @@ def sharing_encoder(how):
     return Encoder, layer
 
 
-@each_algorithm
+@mostly_slow()
 @pytest.mark.parametrize("how", ["module", "parameter", "initialised"])
 def test_looking_at_a_run_leaves_a_shared_layer_alone(algorithm, how, tmp_path):
     def trained(look):
@@ -138,7 +139,7 @@ def weights(run):
     return {key: x.clone() for key, x in run.policy.named_parameters()}
 
 
-@each_algorithm
+@mostly_slow()
 @pytest.mark.parametrize("optimizer", ["adam", "soap"])
 def test_the_optimiser_follows_rebound_data_and_holds_frozen_parameters(algorithm, optimizer):
     found = []

@@ -56,7 +56,9 @@ def vector(mode):
 
 
 @pytest.mark.parametrize("steps", [5, "episode"])
-@pytest.mark.parametrize("kind", ["plain", "processes", *gym.vector.AutoresetMode])
+@pytest.mark.parametrize(
+    "kind", ["plain", pytest.param("processes", marks=pytest.mark.slow), *gym.vector.AutoresetMode]
+)
 def test_a_stream_lasts_for_exactly_a_trial(kind, steps):
     if steps == "episode" and kind not in ("plain", "processes"):
         pytest.skip("an idle slot of a vector environment plays on, and counts its episodes")

@@ -11,6 +11,15 @@ from memtape.settings.sections import ALGORITHMS
 
 each_algorithm = pytest.mark.parametrize("algorithm", ALGORITHMS)
 playing = pytest.mark.parametrize("algorithm", [name for name in ALGORITHMS if name != "bc"])
+
+
+def mostly_slow(*left_out):
+    """For each algorithm, with only PPO's among the quick tests."""
+    slow = [name for name in ALGORITHMS if name not in ("ppo", *left_out)]
+    cases = ["ppo", *(pytest.param(name, marks=pytest.mark.slow) for name in slow)]
+    return pytest.mark.parametrize("algorithm", cases)
+
+
 _REPLAY = {"start_steps": 16, "batch_steps": 16, "replay_ratio": 1}
 #: An iteration of 32 steps, or for `bc` a little more.
 _SECTIONS = {

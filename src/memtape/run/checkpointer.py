@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from memtape.errors import Diagnostic
+from memtape.ops.context import usual_modes
 from memtape.run.result import Result
 from memtape.run.trainer import Training
 from memtape.settings.given import given_in
@@ -52,8 +53,9 @@ class Checkpointer:
 
     def restore(self, saved: Checkpoint, run: str | os.PathLike[str]) -> None:
         """Returns that were earned on another task would pass for this one's."""
-        self._trainer.restore(saved.state)
-        self._trainer.refill(read_buffers(run, saved.settings))
+        with usual_modes():
+            self._trainer.restore(saved.state)
+            self._trainer.refill(read_buffers(run, saved.settings))
         self.seconds, stats = saved.seconds, self._trainer.stats
         fields = saved.state.data.get("evaluation")
         stats.evaluation = None
@@ -154,8 +156,9 @@ class Checkpointer:
 
     def _write(self, folder: Folder) -> None:
         latest = self.checkpoint()
-        folder.save(self._journal, latest, self._best or latest, self._former)
-        write_buffers(folder.path, self._trainer.buffers())
+        with usual_modes():
+            folder.save(self._journal, latest, self._best or latest, self._former)
+            write_buffers(folder.path, self._trainer.buffers())
         if folder is self.home:
             self._saved, self._saved_at = self._recorded, time.monotonic()
         if lost := [text for text in _unsaved(self.settings) if text not in self._said]:

@@ -50,6 +50,7 @@ class Progress:
         rate = (count - base) / max(now - since, 1e-9)
         minutes, seconds = divmod(round(max(self._total - count, 0) / max(rate, 1e-9)), 60)
         left = f"{minutes}:{seconds:02}" if minutes < 60 else f"{minutes / 60:.1f} h"
+        left = left if rate or count >= self._total else "?"
         mean = f"return {number(mean_return)}, " if self._with_return else ""
         mean += "".join(f"{name} {number(x)}, " for name, x in scores.items() if x is not None)
         text = (
