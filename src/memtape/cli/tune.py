@@ -123,7 +123,8 @@ def _search(search: "Search", processes: int, args: argparse.Namespace) -> tuple
     if not whole:
         raise Error("every trial failed; mend the cause above, and run this again")
     best, file = whole[0], search.folder / "best.yaml"
-    write_whole(file, yaml.safe_dump(to_json(search.settings(best)), sort_keys=False).encode())
+    text = yaml.safe_dump(to_json(search.settings(best)), sort_keys=False, default_flow_style=None)
+    write_whole(file, text.encode())
     say(f"Checking trial {best.number} and the untuned settings on fresh seeds")
     check = _check(search, best, processes, args)
     rows = [
