@@ -54,5 +54,5 @@ def _speed(runs: Mapping[str, Results]) -> str:
         sorted({run.hardware.partition(")")[0] + ")" for run in runs.values()})
     )
     head = f"""Speed on one core of an {processors}, against each peer in the same run
-        ([method and all figures](docs/performance.md)). Other processors give other ratios."""
+        ([method and all figures](docs/performance.md)):"""
     return f"{paragraph(head)}\n\n{table(['Work', 'Measured'], rows)}"
