@@ -27,6 +27,7 @@ LONG_RUN = 100_000
 _EPISODES = 32
 #: Attention over a longer episode is too slow to be the next thing to try.
 _LONGEST_READ = 2000
+_DIRECT = "Attention over whole episodes reads any earlier step directly."
 #: What describes the task and the machine, and so is kept when the method changes.
 _KEPT = {
     "": "env env_args seed steps until_return device threads workers ray_address eval policies",
@@ -83,6 +84,9 @@ def _options(run: "Run", goal: Settings, stats: Stats) -> Iterator[tuple[str, st
     returns, online = set(stats.episode_returns), goal.algorithm != "bc"
     length = trial * sum(stats.episode_lengths) / len(stats.episode_lengths)
     auto = online and not _is_auto(goal)
+    reads_all = {"steps": 3 * goal.steps, "memory": {"kind": "attention", "window": "episode"}} | (
+        {"rollout": {"steps": "episode"}} if online else {"algorithm": "bc", "data": goal.data}
+    )
     if trial > 1 and not goal.model.previous_reward:
         text = "The policy sees no reward, so it cannot tell how a trial's earlier episodes went."
         yield text, "", merge(own, {"model": {"previous_reward": True}})
@@ -100,18 +104,15 @@ def _options(run: "Run", goal: Settings, stats: Stats) -> Iterator[tuple[str, st
             f"Episodes last {length:,.0f} steps, but a gradient follows at most {reach:,.0f}, so a "
             "late reward cannot teach what to remember early."
         )
+        if length <= _LONGEST_READ:
+            yield f"{text} {_DIRECT}", "", merge(task, reads_all)
         yield text, "auto", merge(task, {"rollout": {"steps": "episode"}})
     ignored = _ignored_memory(run, stats, length / trial)
     if auto:
         text = "The preset auto, which learns most tasks untuned, has not been tried."
         yield f"{ignored} {text}".strip(), "auto", task
     if ignored and length <= _LONGEST_READ and goal.memory.window != "episode":
-        whole = (
-            {"rollout": {"steps": "episode"}} if online else {"algorithm": "bc", "data": goal.data}
-        )
-        text = f"{ignored} Attention reads any earlier step directly."
-        memory = {"kind": "attention", "window": "episode"}
-        yield text, "", merge(task, whole | {"memory": memory, "steps": 3 * goal.steps})
+        yield f"{ignored} {_DIRECT}", "", merge(task, reads_all)
 
 
 def _reach(settings: Settings) -> float:
