@@ -1,9 +1,11 @@
 """What logging `info` costs on W1's plain environments: `python -m benchmarks.infos`.
 
-Two runs with one seed take iterations in turn, and one of them reads no numbers from infos.
+It times the functions that read, average and write the numbers, in a run with them and in one
+without. Whole iterations vary too much to show so small a difference.
 """
 
 import contextlib
+import pkgutil
 import statistics
 import tempfile
 import time
@@ -16,7 +18,13 @@ import memtape as mt
 from benchmarks.runners.envs import stateless_cartpole
 from benchmarks.workloads import FROZEN_LR
 
-PAIRS = 60
+PAIRS = 12
+LOGGING = [
+    *(f"memtape.rollout.single.{name}" for name in ("numbers_in", "last_infos")),
+    "memtape.rollout.actor.Actor._finish",
+    *(f"memtape.run.stats.Stats.{name}" for name in ("add", "metrics")),
+    "memtape.run.checkpointer.Checkpointer.record",
+]
 
 
 class Reporting(gym.Wrapper[Any, Any, Any, Any]):
@@ -29,29 +37,40 @@ class Reporting(gym.Wrapper[Any, Any, Any, Any]):
         return observation, reward, terminated, truncated, self._info if terminated else info
 
 
-def seconds(run: mt.Run, logs: bool) -> float:
-    deaf = mock.patch("memtape.rollout.single.numbers_in", lambda info: {})
-    with contextlib.nullcontext() if logs else deaf:
+def timed(run: mt.Run) -> tuple[float, float]:
+    """The CPU seconds of an iteration, and those that it spent in `LOGGING`."""
+    spent = 0.0
+
+    def watch(function: Any) -> Any:
+        def call(*args: Any, **keywords: Any) -> Any:
+            nonlocal spent
+            began = time.process_time()
+            result = function(*args, **keywords)
+            spent += time.process_time() - began
+            return result
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for name in LOGGING:
+            stack.enter_context(mock.patch(name, watch(pkgutil.resolve_name(name))))
         began = time.process_time()
         run.iterate()
-        return time.process_time() - began
+        return time.process_time() - began, spent
 
 
 def cost(numbers: int) -> list[float]:
     """The quartiles of the share of CPU time that logging adds to an iteration."""
-    settings = {"env_args": {"numbers": numbers}, "ppo": {"lr": FROZEN_LR}, "threads": 1}
-    runs = {logs: mt.PPO(Reporting, **settings) for logs in (False, True)}  # type: ignore[arg-type]
-    shares = []
+    settings: dict[str, Any] = {"ppo": {"lr": FROZEN_LR}, "threads": 1}
+    runs = [mt.PPO(Reporting, env_args={"numbers": n}, **settings) for n in (0, numbers)]
     with tempfile.TemporaryDirectory() as folder:
-        for logs, run in runs.items():
-            run.train(1, out=f"{folder}/{logs}")
-        for pair in range(PAIRS):
-            taken = {logs: seconds(runs[logs], logs) for logs in (pair % 2 == 0, pair % 2 == 1)}
-            shares.append(taken[True] / taken[False] - 1)
-    return statistics.quantiles(shares)
+        for i, run in enumerate(runs):
+            run.train(1, out=f"{folder}/{i}")
+        pairs = [[timed(run) for run in runs] for _ in range(PAIRS)]
+    return statistics.quantiles((own - usual) / whole for (whole, usual), (_, own) in pairs)
 
 
 if __name__ == "__main__":
-    for numbers in (0, 1, 8):
+    for numbers in (1, 8):
         low, median, high = cost(numbers)
         print(f"{numbers} numbers: {median:+.1%}, quartiles {low:+.1%} to {high:+.1%}", flush=True)

@@ -13,9 +13,14 @@ from memtape.errors import Error
 from memtape.learn.learner import Learner
 from memtape.ops.context import Isolation
 from memtape.settings.replay import ReplaySettings
+from memtape.state.tree import select
+from memtape.tape.episodes import Batch
+from memtape.tape.segments import Segments
 
 #: Below both, in steps, a segment and a minibatch are not worth a measurement.
 _LONG, _MANY = 256, 8192
+#: The steps that are measured first, and the bytes from which the rest is extrapolated.
+_FIRST, _ENOUGH = 64, 2**26
 
 
 class GradientLimit:
@@ -54,7 +59,20 @@ class GradientLimit:
             self._measure(int(spans.argmax()), steps, longest)
 
     def _measure(self, segment: int, steps: int, longest: int) -> None:
-        """Run one segment forward, counting what autograd would keep and keeping none of it."""
+        """Double a start of the segment until its cost shows how that of the whole grows."""
+        batch = self._learner.episodes.batch(
+            np.array([segment]), self._learner.policy.initial_state
+        )
+        rows, before, kept = min(longest, _FIRST), 0, 0
+        with contextlib.suppress(RuntimeError):  # torch.func refuses the hooks that count.
+            while (kept := self._kept(batch, rows)) < _ENOUGH and 2 * rows <= longest:
+                rows, before = 2 * rows, kept
+        power = np.clip(np.log2(kept / before), 1, 2) if before and kept else 1
+        self._step_bytes = max(self._step_bytes, kept * (longest / rows) ** power / longest)
+        self._require(self._step_bytes * steps, steps, longest)
+
+    def _kept(self, batch: Batch, rows: int) -> int:
+        """The bytes that autograd would keep for the first `rows` of a segment. None are kept."""
         policy, total = self._learner.policy, 0
         seen = weakref.WeakSet(x.untyped_storage() for x in policy.state_dict().values())
 
@@ -64,16 +82,14 @@ class GradientLimit:
                 if (storage := x.untyped_storage()) not in seen:
                     seen.add(storage)
                     total += storage.nbytes()
-            self._require(total * steps / longest, steps, longest)
 
-        batch = self._learner.episodes.batch(np.array([segment]), policy.initial_state)
+        segments = Segments(np.array([rows]), batch.segments.starts, keep_state=False)
         with (
-            contextlib.suppress(RuntimeError),  # torch.func refuses these hooks.
             Isolation(0, policy.device).active(),
             torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
         ):
-            policy(batch.inputs, batch.segments, batch.state)
-        self._step_bytes = max(self._step_bytes, total / longest)
+            policy(select(batch.inputs, np.arange(rows)), segments, batch.state)
+        return total
 
     def _require(self, needed: float, steps: int, longest: int) -> None:
         if needed <= self._limit:
