@@ -158,7 +158,7 @@ def test_the_optimiser_follows_rebound_data_and_holds_frozen_parameters(algorith
         moved = {key for key, x in found[-1].items() if not torch.equal(x, before[key])}
         assert "actor.encoder.layer.weight" in moved and not any("memory" in key for key in moved)
     assert not next(run.policy.actor.memory.parameters()).requires_grad
-    assert algorithm in ("dqn", "sac") or same_tensors(*found)
+    assert same_tensors(*found)
 
 
 @each_algorithm

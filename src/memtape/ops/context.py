@@ -21,6 +21,7 @@ _LEAST_PARAMETERS = 500_000
 #: The longest wait for another thread's run, which might itself be waiting for this thread.
 _TURN_SECONDS = 60.0
 _CPU = torch.device("cpu")
+_numpy: Any = np.random  # Its stubs leave out the functions for the bit generator.
 
 
 class _Process:
@@ -75,14 +76,14 @@ class Isolation:
     def _swap(self, states: Any) -> Any:
         old = (
             [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._devices[1:])],
-            (np.random.get_bit_generator(), np.random.get_state(legacy=False)),
+            (_numpy.get_bit_generator(), np.random.get_state(legacy=False)),
             random.getstate(),
         )
         (cpu, *others), (bits, numpy), python = states
         torch.set_rng_state(cpu)
         for device, state in zip(self._devices[1:], others, strict=True):
             torch.cuda.set_rng_state(state, device)
-        np.random.set_bit_generator(bits)
+        _numpy.set_bit_generator(bits)
         np.random.set_state(numpy)
         random.setstate(python)
         return old
