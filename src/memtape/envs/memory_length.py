@@ -26,7 +26,7 @@ class _Chains:
                 raise Error(f"MemoryLength's {name} is {value!r}; give a whole number of 1 or more")
         self.length, bits = int(length), int(bits)
         self.bits, self.queries = np.zeros((count, bits), np.int64), np.zeros(count, np.int64)
-        self.spaces = gym.spaces.Box(-1, max(bits - 1, 1), (bits + 2,)), gym.spaces.Discrete(2)
+        self.spaces: Any = gym.spaces.Box(-1, max(bits - 1, 1), (bits + 2,)), gym.spaces.Discrete(2)
 
     def start(self, slot: int, generator: np.random.Generator) -> None:
         count = self.bits.shape[1]

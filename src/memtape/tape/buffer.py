@@ -229,7 +229,7 @@ class Buffer(Episodes):
         records = np.frombuffer(b"".join(entries), self._records.dtype)
         sizes = np.fromiter(map(len, entries), np.int64) // records.itemsize
         follows = records["end"][sizes.cumsum() - 1] == FOLLOWING
-        ragged = concat([own.ragged for own in details]) if self._records.ragged else {}
+        ragged: Any = concat([own.ragged for own in details]) if self._records.ragged else {}
         lengths = sizes
         if len(entries) > count:  # What followed a window of context is the next one's first row.
             lasts = np.cumsum(list(map(len, spans))) - 1
