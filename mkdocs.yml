@@ -53,6 +53,7 @@ nav:
       - videos-and-plots.md
       - environments.md
       - many-agents.md
+      - replay.md
       - demonstrations.md
       - writing-a-memory.md
       - inference.md
