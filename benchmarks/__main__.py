@@ -30,8 +30,10 @@ def main() -> int:
     if not options.report_only:
         if sys.platform != "linux":
             parser.error("measuring needs Linux, to pin processes and read their peak memory")
-        peers_venv.build()
-        failed = [name for name in options.only or GROUPS if not _measure(name)]
+        names = options.only or list(GROUPS)
+        if names != ["release"]:  # That one has no peers.
+            peers_venv.build()
+        failed = [name for name in names if not _measure(name)]
 
     if runs := page.saved():
         page.write(runs, PAGE)

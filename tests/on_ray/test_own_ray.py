@@ -128,7 +128,7 @@ def test_an_unreachable_cluster_is_an_error(listens, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"workers": 10_000}, "10000 workers need 10000 cores"),
+        ({"workers": 4000}, "4000 workers need 4000 cores"),
         ({"workers": 1, "ray_address": "ray://127.0.0.1:1"}, "host:port"),
         ({"workers": 1, "ray_address": "127.0.0.1"}, "host:port"),
         ({"workers": 1, "device": "cuda:1"}, "Ray chooses"),

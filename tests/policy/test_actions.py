@@ -21,8 +21,7 @@ HUGE = np.finfo(np.float64).max
 
 
 def draw(actions, parameters, legal=None, greedy=False):
-    values, generator = np.zeros(len(parameters), np.float32), np.random.default_rng(0)
-    return sample(actions, parameters, values, legal, None if greedy else generator)[0]
+    return sample(actions, parameters, legal, None if greedy else np.random.default_rng(0))[0]
 
 
 def flags(*values):

@@ -58,3 +58,8 @@ def test_the_barrier_lifts_a_vanished_action_but_no_illegal_one():
     value = barrier(Actions(spaces.MultiDiscrete([3, 2])), logits)
     assert value.item() == pytest.approx(20 + np.log(2))
     assert torch.autograd.grad(value, logits)[0][0].tolist() == pytest.approx([0.5, -0.5, 0, 0, 0])
+
+
+def test_counts_of_continuous_actions_are_refused():
+    with pytest.raises(mt.Error, match="action_counts would be ignored"):
+        small(env="Pendulum-v1", model={"action_counts": True})

@@ -131,9 +131,8 @@ def test_memory_use_stays_flat_in_episodes_that_never_end(memory, space):
     trainer = start(lambda: Endless(space, lengths=(10**9, 10**9)), steps=20, memory=memory)
     streams = trainer.collector.actors["default"].streams
 
-    def measure(iterations):
-        for _ in range(iterations):
-            trainer.iterate()
+    def measure():
+        trainer.iterate()
         sys._clear_type_cache()  # It holds thousands of attribute names before it is full.
         gc.collect()
         # Python's tracer sees objects and NumPy's arrays, but not PyTorch's own buffers.
@@ -145,13 +144,14 @@ def test_memory_use_stays_flat_in_episodes_that_never_end(memory, space):
         trainer.iterate()
     tracemalloc.start()
     try:
-        early, late = measure(1), measure(8)
+        sizes = [measure() for _ in range(9)]
     finally:
         tracemalloc.stop()
     assert streams.steps.tolist() == [240, 240]
     assert count_bytes(streams.state) < 20_000
-    # Keeping one 64-wide row a step would add 80,000 bytes, and one array a tick 18,000.
-    assert late - early < 10_000
+    # A log's spare room comes and goes, so the peaks are compared. Keeping one 64-wide row a
+    # step would add 60,000 bytes, and one array a tick 13,000.
+    assert max(sizes[-3:]) - max(sizes[:3]) < 10_000
 
 
 @pytest.mark.parametrize("key", ["min_steps", "min_agent_steps"])

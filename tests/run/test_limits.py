@@ -24,6 +24,11 @@ def test_an_absurd_size_is_refused_by_its_name(named):
         small_run(algorithm, **settings).train(32)
 
 
+def test_so_is_one_in_a_memory_that_is_made_alone():
+    with pytest.raises(mt.Error, match=r"memory\.size is 1,000,000,000.*limit"):
+        mt.make_memory({"kind": "gru", "size": 10**9}, 4)
+
+
 def test_so_are_one_in_a_folder_and_an_agents_environment_number(tmp_path):
     small_run("ppo").save(tmp_path)
     with pytest.raises(mt.Error, match="past the limit of 131,072"):

@@ -13,6 +13,7 @@ from memtape.memory.identity import Identity
 from memtape.settings.convert import convert
 from memtape.settings.memory import CLASSES, KINDS, MemorySettings, resolve_memory
 from memtape.settings.names import construct, find_class
+from memtape.settings.sizes import require_usable_sizes
 from memtape.tape.views import View
 
 #: What a user's class is offered besides `input_size`, given the views that it declares.
@@ -25,6 +26,7 @@ def make_memory(memory: Any, input_size: int) -> Memory:
     A `stack` feeds the encoder, so here it passes its input through.
     """
     settings = resolve_memory(convert(memory, MemorySettings, "memory"), "memory")
+    require_usable_sizes(settings, "memory.")
     return build_memory(settings, input_size, lambda views: {})
 
 

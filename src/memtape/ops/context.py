@@ -112,9 +112,6 @@ class Isolation:
         self._states = [tensors.get(str(i), state) for i, state in enumerate(own)], numpy, python
 
 
-TorchRandom = Isolation
-
-
 def _words(*values: float) -> Tensor:
     return torch.from_numpy(np.array(values, np.float64))
 

@@ -76,6 +76,11 @@ class Trunk(nn.Module):
         self.memory = build_memory(memory, self.encoded_size, self._offer)
         #: The last so many of the memory's outputs are offsets to the logits.
         self.counted = actions.logits if counts_actions(model, memory) else 0
+        if model.action_counts and not self.counted:
+            raise Error(
+                f"model.action_counts would be ignored, as the action space {actions.space} has "
+                "no discrete part; leave it out"
+            )
         if self.counted:
             counts = ActionCounts(self.memory.output_size, self.counted)
             self.memory = InSequence([self.memory, counts])

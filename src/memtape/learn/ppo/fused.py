@@ -42,7 +42,8 @@ class FusedObjective(Objective):
         log_prob, entropy, slopes = score_forward(parameters, stored, actions.offsets)
         sums, dloss = fused_loss(log_prob, entropy, values.ravel(), *recorded, *self.weights)
         dloss *= np.float32(1) / np.float32(steps)  # As autograd rounds it.
-        dheads, extra = [score_backward(*dloss[:2], slopes), dloss[2].reshape(-1, 1)], []
+        dheads = [score_backward(*dloss[:2], slopes), dloss[2].reshape(-1, 1)]
+        extra: list[Any] = []
         if self.learner.losses:
             loss, extra = self._extra(batch, steps, recorded[1:], parameters, values, recalled)
             sums[-1] += loss

@@ -93,4 +93,6 @@ class TimeLimit(nn.Module):
         latest = torch.zeros(team.size, dtype=torch.int64)
         latest[team.rank] = 0 if tape is None else int(tape.columns["step"].max())
         longest = int(self.longest.clamp_(min=int(team.sum(latest).max())))
-        return tape and tape.columns["truncated"] & (tape.columns["step"] >= longest)
+        if tape is None:
+            return None
+        return tape.columns["truncated"] & (tape.columns["step"] >= longest)

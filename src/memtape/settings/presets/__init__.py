@@ -41,9 +41,10 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     if "horizons" in ppo and isinstance(gamma := _given(changes, "ppo", "gamma"), numbers.Real):
         ppo["horizons"] = [lower for lower in ppo["horizons"] if lower < gamma]
     policies = changes.get("policies")
-    for key in ("memory", "model") if policies and isinstance(policies, Mapping) else ():
-        if all(_given(policies, name, key) is not None for name in policies):
-            values.pop(key, None)
+    if policies and isinstance(policies, Mapping):
+        for key in ("memory", "model"):
+            if all(_given(policies, name, key) is not None for name in policies):
+                values.pop(key, None)
     return merge(values, changes)
 
 
