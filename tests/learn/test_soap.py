@@ -8,6 +8,7 @@ from torch import nn
 import memtape as mt
 from memtape.learn.adam import Adam
 from memtape.learn.soap import Soap
+from memtape.ops.kernels import jit
 
 SHAPES = [(5, 3), (4,), (2, 300), (3, 2, 2), (1, 6)]
 
@@ -37,6 +38,21 @@ def test_between_renewals_it_is_adam_in_the_bases():
         turned.grad = left.T @ gradient.view(5, 3) @ right
         adam.step()
     torch.testing.assert_close(soap.trained[0], left @ turned @ right.T)
+
+
+def test_the_kernels_step_as_plain_pytorch_does():
+    def weights():
+        soap = build([(5, 3), (4,), (2, 300), (300, 2), (3, 2, 2), (1, 6), (17, 19)])
+        # Where no gradient has been seen, the bases would follow the rounding.
+        for matrix in soap.matrices:
+            for axis in matrix.axes:
+                covariance = matrix.get_buffer(f"covariance{axis}")
+                covariance.copy_(torch.diag(20.0 * torch.arange(1, len(covariance) + 1)))
+        for gradient in gradients(soap, 45):
+            soap.step(gradient, 0.01, math.inf)
+        return soap.weights
+
+    torch.testing.assert_close(weights(), jit.plain()(weights)(), atol=1e-4, rtol=0)
 
 
 def test_it_descends_a_narrow_slanted_valley_faster_than_adam():

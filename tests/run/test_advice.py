@@ -72,6 +72,14 @@ def test_each_finding(settings, words, monkeypatch):
     assert words in advice and settings_of(advice, monkeypatch).until_return == 2
 
 
+def test_short_calls_of_train_play_no_episodes_for_their_advice(monkeypatch):
+    run = small_run("ppo", Luck, env_args={"length": 1})
+    assert "ignores its memory" in advised(run, until_return=2)
+    monkeypatch.setattr(mt.Run, "evaluate", None)
+    assert run.train(run.result.steps + 1, until_return=2).advice is None
+    assert "auto" in run.train(run.result.steps + 100, until_return=2).advice
+
+
 @mostly_slow()
 def test_every_learner_is_advised_something_that_runs(algorithm, monkeypatch):
     run = small_run(algorithm, Luck)

@@ -9,6 +9,7 @@ The numbers are arXiv's. h is the memory's output, and A is the policy head's, s
 """
 
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class DQN(Replay):
     #: Unless it is greedy, it takes an action that is 1% of the scale worse e times less often.
     sample = Sampler(gain=100)
     measures = "value_loss", "value"
+    _fused: FusedPolicy | None = None
 
     @staticmethod
     def heads(settings: Settings, actions: Actions) -> dict[str, int]:
@@ -74,14 +76,18 @@ class DQN(Replay):
         values = target_values[:, 0] + np.einsum("na,na->n", target_advantages, weights(best))
         return weights(taken), self.returns(batch, values)
 
+    def _learn(self, *arguments: Any) -> dict[str, float]:
+        self.adam.gather()
+        self._fused = None if self.losses else FusedPolicy.of(self.policy)
+        return super()._learn(*arguments)
+
     def gradient(self, batch: Batch, size: float) -> tuple[Tensor, float, np.ndarray]:
         """That of `loss`. Where the model allows it is found by hand, which saves a quarter."""
-        self.adam.gather()
-        fused = None if self.losses else FusedPolicy.of(self.policy)
+        fused = self._fused
         if fused is None or not all(fused.heads.values()):
             return super().gradient(batch, size)
-        with self.as_target():  # A fused policy holds copies of some weights, so this has its own.
-            _, target = FusedPolicy.of(self.policy).forward(batch)  # type: ignore[union-attr]
+        with self.as_target():
+            _, target = fused.forward(batch)
         _, (advantages, values) = fused.forward(batch)
         weights, returns = self._targets(batch, advantages, *target)
         slopes = np.zeros_like(values)

@@ -9,15 +9,21 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
 from memtape.learn.adam import Adam
+from memtape.ops.kernels import soap
+from memtape.ops.kernels.jit import Indices, on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.99), 1e-7
 #: Steps between two additions to the covariances, and between two renewals of the bases.
-_OBSERVE, _RENEW = 2, 20
+_OBSERVE, _RENEW = 4, 40
+_DECAY = _BETAS[1] ** _OBSERVE
+#: The bases are renewed at these steps too, while they are still far off.
+_EARLY = 2, 4, 8, 20
 #: A longer side of a matrix is not turned, since the cost grows with its cube.
 _LONGEST = 256
 
@@ -38,12 +44,11 @@ class Soap(Adam):
             return norm
         steps = int(self.steps.add_(1))
         gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
-        for matrix in self.matrices:
-            if steps % _OBSERVE == 0 or steps == 1:
-                matrix.observe(gradient)
-            if steps % _RENEW == 0 or steps in (2, 4, 8):
-                matrix.renew(self.mean, self.square)
-            matrix.turn(gradient)
+        if steps % _OBSERVE == 0 or steps < _OBSERVE:
+            self._observe(gradient)
+        for matrix in self.matrices if steps % _RENEW == 0 or steps in _EARLY else ():
+            matrix.renew(self.mean, self.square)
+        self._turn(gradient, False)
         self.mean.lerp_(gradient, 1 - _BETAS[0])
         self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
         if steps % _RENEW == 0:  # Unused moments would fade into denormals, which are very slow.
@@ -51,10 +56,24 @@ class Soap(Adam):
                 moment.masked_fill_(moment.abs() < 1e-30, 0)
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
         change = self.mean / self.square.sqrt().add_(_EPSILON * second)
-        for matrix in self.matrices:
-            matrix.turn(change, back=True)
+        self._turn(change, True)
         self.weights.sub_(change, alpha=lr * second / first)
         return norm
+
+    def _observe(self, gradient: Tensor) -> None:
+        if on_kernels(gradient):
+            return soap.observe(gradient.numpy(), self._table("covariance"), _DECAY)
+        for matrix in self.matrices:
+            matrix.observe(gradient)
+
+    def _turn(self, flat: Tensor, back: bool) -> None:
+        if on_kernels(flat):
+            return soap.turn(flat.numpy(), self._table("basis"), back)
+        for matrix in self.matrices:
+            matrix.turn(flat, back)
+
+    def _table(self, name: str) -> Indices:
+        return np.array([matrix.row(name) for matrix in self.matrices], np.int64).reshape(-1, 5)
 
 
 class _Matrix(nn.Module):
@@ -69,6 +88,11 @@ class _Matrix(nn.Module):
             self.register_buffer(f"covariance{axis}", torch.zeros_like(eye))
             self.register_buffer(f"basis{axis}", eye)
 
+    def row(self, name: str) -> list[int]:
+        """For the kernels' table."""
+        sides = map(self._buffers.get, (f"{name}0", f"{name}1"))
+        return [self.start, *self.shape, *(0 if x is None else x.data_ptr() for x in sides)]
+
     def _within(self, flat: Tensor) -> Tensor:
         return flat[self.start : self.start + self.shape.numel()].view(self.shape)
 
@@ -79,9 +103,9 @@ class _Matrix(nn.Module):
 
     def observe(self, gradient: Tensor) -> None:
         for x, covariance, _ in self._sides(gradient):
-            covariance.addmm_(x, x.T, beta=_BETAS[1] ** _OBSERVE)
+            covariance.addmm_(x, x.T, beta=_DECAY)
 
-    def turn(self, flat: Tensor, back: bool = False) -> None:
+    def turn(self, flat: Tensor, back: bool) -> None:
         x = turned = self._within(flat)
         left, right = map(self._buffers.get, ("basis0", "basis1"))
         if left is not None:

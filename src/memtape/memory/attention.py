@@ -22,6 +22,7 @@ from memtape.memory.export.carry import Carry, Views
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.jit import no_autocast
+from memtape.ops.step import per_step
 from memtape.state.indexing import Indices, send
 from memtape.state.log import Log
 from memtape.state.tree import Tree
@@ -81,7 +82,8 @@ class Attention(Memory):
 
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        x, code = self.embed(x), position_code(segments.steps, x)
+        code = per_step(functools.partial(position_code, like=self.layers[0].u), segments)
+        x = self.embed(x)
         finals = []
         for layer, log in zip(self.layers, state, strict=True):
             row, queries = layer.prepare(x, code)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from memtape.errors import ContractError
 from memtape.memory.export.carry import Carry, Views
+from memtape.ops.trace import Rows
 from memtape.state.tree import Tree, require_same_form
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -58,6 +59,8 @@ class Memory(nn.Module, ABC):
 
 def call(memory: Memory, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
     """Call `memory`, and refuse a result of the wrong form."""
+    if isinstance(x, Rows):
+        return memory(x, segments, state)
     result, name = memory(x, segments, state), type(memory).__name__
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
         raise ContractError(f"{name} returned a {type(result).__name__}; return (outputs, state)")

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.lru import scan_pairs
-from memtape.ops.fuse import fused, remembered
+from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
+from memtape.ops.step import of_weights
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -52,7 +53,7 @@ class FFM(Memory):
         return torch.lerp(self.skip(x), z, self.output_gate(x))
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        return self._run(x, segments, state, decay=_decay(self.alpha, self.omega))
+        return self._run(x, segments, state, decay=of_weights(self._decay, segments))
 
     @fused
     def _run(self, x: Tensor, segments: Segments, state: Tensor, *, decay: Tensor) -> Any:
@@ -60,11 +61,8 @@ class FFM(Memory):
         return self.read(h, x), after
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        decay = _decay(self.alpha, self.omega)
-        return self.read(carry.scan_pairs(f"{name}.h", decay, self.write(x)[0]), x)
+        return self.read(carry.scan_pairs(f"{name}.h", self._decay(), self.write(x)[0]), x)
 
-
-@remembered
-def _decay(alpha: Tensor, omega: Tensor) -> Tensor:
-    turn = torch.stack([omega.cos(), omega.sin()], -1)
-    return ((-alpha.abs()).exp()[:, None, None] * turn).flatten(0, 1)
+    def _decay(self) -> Tensor:
+        turn = torch.stack([self.omega.cos(), self.omega.sin()], -1)
+        return ((-self.alpha.abs()).exp()[:, None, None] * turn).flatten(0, 1)

@@ -19,7 +19,8 @@ from memtape.memory.recurrent import Recurrent
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.jit import no_autocast
-from memtape.state.indexing import send
+from memtape.ops.step import per_step
+from memtape.state.indexing import Indices, take
 from memtape.state.log import Log
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -62,10 +63,12 @@ class Hybrid(Memory):
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         h, hidden = self.gru(x, segments, state[0])
-        code = self.code.index_select(0, send(segments.steps % _PERIOD, x.device))
-        rows, queries = self._prepare(x, h, code)
+        rows, queries = self._prepare(x, h, per_step(self._code_of, segments))
         means, log = ops.attend(queries, rows, self.width, segments, state[1], scale=1)
         return self._finish(x, h, means), [hidden, log]
+
+    def _code_of(self, steps: Indices) -> Tensor:
+        return take(self.code, steps % _PERIOD)
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         h = self.gru._export(x, views, carry, f"{name}.gru")

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from memtape import ops
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.fuse import fused, remembered
+from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
+from memtape.ops.step import of_weights
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -40,14 +41,14 @@ class LRU(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
         for layer, before in zip(self.layers, state, strict=True):
-            x, after = layer.run(x, segments, before, decay=_decay(layer.nu, layer.theta))
+            x, after = layer.run(x, segments, before, decay=of_weights(layer.decay, segments))
             finals.append(after)
         return x, finals
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         for i, layer in enumerate(self.layers):
-            decay = _decay(layer.nu, layer.theta)
-            x = layer.read(carry.scan_pairs(f"{name}.{i}.h", decay, layer.written(x)[0]), x)
+            h = carry.scan_pairs(f"{name}.{i}.h", layer.decay(), layer.written(x)[0])
+            x = layer.read(h, x)
         return x
 
 
@@ -56,12 +57,6 @@ def scan_pairs(a: Tensor, b: Tensor, segments: Segments, state: Tensor) -> tuple
     a, b, state = (torch.view_as_complex(pairs.contiguous()) for pairs in (a, b, state))
     h, after = ops.scan(a, b, segments, state)
     return torch.view_as_real(h), torch.view_as_real(after)
-
-
-@remembered
-def _decay(nu: Tensor, theta: Tensor) -> Tensor:
-    radius, phase = (-nu.exp()).exp(), theta.exp()
-    return torch.stack([radius * phase.cos(), radius * phase.sin()], -1)
 
 
 class _Layer(nn.Module):
@@ -74,6 +69,10 @@ class _Layer(nn.Module):
         self.write = Dense(inputs, 2 * size)
         self.mix = Dense(2 * size + inputs, size, "tanh")
         self.value, self.gate = Dense(size, size), Dense(size, size, "sigmoid")
+
+    def decay(self) -> Tensor:
+        radius, phase = (-self.nu.exp()).exp(), self.theta.exp()
+        return torch.stack([radius * phase.cos(), radius * phase.sin()], -1)
 
     @fused
     def run(self, x: Tensor, segments: Segments, state: Tensor, *, decay: Tensor) -> Any:

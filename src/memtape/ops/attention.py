@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from memtape.ops.arguments import offsets_from, require, require_alike
 from memtape.ops.kernels import banded
 from memtape.ops.kernels.jit import Indices, no_autocast, on_kernels
+from memtape.ops.trace import Rows
 
 Log = TypeVar("Log", bound=Any)
 _BLOCK = 64
@@ -43,6 +44,9 @@ def attend(
             with these steps added.
         scale: what scores are multiplied by; 1 / √K by default.
     """
+    if isinstance(queries, Rows):
+        scale = queries.shape[2] ** -0.5 if scale is None else scale
+        return queries.trace.attend(queries if scale == 1 else queries * scale, keys, values, state)
     offsets = offsets_from("attend", segments)
     rows, size = _rows(queries, keys, values, offsets[-1])
     if not hasattr(state, "storage") or len(state) != len(offsets) - 1:

@@ -47,6 +47,8 @@ def fused(method: Function) -> Function:
                 shape = arg.shape
                 counts.append(shape[0])
                 key.append(shape[1:])
+            elif isinstance(arg, Rows):  # A whole step is being traced.
+                return method(module, *args, **shared)
             elif hasattr(arg, "offsets"):
                 offsets = arg.offsets
             else:
@@ -59,7 +61,7 @@ def fused(method: Function) -> Function:
             return method(module, *args, **shared)  # It refuses them.
         known = _PROGRAMS.get(module) or _PROGRAMS.setdefault(module, {})
         found = known.get(tuple(key))
-        if found is None or found.outdated():
+        if found is None or found.parts.changed():
             found = known[tuple(key)] = _Program(module, method, args, shared)
         if not (found.shapes and counts[0] and counts.count(offsets.item(-1)) == len(counts)):
             return method(module, *args, **shared)
@@ -72,20 +74,41 @@ def fused(method: Function) -> Function:
     return call  # type: ignore[return-value]
 
 
-def remembered(function: Function) -> Function:
-    """For a function of a few small vectors of weights, which acting calls at every step."""
+class Parts:
+    """A module's parts, weights and hooks, as they are when it is traced.
 
-    @functools.lru_cache(maxsize=64)
-    def of_bytes(*contents: bytes) -> Tensor:
-        return function(*(torch.frombuffer(bytearray(x), dtype=torch.float32) for x in contents))
+    Attributes:
+        traceable: whether all are ours or PyTorch's, on the kernels, and without hooks.
+    """
 
-    @functools.wraps(function)
-    def call(*vectors: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or not all(map(on_kernels, vectors)):
-            return function(*vectors)
-        return of_bytes(*[vector.numpy().tobytes() for vector in vectors])
+    def __init__(self, module: nn.Module, *, own_hooks: bool = True) -> None:
+        parts = list(module.modules())
+        self._hooks = [getattr(part, name) for part in parts[1 - own_hooks :] for name in _HOOKS]
+        self._hooks += [getattr(nn.modules.module, f"_global{name}", {}) for name in _HOOKS]
+        self._hooked = list(map(bool, self._hooks))
+        tables: Any = [
+            t for part in parts for t in (part._modules, part._parameters, part._buffers)
+        ]
+        self._tables = [table for table in tables for _ in table]
+        self._names = [name for table in tables for name in table]
+        self._members = [member for table in tables for member in table.values()]
+        self.tensors = [*module.parameters(), *module.buffers()]
+        self._addresses = list(map(Tensor.data_ptr, self.tensors))
+        # While these live, no other tensor can take a weight's address.
+        self._held = [tensor.detach() for tensor in self.tensors]
+        self.traceable = (
+            all(type(part).__module__.startswith(("memtape.", "torch.nn.")) for part in parts)
+            and not any(self._hooked)
+            and all(on_kernels(x) and x.is_contiguous() for x in self.tensors)
+        )
 
-    return call  # type: ignore[return-value]
+    def changed(self) -> bool:
+        """Whether a part or a weight has been replaced or moved, or hooks have come or gone."""
+        return (
+            any(map(operator.is_not, map(dict.get, self._tables, self._names), self._members))
+            or self._addresses != list(map(Tensor.data_ptr, self.tensors))
+            or self._hooked != list(map(bool, self._hooks))
+        )
 
 
 class _Program:
@@ -95,33 +118,15 @@ class _Program:
     """
 
     def __init__(self, module: nn.Module, method: Any, args: Any, shared: Any) -> None:
-        parts = list(module.modules())
-        self._hooks = [getattr(part, name) for part in parts[1:] for name in _HOOKS]
-        self._hooks += [getattr(nn.modules.module, f"_global{name}", {}) for name in _HOOKS]
-        self._hooked = any(self._hooks)
-        tables: Any = [
-            t for part in parts for t in (part._modules, part._parameters, part._buffers)
-        ]
-        self._tables = [table for table in tables for _ in table]
-        self._names = [name for table in tables for name in table]
-        self._members = [member for table in tables for member in table.values()]
-        self._own = [*module.parameters(), *module.buffers()]
-        self._addresses = list(map(Tensor.data_ptr, self._own))
-        # While these live, no other tensor can take a weight's address.
-        self._held = [tensor.detach() for tensor in self._own]
+        self.parts = Parts(module, own_hooks=False)
         self.shapes: list[tuple[int, ...]] = []
-        ours = all(type(part).__module__.startswith(("memtape.", "torch.nn.")) for part in parts)
-        if (
-            ours
-            and not self._hooked
-            and all(on_kernels(x) and x.is_contiguous() for x in self._own)
-        ):
+        if self.parts.traceable:
             with contextlib.suppress(NotImplementedError, TypeError, AttributeError), plain():
                 self._record(functools.partial(method, module), args, shared)
 
     def _record(self, function: Callable[..., Any], args: Any, shared: dict[str, Tensor]) -> None:
         shared = {name: x.detach().contiguous().clone() for name, x in shared.items()}
-        trace = Trace([*shared.values(), *self._own])
+        trace = Trace([*shared.values(), *self.parts.tensors])
         trace.weights += shared.values()
         self._scans = len(args) > 2 and hasattr(args[-2], "offsets")
         given = [
@@ -135,8 +140,6 @@ class _Program:
             trace.multiply_add(rows, 1, 0, program.OUTPUT)
             for rows in results[: len(results) - self._scans]
         ]
-        names = program.INSTRUCTION.names or ()
-        steps = [tuple(step.get(name, 0) for name in names) for step in trace.steps]
         # Array 0 holds the kept values, and the inputs and outputs follow.
         buffers, offset, arrays, self.kept = [], 0, itertools.count(1), 0
         for kind, width in trace.buffers:
@@ -149,19 +152,11 @@ class _Program:
         self._weights = _addresses(self._constants.data_ptr(), trace.weights)
         self._work = sum(step["width"] * step["depth"] for step in trace.steps if "weight" in step)
         self._code = (
-            np.array(steps, program.INSTRUCTION),
+            trace.instructions(),
             np.array(buffers, program.BUFFER),
             np.array(trace.vectors, np.int64),
         )
         self.shapes = [rows.columns.shape for rows in outputs]
-
-    def outdated(self) -> bool:
-        """Whether a part or a weight has been replaced or moved, or hooks have come or gone."""
-        return (
-            any(map(operator.is_not, map(dict.get, self._tables, self._names), self._members))
-            or self._addresses != list(map(Tensor.data_ptr, self._own))
-            or self._hooked != any(self._hooks)
-        )
 
     def forward(self, offsets: Indices, tensors: Sequence[Tensor], kept: int) -> tuple[Tensor, ...]:
         count = offsets.item(-1)

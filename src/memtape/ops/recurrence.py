@@ -42,6 +42,8 @@ def recur(
     """
     if kind not in ("lstm", "gru"):
         raise ValueError(f"recur got the kind {kind!r}; give 'lstm' or 'gru'")
+    if isinstance(x, Rows):
+        return x.trace.recur(kind, x, state, weight_ih, weight_hh, bias_ih, bias_hh)
     offsets, lstm = offsets_from("recur", segments), kind == "lstm"
     layout = f"as in torch.nn.{kind.upper()}Cell"
     require("recur", "weight_hh", weight_hh, ("G", "H"), layout)
@@ -82,7 +84,7 @@ def scan(a: Tensor, b: Tensor, segments: Any, state: Tensor | None = None) -> tu
         segments: an `mt.Segments`, or its offsets.
         state: `[B, ...]`, the h before each segment. None means zeros.
     """
-    if isinstance(b, Rows):  # Inside a fused method.
+    if isinstance(b, Rows):
         return b.trace.scan(a, b, state)
     offsets = offsets_from("scan", segments)
     row = getattr(b, "shape", ())[1:]

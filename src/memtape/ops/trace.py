@@ -21,7 +21,7 @@ class Trace:
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = tensors
+        self._tensors = list(tensors)
         self.weights: list[Tensor] = []
         self.constants: list[float] = []
         self.steps: list[dict[str, int]] = []
@@ -33,6 +33,11 @@ class Trace:
         """Each operand is one run of columns."""
         operands = {name: np.ravel(x)[0] for name, x in (fields | {"out": out, "a": a}).items()}
         self.steps.append({"op": op, "width": out.size, "depth": a.size, **operands})
+
+    def instructions(self) -> Any:
+        names = program.INSTRUCTION.names or ()
+        steps = [tuple(step.get(name, 0) for name in names) for step in self.steps]
+        return np.array(steps, program.INSTRUCTION)
 
     def new(self, kind: int, shape: Sequence[int]) -> Indices:
         """The columns of a new buffer."""
@@ -162,8 +167,13 @@ class State(_Traced):
 class Rows(_Traced):
     """Stands for a tensor `[N, ...]`. Reshaping, cutting and joining only rearrange `columns`."""
 
-    def __init__(self, trace: Trace, columns: Indices) -> None:
+    def __init__(self, trace: Any, columns: Indices) -> None:
         self.trace, self.columns = trace, columns
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """As if there were one row."""
+        return 1, *self.columns.shape
 
     def __add__(self, other: Any) -> "Rows":
         return self.trace.multiply_add(self, 1, other)
@@ -198,8 +208,13 @@ def _axis(axis: int, x: Rows) -> int:
     return axis - 1
 
 
-def _cat(parts: Sequence[Rows], axis: int) -> Rows:
-    return Rows(parts[0].trace, np.concatenate([p.columns for p in parts], _axis(axis, parts[0])))
+def _cat(parts: Sequence[Any], axis: int) -> Rows:
+    """After the first, a part may be a tensor with one row."""
+    trace = parts[0].trace
+    columns = [
+        p.columns if isinstance(p, Rows) else trace._spread(p[0], p.shape[1:]) for p in parts
+    ]
+    return Rows(trace, np.concatenate(columns, _axis(axis, parts[0])))
 
 
 def _linear(x: Rows, weight: Tensor, bias: Tensor | None) -> Rows:
@@ -222,6 +237,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.silu: lambda x, inplace: x * x.trace.activate(x, "sigmoid", join=False),
     torch.view_as_complex: lambda x: x,
     torch.view_as_real: lambda x: x,
+    torch.rsqrt: lambda x: x.trace.rsqrt(x),
     torch.tanh: lambda x: x.trace.activate(x, "tanh"),
     torch.relu: lambda x: x.trace.activate(x, "relu"),
     torch.sigmoid: lambda x: x.trace.activate(x, "sigmoid"),

@@ -4,6 +4,8 @@ A dense head has to learn "do not repeat this" or "repeat what paid" for each ac
 one rule serves them all, and the memory's output sets its weights at each step.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -30,13 +32,14 @@ class ActionCounts(Memory):
         super().__init__()
         self.logits, self.output_size = logits, input_size + logits
         self.rule = Dense(input_size, 3, gain=0.01)
+        self.keep = nn.Buffer(torch.ones(2 * logits), persistent=False)
 
     def initial_state(self, episodes: int) -> Tree:
         return self.rule.weight.new_zeros(episodes, 2 * self.logits)
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         latest = self._latest(segments.views)
-        sums, after = ops.scan(x.new_ones(2 * self.logits), latest, segments, state)
+        sums, after = ops.scan(self.keep, latest, segments, state)
         return self._append(x, sums), after
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
@@ -45,13 +48,13 @@ class ActionCounts(Memory):
         return self._append(x, sums[None])
 
     def _latest(self, views: Views) -> Tensor:
-        taken = views[_ACTION][:, : self.logits]
+        taken = _split(views[_ACTION], self.logits)[0]
         return torch.cat([taken, taken * views[_REWARD]], 1)
 
     def _append(self, x: Tensor, sums: Tensor) -> Tensor:
         counts, rewards = sums.chunk(2, 1)
-        share = (counts + 1).reciprocal()
-        return self._weigh(x, counts.sign(), share.sqrt(), rewards * share)
+        doubt = torch.rsqrt(counts + 1)
+        return self._weigh(x, counts - torch.relu(counts - 1), doubt, rewards * doubt * doubt)
 
     @fused
     def _weigh(self, x: Tensor, taken: Tensor, doubt: Tensor, mean_reward: Tensor) -> Tensor:
@@ -67,9 +70,15 @@ class PastCounts(nn.Module):
         self.head, self.logits, self.adds = head, logits, adds
 
     def forward(self, x: Tensor) -> Tensor:
-        recalled, offsets = x.split_with_sizes([x.shape[1] - self.logits, self.logits], 1)
+        recalled, offsets = _split(x, x.shape[1] - self.logits)
         y = self.head(recalled)
         if not self.adds:
             return y
-        rest = y.shape[1] - self.logits
-        return y + (nn.functional.pad(offsets, (0, rest)) if rest else offsets)
+        if y.shape[1] == self.logits:
+            return y + offsets
+        logits, rest = _split(y, self.logits)
+        return torch.cat([logits + offsets, rest], 1)
+
+
+def _split(x: Tensor, first: int) -> Any:
+    return x.split([first, x.shape[1] - first], 1)

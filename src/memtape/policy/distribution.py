@@ -1,5 +1,7 @@
 """The distribution that a policy head's parameters describe: logits, means, log deviations."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,11 +38,18 @@ def sample(
     legal = _NO_MASK if legal is None else legal
     broken, drawn = _draw(parameters, legal, uniform, normal, actions.offsets, actions.bounds)
     if broken >= 0:
-        raise broken_output(broken)
+        raise _broken_output(broken)
     return drawn
 
 
-def broken_output(index: int) -> BadRow:
+def require_finite(outputs: Mapping[str, Floats]) -> None:
+    """Of every head but the policy's, which `sample` checks."""
+    for name, rows in outputs.items():
+        if name != "parameters" and not math.isfinite(rows.sum()):
+            raise _broken_output(int(np.isfinite(rows).all(1).argmin()))
+
+
+def _broken_output(index: int) -> BadRow:
     return BadRow(
         index,
         "the model's output is NaN or infinite; look for a division, logarithm or unbounded sum "

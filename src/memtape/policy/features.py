@@ -1,6 +1,6 @@
 """Fixed-size observations as flat features, with nothing to learn."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,13 @@ def _one_hot(part: Part, x: Tensor) -> Tensor:
 
 
 class FeatureKernel:
-    """`flat_features` and then the `extras`, of the given widths, as one array."""
+    """`flat_features` of the `parts`, and then the `extras` of the given widths, as one array."""
 
-    def __init__(self, observations: Observations, frames: int, extras: Mapping[str, int]) -> None:
+    def __init__(self, parts: Iterable[Part], frames: int, extras: Mapping[str, int]) -> None:
         #: Each column's name, its first feature, and the offsets of its categories.
         self._columns: list[tuple[str, int, Any]] = []
-        self._size = 0
-        for part in observations.parts:
+        self.size = 0
+        for part in parts:
             if part.kind in FLAT:
                 sizes = np.tile(part.sizes.ravel(), frames) if part.kind == "category" else None
                 self._add(part.name, frames * part.columns[part.name], sizes)
@@ -55,20 +55,31 @@ class FeatureKernel:
             self._add(name, width, None)
 
     def _add(self, name: str, width: int, sizes: Any) -> None:
-        self._columns.append((name, self._size, None if sizes is None else offsets_of(sizes)))
-        self._size += width
+        self._columns.append((name, self.size, None if sizes is None else offsets_of(sizes)))
+        self.size += width
 
     def __call__(self, columns: Columns, scaler: Scaler, rows: int) -> Floats:
         """`columns` are arrays, or tensors on the CPU that need no gradient."""
-        features = np.zeros((rows, self._size), np.float32)
-        for name, first, offsets in self._columns:
-            x = columns[name]
-            x = (x if type(x) is np.ndarray else x.numpy()).reshape(rows, -1)
-            if offsets is None:
-                _write_scaled(x, *scaler.affine(name), features, first)
-            else:
-                _write_one_hot(x, offsets, features, first)
+        features = np.zeros((rows, self.size), np.float32)
+        self.writer(scaler)(features, 0, columns)
         return features
+
+    def writer(self, scaler: Scaler) -> Callable[[Floats, int, Columns], None]:
+        """It writes the features into zeros, from a given column on."""
+        writes = [
+            (name, first, _write_scaled, scaler.affine(name))
+            if offsets is None
+            else (name, first, _write_one_hot, (offsets,))
+            for name, first, offsets in self._columns
+        ]
+
+        def write(out: Floats, start: int, columns: Columns) -> None:
+            for name, first, function, arguments in writes:
+                x = columns[name]
+                x = (x if type(x) is np.ndarray else x.numpy()).reshape(len(out), -1)
+                function(x, *arguments, out, start + first)
+
+        return write
 
 
 @kernel

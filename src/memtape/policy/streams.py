@@ -1,15 +1,15 @@
 """Acting for many running episodes, any of which may take the next step."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from memtape.ops.kernels.jit import Floats, host
-from memtape.policy.distribution import broken_output
+from memtape.ops.kernels.jit import Floats, host, on_kernels
+from memtape.policy.distribution import require_finite
 from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.fused.step import FusedStep
 from memtape.policy.fused.trunk import as_floats
 from memtape.policy.policy import Policy
 from memtape.state.columns import Columns, to_device
@@ -47,6 +47,8 @@ class Streams:
         #: Says which slots take any legal action at their steps. The others take the best.
         self.explore: Callable[[Indices, Indices], np.ndarray] | None = None
         self._everyone = b""
+        #: The whole step as one kernel if it can be, or else the heads on kernels, or neither.
+        self._step: FusedStep | None = None
         self._fused: FusedPolicy | None = None
 
     def grow(self, count: int) -> None:
@@ -58,8 +60,6 @@ class Streams:
             self.steps = np.pad(self.steps, (0, extra))
             self.previous = {k: np.pad(v, ((0, extra), (0, 0))) for k, v in self.previous.items()}
             self._everyone = np.arange(count).tobytes()
-            if self._fused is not None:
-                self._fused.attach(self.state)
 
     def index(self, slots: Indices) -> Any:
         """`slots` as an index: a slice if they are all, which NumPy takes far more quickly."""
@@ -80,22 +80,27 @@ class Streams:
 
         The tensors of `state` may be overwritten from now on, so whoever keeps one has to copy it.
         """
-        self._fused = FusedPolicy.of(self.policy)
-        if self._fused is not None and self.state is not None:
-            self._fused.attach(self.state)
+        if not on_kernels(self.policy.scaler.empty):
+            self._step = self._fused = None
+            return
+        if self._step is None or self._step.parts.changed():
+            self._step = FusedStep(self.policy)
+        self._fused = None if self._step.traced else FusedPolicy.of(self.policy)
+        if self._step.traced:
+            self._step.refresh()
 
     def snapshot(self) -> Tree:
         """`state` as later steps will leave it."""
-        overwritten = self._fused is not None and self._fused.trunks
+        overwritten = self._step is not None and self._step.traced
         return select(self.state, np.arange(len(self.steps))) if overwritten else self.state
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's arrays would share nothing with its tensors, so it fuses anew."""
-        return vars(self) | {"_fused": self._fused is not None}
+        return vars(self) | {"_step": self._step is not None, "_fused": None}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        vars(self).update(values, _fused=None)
-        if values["_fused"]:
+        vars(self).update(values, _step=None)
+        if values["_step"]:
             with torch.no_grad():
                 self.fuse()
 
@@ -115,15 +120,13 @@ class Streams:
         """
         policy, inputs, steps = self.policy, self.inputs(slots, observations), self.steps[slots]
         shown = 0 * steps if forget else steps
-        fresh = slots[shown == 0] if np.count_nonzero(shown) < len(shown) else None
+        index, fused = self.index(slots), self._step
         choices: list[Any] = []
-        if self._fused is None or not self._fused.trunks:
-            outputs, choices = self._advance(slots, inputs, shown, fresh, reads)
+        if fused is not None and fused.traced and reads is None:
+            outputs, self.state = fused(self.state, slots, index is _ALL, inputs, shown)
         else:
-            outputs = self._fused.step(slots, inputs, fresh)
-        for name in policy.heads:
-            if not math.isfinite(outputs[name].sum()):
-                raise broken_output(int(np.isfinite(outputs[name]).all(1).argmin()))
+            outputs, choices = self._advance(slots, inputs, shown, reads)
+            require_finite(outputs)
         own, generator = outputs["parameters"], None if greedy or self.explore else self.generator
         actions, features, outputs["parameters"] = policy.sample(
             policy.actions, own, legal, generator
@@ -132,7 +135,6 @@ class Streams:
             allowed = None if legal is None else legal[random]
             drawn = policy.sample(policy.actions, 0 * own[random], allowed, self.generator)
             actions[random], features[random], _ = drawn
-        index = self.index(slots)
         self.steps[index] = steps + 1
         for name in policy.extras:
             self.previous[name][index] = features if name == "previous_action" else 0
@@ -146,16 +148,11 @@ class Streams:
         return inputs
 
     def _advance(
-        self,
-        slots: Indices,
-        inputs: Columns,
-        steps: Indices,
-        fresh: Indices | None,
-        reads: list[Reads] | None,
+        self, slots: Indices, inputs: Columns, steps: Indices, reads: list[Reads] | None
     ) -> tuple[dict[str, Floats], list[Any]]:
         """Step the state of `slots` through the modules, and give the outputs and choices."""
         everyone, whole = self.index(slots) is _ALL, self.state
-        if fresh is not None:
+        if len(fresh := slots[steps == 0]):
             whole = put(whole, fresh, self.policy.initial_state(len(fresh)))
         segments = Segments._single(steps)
         segments.reads = reads

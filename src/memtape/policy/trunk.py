@@ -14,7 +14,7 @@ from memtape.ops.kernels.jit import on_kernels
 from memtape.policy.counts import ActionCounts, PastCounts
 from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
-from memtape.policy.features import FeatureKernel, flat_features, flat_size
+from memtape.policy.features import FeatureKernel, flat_features
 from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.heads import build_head, hidden_layers
 from memtape.policy.scaler import Scaler
@@ -53,8 +53,9 @@ class Trunk(nn.Module):
         frames = memory.stages()[0][0].frames or 1
         extras = {"previous_action": actions.feature_size, "previous_reward": 1}
         self.extras = [name for name in extras if getattr(model, name)]
-        self.features = FeatureKernel(observations, frames, {n: extras[n] for n in self.extras})
-        size = frames * flat_size(observations) + sum(extras[name] for name in self.extras)
+        widths = {name: extras[name] for name in self.extras}
+        self.features = FeatureKernel(observations.parts, frames, widths)
+        size = self.features.size
         self.embedders: Any = nn.ModuleList()
         self.encoder: Any
         if isinstance(model.encoder, str):

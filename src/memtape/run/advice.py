@@ -41,8 +41,8 @@ class Advice(Diagnostic):
     """A run has ended, and there is something to try."""
 
 
-def advise(run: "Run", goal: Settings, stats: Stats, folder: Path | None) -> str | None:
-    """`run` has taken all the steps of `goal`."""
+def advise(run: "Run", goal: Settings, stats: Stats, folder: Path | None, taken: int) -> str | None:
+    """`run` has reached the steps of `goal`, and has `taken` so many since it was last asked."""
     target, mean = goal.until_return, stats.mean_return
     if mean is None:
         if target is None and stats.steps < LONG_RUN:
@@ -63,7 +63,7 @@ def advise(run: "Run", goal: Settings, stats: Stats, folder: Path | None) -> str
         return f"{found}, and still rising. {_go_on(goal, stats, folder)}"
     if stats.steps < LONG_RUN or (target is not None and mean >= target):
         return f"{found}, but the run is short. {_go_on(goal, stats, folder)}"
-    for reason, base, values in _options(run, goal, stats):
+    for reason, base, values in _options(run, goal, stats, taken):
         with contextlib.suppress(Error):  # Not every change suits every run.
             return printable(f"{found}. {reason} {_command(base, values, goal)}")
     fix = "`memtape tune` searches the settings, and `memtape explain` shows the set-up."
@@ -75,7 +75,9 @@ def _rose(then: Any, now: Any) -> bool:
     return now[1] - then[1] > 2 * math.hypot(then[2], now[2])
 
 
-def _options(run: "Run", goal: Settings, stats: Stats) -> Iterator[tuple[str, str, Values]]:
+def _options(
+    run: "Run", goal: Settings, stats: Stats, taken: int
+) -> Iterator[tuple[str, str, Values]]:
     """A finding, a preset or none, and the settings to lay over it; the likeliest first."""
     own, trial = _changed(goal), goal.rollout.trial
     task = {key: own[key] for key in _KEPT[""].split() if key in own}
@@ -107,9 +109,9 @@ def _options(run: "Run", goal: Settings, stats: Stats) -> Iterator[tuple[str, st
         if length <= _LONGEST_READ:
             yield f"{text} {_DIRECT}", "", merge(task, reads_all)
         yield text, "auto", merge(task, {"rollout": {"steps": "episode"}})
-    ignored = _ignored_memory(run, stats, length / trial)
+    ignored = _ignored_memory(run, taken, length / trial)
     if auto:
-        text = "The preset auto, which learns most tasks untuned, has not been tried."
+        text = "The preset auto, which is made to need no tuning, has not been tried."
         yield f"{ignored} {text}".strip(), "auto", task
     if ignored and length <= _LONGEST_READ and goal.memory.window != "episode":
         yield f"{ignored} {_DIRECT}", "", merge(task, reads_all)
@@ -126,12 +128,12 @@ def _reach(settings: Settings) -> float:
     return min(steps + section.context, section.bptt_steps or math.inf)
 
 
-def _ignored_memory(run: "Run", stats: Stats, length: float) -> str:
+def _ignored_memory(run: "Run", taken: int, length: float) -> str:
     if run.settings.memory.kind == "none":
         return "The policy has no memory."
     episodes = _EPISODES * run.settings.rollout.trial
     with contextlib.suppress(Error):
-        if 20 * episodes * length <= stats.steps:
+        if 20 * episodes * length <= taken:
             results = [run.evaluate(episodes, False, forget=forget) for forget in (True, False)]
             cleared, kept = ((0, one.mean_return, _error(one._groups)) for one in results)
             if not _rose(cleared, kept):

@@ -7,7 +7,7 @@ from memtape.settings.presets import preset
 
 
 class Auto(PPO):
-    """PPO under the preset `auto`, which learns most memory tasks as it is.
+    """PPO under the preset `auto`, one setting for any task.
 
     Any setting overrides the preset's. A section that is given as its dataclass replaces the
     preset's whole section.

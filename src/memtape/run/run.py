@@ -76,7 +76,8 @@ class Run:
         self._stopped: Stop | None = None
         self._advice: str | None = None
         self._eval_return: float | None = None
-        self._advised = False
+        #: Whether advice has been a warning, and the steps at which it was last looked for.
+        self._advised, self._reviewed = False, 0
 
     @classmethod
     def resume(cls, run: Place, *, trust: bool = False, **changes: Any) -> Self:
@@ -141,9 +142,11 @@ class Run:
                     self._stopped = self._loop(goal, callbacks, bar, signals)
                 finally:
                     self._callbacks = None
-            if has_work and self._stopped == "steps":
-                home = self._checkpointer.home
-                self._advice = advise(self, goal, stats, home.path if home else None)
+            # Advice takes time, so a loop of short calls gets it once for each tenth more steps.
+            taken, home = stats.steps - self._reviewed, self._checkpointer.home
+            if has_work and self._stopped == "steps" and 11 * abs(taken) >= stats.steps:
+                self._reviewed = stats.steps
+                self._advice = advise(self, goal, stats, home.path if home else None, taken)
             for one in callbacks:
                 one.on_end(self, self.result)
         if self._advice and stats.steps >= LONG_RUN and not self._advised:

@@ -77,11 +77,18 @@ class Log(Leaf):
                 f"a Log of {like.dtype} rows of shape {list(like.shape[1:])} got {rows.dtype} "
                 f"rows of shape {list(rows.shape[1:])}; keep rows that change shape in a Cell"
             )
+        return self._extend(rows, self.lengths + lengths)
+
+    def _extend(self, rows: Tensor, lengths: Indices) -> Self:
+        """As `append`, to the new `lengths` and unchecked. No rows may be pending."""
         log = self._copy()
-        log._pending, log.lengths = rows, self.lengths + lengths
-        if self.window is not None:
-            log.first = np.maximum(self.first, self.lengths - self.window)
+        log._pending, log.lengths, log.first = rows, lengths, self._next_first()
         return log
+
+    def _next_first(self) -> Indices:
+        if self.window is None:
+            return self.first
+        return np.maximum(self.first, self.lengths - self.window)
 
     def read(self, episodes: Any, positions: Any) -> Tensor:
         """Row `positions[i]` of episode `episodes[i]`, for each `i`."""
@@ -125,6 +132,18 @@ class Log(Leaf):
         self._commit()
         pool = self._pool
         return None if pool is None else (pool.rows, pool.origin[self._numbers])
+
+    def _locate(self, found: Indices) -> None:
+        """Fill `found: [2, B]` with the address and count of the rows that a next step reads."""
+        stored, first = self.storage(), self._next_first()
+        found[1] = self.lengths - first
+        if stored is not None:
+            rows, origins = stored
+            found[0] = (origins + first) * (rows.stride(0) * rows.itemsize) + rows.data_ptr()
+
+    def _restart(self, episodes: Indices) -> Self:
+        """This log with no rows for `episodes`."""
+        return self._put(episodes, type(self)(len(episodes))) if len(episodes) else self
 
     def _like(self) -> Tensor | None:
         return self._pending if self._pool is None else self._pool.rows
@@ -209,9 +228,7 @@ class Log(Leaf):
         return sum((self.lengths - self.first).tolist()) * like.shape[1:].numel() * like.itemsize
 
     def _contents(self) -> Any:
-        first = self.first
-        if self.window is not None:
-            first = np.maximum(first, self.lengths - self.window)
+        first = self._next_first()
         counts = self.lengths - first
         rows = self.read(owners(counts), ranges(first, counts)) if counts.any() else None
         return {

@@ -1,5 +1,6 @@
 """PPO's own gradient for a fused policy, by hand. Autograd costs a small model a seventh."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from memtape.learn.extra import extra_loss
 from memtape.learn.learner import Learner
 from memtape.learn.ppo.loss import fused_loss
 from memtape.learn.ppo.objective import Objective
-from memtape.ops.kernels.jit import Floats, tensors
+from memtape.ops.kernels.jit import Floats, host, tensors
 from memtape.ops.kernels.score import score_backward, score_forward
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Output
+from memtape.state.indexing import offsets_of, ranges
 from memtape.tape.episodes import Batch
 
 
@@ -28,17 +30,41 @@ class FusedObjective(Objective):
         alone = fused is not None and (bool(fused.trunks) or not learner.losses)
         return alone and all(fused.heads.values())
 
-    def _gradient(self, batch: Batch, steps: int, first: bool) -> Tensor:
-        fused: Any = FusedPolicy.of(self.policy)
+    @functools.cached_property
+    def _fused(self) -> Any:
+        return FusedPolicy.of(self.policy)
+
+    @functools.cached_property
+    def _columns(self) -> list[Floats]:
+        return [self.targets[key].numpy() for key in ("action", "log_prob", "advantage", "target")]
+
+    @functools.cached_property
+    def _fixed(self) -> list[list[Floats]] | None:
+        """What each trunk takes for the whole tape, if no update changes it."""
+        if self.learner.losses or not self._fused.takes_fixed():
+            return None
+        segments = np.arange(len(self.learner.episodes.lengths))
+        batch = self.learner.episodes.batch(segments, self.policy.initial_state)
+        rows, order = batch.rows.argsort(), batch.rows[batch.segments.offsets[:-1]].argsort()
+        taken = ([host(x) for x in own] for own in self._fused.take(batch))
+        return [[x[rows], *(state[order] for state in states)] for x, *states in taken]
+
+    def _gradient(self, steps: int, first: bool) -> Tensor:
+        fused, chosen, fixed = self._fused, self._chosen, self._fixed
         actions, trained = self.policy.actions, self.learner.adam.trained
-        recalled, (parameters, values) = fused.forward(batch)
-        illegal = ~batch["legal"] if batch.tape.columns["legal"].size else None
+        tape: Any = self.learner.episodes.tape
+        if first or fixed is None:
+            batch = self._batch()
+            rows, (recalled, (parameters, values)) = batch.rows, fused.forward(batch)
+        else:  # Making a batch would cost a small model a twentieth.
+            lengths = tape.lengths[chosen]
+            rows = ranges(tape.offsets[chosen], lengths)
+            taken = [[x.take(rows, 0), *(s[chosen] for s in states)] for x, *states in fixed]
+            recalled, (parameters, values) = fused.run(taken, offsets_of(lengths))
+        illegal = ~tape.columns["legal"][rows] if tape.columns["legal"].size else None
         if illegal is not None:
             parameters[:, : actions.logits][illegal] = ILLEGAL
-        stored, *recorded = (
-            self.targets[name].numpy().take(batch.rows, 0)
-            for name in ("action", "log_prob", "advantage", "target")
-        )
+        stored, *recorded = (column.take(rows, 0) for column in self._columns)
         log_prob, entropy, slopes = score_forward(parameters, stored, actions.offsets)
         sums, dloss = fused_loss(log_prob, entropy, values.ravel(), *recorded, *self.weights)
         dloss *= np.float32(1) / np.float32(steps)  # As autograd rounds it.

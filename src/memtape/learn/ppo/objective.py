@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,24 +31,26 @@ class Objective:
         #: What the first minibatch showed: metrics, and its gaps in log-probability.
         self.metrics: dict[str, float] = {}
         self.gaps: tuple[Batch, Floats] | None = None
-        self._batch: Batch | None = None
+        self._chosen = np.zeros(0, np.int64)
 
     def gradient(self, chosen: Indices, steps: int, first: bool) -> Tensor:
         """The flat gradient of the loss over `steps`, followed by the measures and the loss."""
+        self._chosen = chosen
         if not len(chosen):
-            self._batch = None
             return self.learner.flat_gradient(None, [], len(MEASURES) + 1)
-        episodes, initial_state = self.learner.episodes, self.policy.initial_state
-        self._batch = episodes.batch(chosen, initial_state)
-        if first and self._batch.scored is not None:
+        return self._gradient(steps, first)
+
+    def _batch(self, context: bool = True) -> Batch:
+        return self.learner.episodes.batch(self._chosen, self.policy.initial_state, context=context)
+
+    def _gradient(self, steps: int, first: bool) -> Tensor:
+        batch = self._batch()
+        if first and batch.scored is not None:
             # Context is encoded with newer weights than it was acted on, so it would show a gap.
             with torch.no_grad():
-                bare = episodes.batch(chosen, initial_state, context=False)
+                bare = self._batch(context=False)
                 _, own, log_prob, _ = self._score(bare)
                 self.gaps = bare, (log_prob - own["log_prob"]).cpu().numpy()
-        return self._gradient(self._batch, steps, first)
-
-    def _gradient(self, batch: Batch, steps: int, first: bool) -> Tensor:
         output, own, log_prob, entropy = self._score(batch)
         if self.gaps is None:
             self.gaps = batch, (log_prob.detach() - own["log_prob"]).cpu().numpy()
@@ -82,10 +85,11 @@ class Objective:
 
     def terms(self) -> tuple[Batch, Tensor] | None:
         """The latest batch, and for each step a number that is finite if the step is sound."""
-        if self._batch is None:
+        if not len(self._chosen):
             return None
-        output, own, log_prob, _ = self._score(self._batch)
-        return self._batch, log_prob + output.values + own["advantage"]
+        batch = self._batch()
+        output, own, log_prob, _ = self._score(batch)
+        return batch, log_prob + output.values + own["advantage"]
 
     def _weigh_pulls(self, value: Tensor, rest: Tensor) -> None:
         """How much harder the value head pulls on the shared layers than everything else does."""

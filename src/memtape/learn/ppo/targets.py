@@ -50,7 +50,7 @@ def prepare(
         arrays |= {"targets": targets.T} if ppo.horizons else {}
         found = {name: send(x.astype(np.float32), policy.device) for name, x in arrays.items()}
         found["log_prob"] = score(policy.actions, found["parameters"], found["action"])[0]
-    mean, variance = team_moments(np.stack([advantages[0], targets[0]]), team)
+    mean, variance = team_moments(np.stack([errors[0], targets[0]]), team)
     explained = float(1 - variance[0] / variance[1]) if variance[1] > 0 else 0.0
     advantage = advantages[0]
     if blend is not None:

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import types
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memtape.compiler import kernel
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import Floats, Indices, host, tensors
-from memtape.ops.kernels.matmul import copy_row, matmul, multiply, pack
+from memtape.ops.kernels.matmul import copy_row, matmul, multiply, pack, routine
 from memtape.ops.kernels.simd import (
     WIDTH,
     at_least,
@@ -228,26 +229,34 @@ def _backward(
             copy_row(dtable, kept + n - offsets[s], dnew[:, g], n)
 
 
+@routine(*[types.float32[:, :]] * 4)
+def attend_row(queries: Floats, stored: Floats, own: Floats, means: Floats) -> None:
+    """The `means` that one step's `queries` read from the `stored` rows and from its `own`.
+
+    For one step, packing the rows would cost more than reading them where they lie.
+    """
+    last, width = len(stored), queries.shape[1]
+    weights, keys = np.empty((len(queries), last + 1), np.float32), stored[:, -width:]
+    for head in range(len(queries)):
+        for i in range(last):
+            weights[head, i] = _dot(queries, head, keys, i)
+        weights[head, last] = _dot(queries, head, own[:, -width:], 0)
+        _softmax(weights, head, 0, last + 1)
+        for j in range(0, means.shape[1], WIDTH):
+            even, odd = load(own, 0, j) * weights[head, last], splat(0.0)
+            for i in range(last):  # Two sums in turn, so that neither waits for itself.
+                even, odd = odd + load(stored, i, j) * weights[head, i], even
+            store(means, head, j, even + odd)
+
+
 @kernel
 def _once(
     queries: Floats, new: Floats, size: int, old: Floats, low: Indices, high: Indices
 ) -> Floats:
-    """For one query, packing the rows would cost more than reading them where they lie."""
-    count, heads, width = queries.shape
+    count, heads, groups = len(queries), queries.shape[1], new.shape[1]
     out = np.empty((count, heads, size), np.float32)
-    weights = np.empty((1, (high - low).max() + 1), np.float32)
     for n in range(count):
-        for head in range(heads):
-            query, g = queries[n], head * new.shape[1] // heads
-            read, own = old[low[n] : high[n], g], new[:, g]
-            keys, last = read[:, -width:], len(read)
-            for i in range(last):
-                weights[0, i] = _dot(query, head, keys, i)
-            weights[0, last] = _dot(query, head, own[:, -width:], n)
-            _softmax(weights[:, : last + 1], 0, 0, last + 1)
-            for j in range(0, size, WIDTH):
-                even, odd = load(own, n, j) * weights[0, last], splat(0.0)
-                for i in range(last):  # Two sums in turn, so that neither waits for itself.
-                    even, odd = odd + load(read, i, j) * weights[0, i], even
-                store(out[n], head, j, even + odd)
+        for g in range(groups):
+            own = slice(g * heads // groups, (g + 1) * heads // groups)
+            attend_row(queries[n, own], old[low[n] : high[n], g], new[n : n + 1, g], out[n, own])
     return out

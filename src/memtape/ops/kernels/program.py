@@ -55,21 +55,21 @@ def _pointer(_: Any, address: Any) -> Any:
 
 
 @routine(*[types.int64] * 5)
-def _at(address: int, rows: int, columns: int, row_stride: int, column_stride: int) -> Floats:
+def at(address: int, rows: int, columns: int, row_stride: int, column_stride: int) -> Floats:
     first = numba.carray(_pointer(address), 1)
     return as_strided(first, (rows, columns), (4 * row_stride, 4 * column_stride))
 
 
 @inline
-def _view(places: Indices, column: int, rows: int, width: int) -> Floats:
+def view_of(places: Indices, column: int, rows: int, width: int) -> Floats:
     buffer = column >> 32
-    return _at(places[buffer, 0] + 4 * (column & 0xFFFFFFFF), rows, width, places[buffer, 1], 1)
+    return at(places[buffer, 0] + 4 * (column & 0xFFFFFFFF), rows, width, places[buffer, 1], 1)
 
 
 @inline
 def _matrix(weights: Indices, step: Any) -> Floats:
     address = weights[step.weight] + 4 * step.offset
-    return _at(address, step.depth, step.width, step.row_stride, step.column_stride)
+    return at(address, step.depth, step.width, step.row_stride, step.column_stride)
 
 
 @inline
@@ -132,13 +132,18 @@ def _add(a: Floats, out: Floats) -> None:
 
 
 @inline
-def _operands(step: Any, places: Indices, rows: int) -> tuple[Floats, Floats, Floats, Floats]:
-    out, a = _view(places, step.out, rows, step.width), _view(places, step.a, rows, step.depth)
-    return out, a, _view(places, step.b, rows, step.width), _view(places, step.c, rows, step.width)
+def operands_of(step: Any, places: Indices, rows: int) -> tuple[Floats, Floats, Floats, Floats]:
+    out, a = view_of(places, step.out, rows, step.width), view_of(places, step.a, rows, step.depth)
+    return (
+        out,
+        a,
+        view_of(places, step.b, rows, step.width),
+        view_of(places, step.c, rows, step.width),
+    )
 
 
 @routine(types.int64, types.int64, _MATRIX, _MATRIX, _MATRIX, _MATRIX)
-def _pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: Floats) -> None:
+def pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: Floats) -> None:
     times = out.shape[1] // a.shape[1]
     if op == NORMALIZE:
         for i in range(len(out)):
@@ -157,7 +162,7 @@ def _pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: F
 @inline
 def _states(arrays: Indices, offsets: Indices, width: int) -> tuple[Floats, Floats]:
     count = len(offsets) - 1
-    return _at(arrays[-2], count, width, width, 1), _at(arrays[-1], count, width, width, 1)
+    return at(arrays[-2], count, width, width, 1), at(arrays[-1], count, width, width, 1)
 
 
 @inline
@@ -246,12 +251,12 @@ def forward(
             _fill(vectors, weights, places)
         products = 0
         for step in steps:
-            out, a, b, c = operands = _operands(step, places, rows)
+            out, a, b, c = operands = operands_of(step, places, rows)
             if step.op == SCAN:
                 states, pairs = _states(arrays, offsets, step.width), step.c != step.a
                 _scan(operands, states, offsets, first, pairs)
             elif step.op != DENSE:
-                _pointwise(step.op, step.activation, out, a, b, c)
+                pointwise(step.op, step.activation, out, a, b, c)
             else:
                 if first == start:
                     packed.append(pack(_matrix(weights, step)))
@@ -292,12 +297,12 @@ def backward(
                     slope[j] = 0
         for step in steps:
             if buffers[step.out >> 32].kind == SCRATCH:
-                out, a, b, c = _operands(step, places, rows)
-                _pointwise(step.op, step.activation, out, a, b, c)
+                out, a, b, c = operands_of(step, places, rows)
+                pointwise(step.op, step.activation, out, a, b, c)
         products = 0
         for step in steps[::-1]:
-            out, a, b, c = operands = _operands(step, places, rows)
-            dout, da, db, dc = gradients = _operands(step, slopes, rows)
+            out, a, b, c = operands = operands_of(step, places, rows)
+            dout, da, db, dc = gradients = operands_of(step, slopes, rows)
             if step.op == MULTIPLY_ADD:
                 _multiply_add(dout, b, da, da)
                 if buffers[step.b >> 32].kind != CONSTANT:
@@ -309,7 +314,7 @@ def backward(
             elif step.op == REPEAT:
                 times = step.width // step.depth
                 for i in range(rows):
-                    runs = _at(np.int64(dout[i].ctypes.data), step.depth, times, times, 1)
+                    runs = at(np.int64(dout[i].ctypes.data), step.depth, times, times, 1)
                     for k in range(step.depth):
                         for j in range(0, times, WIDTH):
                             da[i, k] += total(load(runs, k, j))

@@ -41,24 +41,18 @@ def recur(
 
 
 class Layer:
-    """The kernels of one layer on arrays, for its weights as they are now."""
+    """The kernels of one layer on arrays, which share its weights' memory."""
 
     def __init__(self, kind: Kind, weights: Sequence[Tensor]) -> None:
         self._kernel: Any = _KERNELS[kind]
         self._weights = tuple(map(host, weights))
-        self._packed = *map(lanes.pack_weight, self._weights[:2]), *self._weights[2:]
-
-    def step(self, x: Floats, slots: Indices, state: Floats) -> Floats:
-        """The outputs of one step of the rows `slots` of `state`, which it overwrites."""
-        y = np.empty((len(x), len(self._weights[1])), np.float32)
-        self._kernel.forward(x, state, self._packed, (slots, *_one_step(len(x))[1:]), y, state)
-        return y
 
     def forward(self, x: Floats, offsets: Indices, state: Floats) -> tuple[Floats, Floats, Any]:
         """The outputs, the final states, and what `backward` needs."""
         y, final = np.empty((len(x), len(self._weights[1])), np.float32), np.empty_like(state)
         plans = _plans(offsets, len(x) * (self._weights[0].size + self._weights[1].size))
-        run = functools.partial(self._kernel.forward, x, state, self._packed)
+        packed = *map(lanes.pack_weight, self._weights[:2]), *self._weights[2:]
+        run = functools.partial(self._kernel.forward, x, state, packed)
         saved = threads.run([functools.partial(run, plan, y, final) for plan in plans])
         return y, final, list(zip(plans, saved, strict=True))
 

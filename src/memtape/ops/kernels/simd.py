@@ -269,6 +269,7 @@ largest = _unary(
 #: Zero for a tiny value. A fading gradient would reach denormals, which are very slow.
 flush = _unary(_flush)
 _round = _unary(lambda builder, a: _call(builder, "llvm.rint.v16f32", _FLOATS, a))
+sqrt = _unary(lambda builder, a: _call(builder, "llvm.sqrt.v16f32", _FLOATS, a))
 _two_to = _unary(_power_of_two)
 # A NaN in `a` comes through all three.
 at_least = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))

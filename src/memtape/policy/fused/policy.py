@@ -1,7 +1,7 @@
-"""A policy with fused heads or trunks: acting, and a whole pass without autograd."""
+"""A policy with fused heads or trunks: a whole pass without autograd."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import compress, zip_longest
 from typing import Any, Self
 
 import torch
@@ -12,8 +12,6 @@ from memtape.policy.fused.layers import Layers, hooked
 from memtape.policy.fused.trunk import FusedTrunk, as_floats
 from memtape.policy.heads import checked_output
 from memtape.policy.policy import Policy
-from memtape.state.columns import Columns
-from memtape.state.tree import Tree
 from memtape.tape.episodes import Batch
 
 
@@ -40,25 +38,6 @@ class FusedPolicy:
         }
         return cls(policy, trunks if all(trunks.values()) else {})
 
-    def attach(self, state: Tree) -> None:
-        """Take the `state` that `step` is to overwrite."""
-        if not self.trunks:
-            return
-        self._state, start = self._arrays(state), self._arrays(self._policy.initial_state(1))
-        self._starts = [
-            pair for key in start for pair in zip(self._state[key], start[key], strict=True)
-        ]
-
-    def _arrays(self, state: Tree) -> dict[str, list[Floats]]:
-        return {key: [layer.numpy() for layer in state[key] or ()] for key in self.trunks}
-
-    def step(self, slots: Indices, inputs: Columns, fresh: Indices | None) -> dict[str, Floats]:
-        """Each head's output. The slots `fresh` begin an episode."""
-        if fresh is not None:
-            for rows, start in self._starts:
-                rows[fresh] = start
-        return self.outputs([t.step(inputs, slots, self._state[k]) for k, t in self.trunks.items()])
-
     def outputs(self, recalled: Sequence[Floats]) -> dict[str, Floats]:
         """Each head's, from each trunk's."""
         x, outputs = recalled[0], {}
@@ -71,17 +50,29 @@ class FusedPolicy:
             x = recalled[-1]
         return outputs
 
+    def takes_fixed(self) -> bool:
+        """Whether the trunks are fused whole, so that no weight comes before them."""
+        return bool(self.trunks) and all(trunk.is_whole for trunk in self.trunks.values())
+
+    def take(self, batch: Batch) -> list[list[Tensor]]:
+        """Each fused trunk's input and state. Autograd has whatever made them."""
+        return [
+            [trunk.input(batch.inputs, {}), *(batch.state[key] or ())]
+            for key, trunk in self.trunks.items()
+        ]
+
     def forward(self, batch: Batch) -> tuple[Floats, list[Floats]]:
         """The actor's memory's output, and each head's. Every head has to be fused."""
-        # Autograd has the part before: a user's encoder, a learned start, or the whole trunks.
-        self._taken, recalled = [], []
-        for key, trunk in self.trunks.items():
-            x, state = trunk.input(batch.inputs, {}), batch.state[key] or ()
-            self._taken.append([x, *state])
-            recalled.append(trunk.forward(x, batch.segments.offsets, state))
-        if not self.trunks:
-            outputs, _ = self._policy.recall(batch.inputs, batch.segments, batch.state)
-            self._taken, recalled = [[y] for y in outputs], list(map(as_floats, outputs))
+        if self.trunks:
+            return self.run(self.take(batch), batch.segments.offsets)
+        outputs, _ = self._policy.recall(batch.inputs, batch.segments, batch.state)
+        self._taken, recalled = [[y] for y in outputs], list(map(as_floats, outputs))
+        return recalled[0], list(self.outputs(recalled).values())
+
+    def run(self, taken: list[list[Any]], offsets: Indices) -> tuple[Floats, list[Floats]]:
+        """As `forward`, from what `take` gives, as tensors or as arrays."""
+        self._taken, trunks = taken, zip(self.trunks.values(), taken, strict=True)
+        recalled = [trunk.forward(x, offsets, state) for trunk, (x, *state) in trunks]
         return recalled[0], list(self.outputs(recalled).values())
 
     def backward(
@@ -90,7 +81,7 @@ class FusedPolicy:
         """The gradient of each of `weights`, and the pulls of the actor's side and the critic's."""
         found: dict[int, Floats] = {}
         heads: Any = self.heads.values()
-        pulls, rest = [], torch.zeros(())
+        pulls, terms = [], []
         for head, dy in zip(heads, dheads, strict=True):
             pull, gradients = head.backward(dy)
             pulls.append(pull)
@@ -98,16 +89,16 @@ class FusedPolicy:
         pulls = [pulls[0] if drecalled is None else pulls[0] + drecalled, sum(pulls[2:], pulls[1])]
         slopes = pulls if len(self._taken) > 1 else [pulls[0] + pulls[1]]
         for trunk, taken, dy in zip_longest(self.trunks.values(), self._taken, slopes):
-            gradients, wanted = [dy], [x.requires_grad for x in taken]
+            gradients, wanted = [dy], [getattr(x, "requires_grad", False) for x in taken]
             if trunk is not None:
                 gradients = trunk.backward(dy, wanted[0], any(wanted[1:]))
                 found.update(zip(map(id, trunk.parameters), gradients[len(taken) :], strict=True))
-            for x, dx in zip(taken, gradients, strict=False):
-                if x.requires_grad:  # Handing autograd `dx` itself would have it import SymPy.
-                    rest = rest + x.float().flatten().dot(torch.from_numpy(dx.ravel()))
+            for x, dx in compress(zip(taken, gradients, strict=False), wanted):
+                # Handing autograd `dx` itself would have it import SymPy.
+                terms.append(x.float().flatten().dot(torch.from_numpy(dx.ravel())))
         if others := [x for x in weights if id(x) not in found]:
             parts: Any = map(torch.zeros_like, others)
-            if rest.requires_grad:
-                parts = torch.autograd.grad(rest, others, materialize_grads=True)
+            if terms:
+                parts = torch.autograd.grad(terms, others, materialize_grads=True)
             found.update(zip(map(id, others), (x.to_dense().numpy() for x in parts), strict=True))
         return [found[id(x)] for x in weights], pulls

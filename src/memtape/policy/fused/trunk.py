@@ -30,13 +30,19 @@ class FusedTrunk:
     def __init__(self, trunk: "Trunk", scaler: Scaler) -> None:
         self._trunk, self._scaler = trunk, scaler
         self._encoder = Layers.of(trunk.encoder)
-        self._flat = not trunk.embedders
         memory: Any = trunk.memory
         weights = [layer.weights() for layer in getattr(memory, "layers", ())]
         self._layers = [Layer(memory.kind, own) for own in weights]
         self.parameters = [*(self._encoder.parameters if self._encoder else ())]
         self.parameters += [weight for own in weights for weight in own]
         self._saved: list[Any] = []
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `parameters` are all of the trunk's."""
+        return self._encoder is not None and len(self.parameters) == len(
+            [*self._trunk.parameters()]
+        )
 
     @classmethod
     def of(cls, trunk: "Trunk", scaler: Scaler) -> Self | None:
@@ -50,31 +56,12 @@ class FusedTrunk:
             return self._trunk.encoder_input(inputs, self._scaler)
         return self._trunk.encode(inputs, views, self._scaler)
 
-    def step(self, inputs: Columns, slots: Indices, state: Sequence[Floats]) -> Floats:
-        """One step of the rows `slots` of `state`, which it overwrites."""
-        x = self._trunk.features(inputs, self._scaler, len(slots)) if self._flat else None
-        if x is None or self._encoder is None:
-            inputs = {
-                k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in inputs.items()
-            }
-            given = (
-                self.input(inputs, {})
-                if x is None
-                else self._trunk.apply_encoder(torch.from_numpy(x), inputs, {})
-            )
-            x = as_floats(given)
-        if self._encoder is not None:
-            x = self._encoder.forward(x)
-        for layer, rows in zip(self._layers, state, strict=True):
-            x = layer.step(x, slots, rows)
-        return x
-
-    def forward(self, x: Tensor, offsets: Indices, state: Sequence[Tensor]) -> Floats:
+    def forward(self, x: Any, offsets: Indices, state: Sequence[Any]) -> Floats:
         y, self._saved = as_floats(x), []
         if self._encoder is not None:
             y = self._encoder.forward(y)
         for layer, before in zip(self._layers, state, strict=True):
-            y, final, saved = layer.forward(y, offsets, host(before))
+            y, final, saved = layer.forward(y, offsets, as_floats(before))
             self._saved.append((saved, np.zeros_like(final)))
         return y
 
@@ -98,8 +85,10 @@ class FusedTrunk:
         return _Trunk.apply(self, segments.offsets, x, *(state or ()), *self.parameters)
 
 
-def as_floats(x: Tensor) -> Floats:
+def as_floats(x: Tensor | Floats) -> Floats:
     """A user's module may give another precision."""
+    if isinstance(x, np.ndarray):
+        return x
     return host(x if x.dtype is torch.float32 else x.float())
 
 

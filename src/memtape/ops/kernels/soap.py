@@ -1,0 +1,46 @@
+"""The products of SOAP, for all matrices of a flat array at once.
+
+A row of `table` is a matrix's start, rows and columns, and then for each of its two sides the
+address of a square matrix, or 0 if that side has none.
+"""
+
+import numpy as np
+
+from memtape.compiler import kernel
+from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.matmul import matmul
+from memtape.ops.kernels.program import at
+from memtape.ops.kernels.simd import WIDTH, flush, load, store
+
+
+@kernel
+def turn(flat: Floats, table: Indices, back: bool) -> None:
+    """Replace each G by Lᵀ G R, or by L G Rᵀ to go `back`."""
+    for k in range(len(table)):
+        start, rows, columns, left, right = table[k]
+        x = flat[start : start + rows * columns].reshape(rows, columns)
+        half = x.copy()
+        if left:
+            basis = at(left, rows, rows, rows if back else 1, 1 if back else rows)
+            matmul(basis, x if right else half, half if right else x, False)
+        if right:
+            basis = at(right, columns, columns, 1 if back else columns, columns if back else 1)
+            matmul(half, basis, x, False)
+
+
+@kernel
+def observe(flat: Floats, table: Indices, decay: float) -> None:
+    """Let the covariances `decay`, and add G Gᵀ to the left one and Gᵀ G to the right one."""
+    for k in range(len(table)):
+        start, rows, columns, left, right = table[k]
+        first = np.int64(flat[start:].ctypes.data)
+        for address, x in (
+            (left, at(first, rows, columns, columns, 1)),
+            (right, at(first, columns, rows, 1, columns)),
+        ):
+            if address:
+                covariance = at(address, len(x), len(x), len(x), 1)
+                for i in range(len(x)):
+                    for j in range(0, len(x), WIDTH):
+                        store(covariance, i, j, flush(load(covariance, i, j) * decay))
+                matmul(x, x.T, covariance, True)

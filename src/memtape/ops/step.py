@@ -1,0 +1,197 @@
+"""Recording one step of a whole model, with its state, for `kernels/step.py`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from memtape.ops.kernels import program, step
+from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.lanes import pack_weight
+from memtape.ops.kernels.simd import WIDTH
+from memtape.ops.trace import Rows, Trace
+
+#: Writes into an array `[N, ...]` from a given column, what it makes of the inputs and the steps.
+Source = Callable[[Floats, int, Any, Indices], object]
+
+
+class TracedLog:
+    """Stands for a `Log`. After `attend`, it has the new `rows`."""
+
+    lengths = 0
+
+    def __init__(self, number: int, rows: Rows | None = None) -> None:
+        self.number, self.rows = number, rows
+
+
+class StepTrace(Trace):
+    """It also stands for the `Segments` of the step. Call `finish`, then `refresh`, then `run`."""
+
+    starts = 0
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__(tensors)
+        self.views: dict[str, Rows] = {}
+        self._sources: list[tuple[Source, int]] = []
+        self._derived: list[tuple[Tensor, Callable[[], Tensor]]] = []
+        self._results: list[tuple[int, int]] = []
+        self._taken = self._given = 0
+
+    def take(self, width: int, source: Source) -> Rows:
+        """Rows that are made outside the kernel, at each step."""
+        if not width:
+            raise NotImplementedError
+        out = self.new(program.SCRATCH, (width,))
+        self._emit(step.TAKE, out, out, offset=self._taken)
+        self._sources.append((source, self._taken))
+        self._taken += width
+        return Rows(self, out)
+
+    def give(self, x: Rows) -> None:
+        """Make `x` the next of the results of `run`."""
+        columns = self._in_one_run(x)
+        self._emit(step.GIVE, columns, columns, offset=self._given)
+        self._results.append((self._given, columns.size))
+        self._given += columns.size
+
+    def derive(self, function: Callable[[], Tensor]) -> Tensor:
+        """A function of the weights, which is computed again at each `refresh`."""
+        value = function().contiguous().clone()
+        self._derived.append((value, function))
+        self._tensors.append(value)
+        return value
+
+    def recall(self, number: int, start: Tensor) -> Rows:
+        """The rows of a state, which are `start` at step 0."""
+        first, out = self._spread(start, start.shape), self.new(program.SCRATCH, start.shape)
+        self._emit(step.RECALL, out, first, weight=number)
+        return Rows(self, out)
+
+    def keep(self, number: int, x: Rows) -> None:
+        columns = self._in_one_run(x)
+        self._emit(step.KEEP, columns, columns, weight=number)
+
+    def scan(self, a: Any, b: Rows, state: Any) -> tuple[Rows, Any]:
+        if isinstance(a, Tensor) and a.is_complex():
+            a, imaginary = torch.view_as_real(a).chunk(2, -1)
+            turned = Rows(self, self.new(program.SCRATCH, state.columns.shape))
+            self._emit(step.TURN, turned.columns, state.columns)
+            b = self.multiply_add(turned, imaginary, b)
+        h = self.multiply_add(state, a, b)
+        return h, h
+
+    def rsqrt(self, x: Rows) -> Rows:
+        out = self.new(program.SCRATCH, x.columns.shape)
+        self._emit(step.RSQRT, out, self._in_one_run(x))
+        return Rows(self, out)
+
+    def recur(self, kind: str, x: Any, state: Any, *weights: Any) -> tuple[Any, Any]:
+        weight_ih, weight_hh, bias_ih, bias_hh = weights
+        h, *cell = state.chunk(1 + (kind == "lstm"), 1)
+        # One product over x and h for each gate, which then takes its activation in the same pass.
+        both, size = Rows(self, self._in_one_run(torch.cat([x, h], 1))), h.columns.size
+        biases = [bias for bias in (bias_ih, bias_hh) if bias is not None]
+        weight = self.derive(lambda: torch.cat([weight_ih, weight_hh], 1))
+        bias = self.derive(lambda: sum(biases, torch.zeros(len(weight))))
+
+        def gate(k: int, activation: Any) -> Any:
+            return activation(linear(both, weight.split(size)[k], bias.split(size)[k]))
+
+        if cell:
+            kept, written = gate(1, torch.sigmoid), gate(0, torch.sigmoid) * gate(2, torch.tanh)
+            c = self.multiply_add(kept, cell[0], written)
+            h = gate(3, torch.sigmoid) * torch.tanh(c)
+            return h, torch.cat([h, c], 1)
+        given, recalled = (
+            linear(y, w[2 * size :], None if b is None else b[2 * size :])
+            for y, w, b in ((x, weight_ih, bias_ih), (h, weight_hh, bias_hh))
+        )
+        new = torch.tanh(self.multiply_add(gate(0, torch.sigmoid), recalled, given))
+        h = torch.lerp(new, h, gate(1, torch.sigmoid))
+        return h, h
+
+    def attend(self, queries: Rows, rows: Rows, size: Any, log: TracedLog) -> tuple[Rows, Any]:
+        """Only for rows that the heads share, and that begin with their values."""
+        heads, width = queries.columns.shape
+        if rows.columns.shape != (width,) or not isinstance(size, int) or log.rows is not None:
+            raise NotImplementedError
+        rows, asked = Rows(self, self._in_one_run(rows)), self._in_one_run(queries)
+        out = self.new(program.SCRATCH, (heads, size))
+        shape = {"row_stride": width, "column_stride": heads}
+        self._emit(step.ATTEND, out, asked, b=rows.columns, weight=log.number, **shape)
+        return Rows(self, out), TracedLog(log.number, rows)
+
+    def finish(self) -> None:
+        """Give each buffer and each packed matrix its place."""
+        kinds, widths = np.array(self.buffers).T
+        rows = np.where(kinds < program.VECTOR, step.BLOCK, 1)
+        starts = np.append(0, (-(-rows * widths // WIDTH) * WIDTH).cumsum())
+        self._scratch = _aligned(starts[-1])
+        addresses = self._scratch.ctypes.data + 4 * starts[:-1]
+        self._places = np.stack([addresses, widths * (rows > 1)], 1)
+        columns, weights, offsets = np.array(self.vectors).T
+        targets = starts[columns >> 32] + (columns & 0xFFFFFFFF)
+        self._vectors = [(n, targets[weights == n], offsets[weights == n]) for n in set(weights)]
+        self._code = self.instructions()
+        products = self._code["op"] == program.DENSE
+        self._products = self._code[products]
+        sizes = -(-self._products["width"] // WIDTH) * WIDTH * self._products["depth"]
+        self._code["offset"][products] = sizes.cumsum() - sizes
+        self._panels = _aligned(sizes.sum())
+
+    def refresh(self) -> None:
+        """Take the weights as they are now."""
+        for value, function in self._derived:
+            value.copy_(function())
+        weights = [np.array(self.constants, np.float32)]
+        weights += [weight.numpy(force=True).ravel() for weight in self.weights]
+        for number, targets, offsets in self._vectors:
+            self._scratch[targets] = weights[number][offsets]
+        start = 0
+        for one in self._products:
+            shape, strides = (one["depth"], one["width"]), (one["row_stride"], one["column_stride"])
+            first = weights[one["weight"]][one["offset"] :]
+            matrix = np.lib.stride_tricks.as_strided(first, shape, [4 * n for n in strides])
+            panels = pack_weight(np.ascontiguousarray(matrix)).ravel()
+            self._panels[start : start + len(panels)] = panels
+            start += len(panels)
+
+    def run(
+        self, inputs: Any, states: Indices, logs: Indices, slots: Indices, steps: Indices
+    ) -> tuple[list[Floats], bool]:
+        """Each result `[N, ...]` of one step of `slots`, and whether all are finite."""
+        count = len(slots)
+        given = np.zeros((count, self._taken), np.float32)
+        for source, first in self._sources:
+            source(given, first, inputs, steps)
+        flat = np.empty(count * self._given, np.float32)
+        own = self._code, self._places, self._panels
+        finite = step.run(*own, states, logs, slots, steps, given, flat)
+        results = [flat[a * count : (a + n) * count].reshape(count, n) for a, n in self._results]
+        return results, finite
+
+
+def per_step(function: Callable[[Indices], Tensor], segments: Any) -> Tensor:
+    """`function(segments.steps)`, which has a row for each step, in a way that can be traced."""
+    if not isinstance(segments, StepTrace):
+        return function(segments.steps)
+    width = function(np.zeros(1, np.int64)).shape[1]
+
+    def write(given: Floats, first: int, _: Any, steps: Indices) -> None:
+        given[:, first : first + width] = function(steps).numpy()
+
+    return segments.take(width, write)  # type: ignore[return-value]
+
+
+def of_weights(function: Callable[[], Tensor], segments: Any) -> Tensor:
+    """`function()`, which reads weights alone, so that a traced step need not compute it."""
+    return segments.derive(function) if isinstance(segments, StepTrace) else function()
+
+
+def _aligned(size: int) -> Floats:
+    """Zeros, of which no vector straddles two cache lines."""
+    space = np.zeros(size + WIDTH, np.float32)
+    return space[-space.ctypes.data % 64 // 4 :][:size]

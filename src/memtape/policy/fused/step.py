@@ -1,0 +1,165 @@
+"""Acting with a whole policy as one kernel, where its memories are built from `mt.ops`."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from memtape.memory.contract import call
+from memtape.ops.fuse import Parts
+from memtape.ops.kernels.jit import Floats, Indices, plain
+from memtape.ops.step import StepTrace, TracedLog
+from memtape.policy.counts import PastCounts
+from memtape.policy.distribution import require_finite
+from memtape.policy.features import FeatureKernel
+from memtape.policy.fused.layers import Layers, hooked
+from memtape.policy.fused.trunk import as_floats
+from memtape.policy.heads import checked_output
+from memtape.policy.policy import Policy
+from memtape.policy.trunk import Trunk
+from memtape.state.columns import Columns
+from memtape.state.log import Log
+from memtape.state.tree import Tree
+from memtape.tape.views import SOURCES, View
+
+
+class FusedStep:
+    """An encoder or a head that cannot be traced is called as a module, before or after it.
+
+    Attributes:
+        parts: what it was traced from.
+        traced: whether the memories could be traced. If not, it cannot be called.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self.parts, self.traced = policy, Parts(policy), False
+        self._features: list[FeatureKernel] = []
+        self._writers: list[Any] = []
+        self._state: Tree = None
+        trunks = policy.trunks().values()
+        if policy.history or hooked(policy, *trunks) or any(trunk.stack for trunk in trunks):
+            return
+        if all(Parts(trunk.memory).traceable for trunk in trunks):
+            with contextlib.suppress(NotImplementedError, TypeError, AttributeError), plain():
+                self._record()
+                self.traced = True
+
+    def _record(self) -> None:
+        policy = self._policy
+        trace = self._trace = StepTrace(self.parts.tensors)
+        leaves, self._form = optree.tree_flatten(policy.initial_state(1))
+        #: The places among the state's leaves of its tensors, and of its logs.
+        self._tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        self._logs = [i for i, leaf in enumerate(leaves) if type(leaf) is Log]
+        for number, i in enumerate(self._tensors):
+            leaves[i] = trace.recall(number, trace.derive(functools.partial(self._start, i)))
+        for number, i in enumerate(self._logs):
+            leaves[i] = TracedLog(number)
+        state, after, recalled = self._form.unflatten(leaves), {}, []
+        for key, trunk in policy.trunks().items():
+            trace.views = {name: self._view(view) for name, view in trunk.views.items()}
+            y, after[key] = call(trunk.memory, self._encode(trunk), trace, state[key])
+            recalled.append(y)
+        leaves = self._form.flatten_up_to(after)
+        for number, i in enumerate(self._tensors):
+            trace.keep(number, leaves[i])
+        for i in self._logs:
+            trace.give(leaves[i].rows)
+        heads = {"parameters": (policy.policy_head, policy.actions.parameter_size)}
+        heads |= {name: (policy.head(name), size) for name, size in policy.heads.items()}
+        self._names, self._called = list(heads), {}
+        for name, (head, size) in heads.items():
+            x = recalled[0 if name == "parameters" else -1]
+            if Layers.of(head.head if type(head) is PastCounts else head) is None or hooked(head):
+                self._called[name] = head, size
+            trace.give(x if name in self._called else head(x))
+        trace.finish()
+
+    def _start(self, leaf: int) -> Tensor:
+        return optree.tree_leaves(self._policy.initial_state(1))[leaf][0]
+
+    def _writer(self, features: FeatureKernel) -> Callable[..., None]:
+        number, writers = len(self._features), self._writers
+        self._features.append(features)
+        return lambda *given: writers[number](*given[:3])
+
+    def _take(self, features: FeatureKernel) -> Any:
+        return self._trace.take(features.size, self._writer(features))
+
+    def _view(self, view: View) -> Any:
+        """Only the latest action or reward, which the inputs hold."""
+        if view != View(view.column, -1):
+            raise NotImplementedError
+        width = self._policy.actions.feature_size if view.column == "action" else 1
+
+        def begun(given: Floats, first: int, _: Any, steps: Indices) -> None:
+            given[:, first] = steps > 0
+
+        features = FeatureKernel([], 1, {SOURCES[view.column][0]: width})
+        return self._take(features) * self._trace.take(1, begun)
+
+    def _encode(self, trunk: Trunk) -> Any:
+        if not trunk.embedders and Layers.of(trunk.encoder) is not None:
+            return trunk.encoder(self._take(trunk.features))
+        if getattr(trunk.encoder, "views", None):
+            raise NotImplementedError
+
+        write = self._writer(trunk.features)
+
+        def encode(given: Floats, first: int, inputs: Columns, _: Any) -> None:
+            tensors = {
+                k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in inputs.items()
+            }
+            if trunk.embedders:
+                x = trunk.encode(tensors, {}, self._policy.scaler)
+            else:
+                write(
+                    features := np.zeros((len(given), trunk.features.size), np.float32), 0, inputs
+                )
+                x = trunk.apply_encoder(torch.from_numpy(features), tensors, {})
+            given[:, first : first + trunk.encoded_size] = as_floats(x)
+
+        return self._trace.take(trunk.encoded_size, encode)
+
+    def refresh(self) -> None:
+        """Take the weights and the scaler's statistics as they are now."""
+        self._trace.refresh()
+        self._writers[:] = [features.writer(self._policy.scaler) for features in self._features]
+
+    def __call__(
+        self, state: Tree, slots: Indices, everyone: bool, inputs: Columns, steps: Indices
+    ) -> tuple[dict[str, Floats], Tree]:
+        """Each head's output, and the state, whose tensors the next call will overwrite."""
+        if state is not self._state:
+            self._attach(state)
+        bands = np.empty((len(self._logs), 2, len(slots)), np.int64)
+        if self._logs:
+            fresh = slots[steps == 0]
+            wholes = [self._leaves[i]._restart(fresh) for i in self._logs]
+            logs = wholes if everyone else [log._select(slots) for log in wholes]
+            for log, band in zip(logs, bands, strict=True):
+                log._locate(band)
+        results, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
+        if self._logs:
+            for i, whole, log, rows in zip(self._logs, wholes, logs, results, strict=False):
+                log = log._extend(torch.from_numpy(rows), log.lengths + 1)
+                self._leaves[i] = log if everyone else whole._put(slots, log)
+            self._state = self._form.unflatten(self._leaves)
+        outputs = dict(zip(self._names, results[len(self._logs) :], strict=True))
+        for name, (head, size) in self._called.items():
+            outputs[name] = as_floats(checked_output(head, torch.from_numpy(outputs[name]), size))
+        if self._called or not finite:
+            require_finite(outputs)
+        return outputs, self._state
+
+    def _attach(self, state: Tree) -> None:
+        self._leaves = self._form.flatten_up_to(state)
+        for i in self._tensors:
+            self._leaves[i] = self._leaves[i].clone(memory_format=torch.contiguous_format)
+        self._addresses = np.array([self._leaves[i].data_ptr() for i in self._tensors], np.int64)
+        self._state = self._form.unflatten(self._leaves)
