@@ -118,7 +118,7 @@ def test_dqn_gradient_by_hand_is_autograds(settings):
     learner, _, batch = stirred(brief("dqn", Veiled, {"window": 3}, **settings))
     slow = Replay.gradient(learner, batch, 7)
     learner.loss = None  # The hand-written pass does without it.
-    fast = learner.gradient(batch, 7)
+    fast = learner.differentiator()(batch, 7)
     torch.testing.assert_close(fast, slow, rtol=1e-3, atol=1e-4)
 
 

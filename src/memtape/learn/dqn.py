@@ -8,15 +8,16 @@
 The numbers are arXiv's. h is the memory's output, and A is the policy head's, so acting needs no V.
 """
 
+import functools
+from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memtape.errors import Error
-from memtape.learn.replay import Replay
+from memtape.learn.replay import Gradient, Replay
 from memtape.ops.kernels.jit import Floats
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Output
@@ -32,7 +33,6 @@ class DQN(Replay):
     #: Unless it is greedy, it takes an action that is 1% of the scale worse e times less often.
     sample = Sampler(gain=100)
     measures = "value_loss", "value"
-    _fused: FusedPolicy | None = None
 
     @staticmethod
     def heads(settings: Settings, actions: Actions) -> dict[str, int]:
@@ -76,16 +76,15 @@ class DQN(Replay):
         values = target_values[:, 0] + np.einsum("na,na->n", target_advantages, weights(best))
         return weights(taken), self.returns(batch, values)
 
-    def _learn(self, *arguments: Any) -> dict[str, float]:
+    def differentiator(self) -> Callable[[Batch, float], Gradient]:
+        """Where the model allows, the gradient is found by hand, which saves a quarter."""
         self.adam.gather()
-        self._fused = None if self.losses else FusedPolicy.of(self.policy)
-        return super()._learn(*arguments)
-
-    def gradient(self, batch: Batch, size: float) -> tuple[Tensor, float, np.ndarray]:
-        """That of `loss`. Where the model allows it is found by hand, which saves a quarter."""
-        fused = self._fused
+        fused = None if self.losses else FusedPolicy.of(self.policy)
         if fused is None or not all(fused.heads.values()):
-            return super().gradient(batch, size)
+            return self.gradient
+        return functools.partial(self._by_hand, fused)
+
+    def _by_hand(self, fused: FusedPolicy, batch: Batch, size: float) -> Gradient:
         with self.as_target():
             _, target = fused.forward(batch)
         _, (advantages, values) = fused.forward(batch)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -33,6 +33,8 @@ from memtape.tape.tape import Tape
 _FEWEST = 2
 #: Values have diverged once they are this many times what the rewards could add up to.
 _DIVERGED = 10
+#: The flat gradient, the loss, and `measures` for each step.
+Gradient = tuple[Tensor, float, np.ndarray]
 
 
 class Replay(Learner):
@@ -67,14 +69,18 @@ class Replay(Learner):
     def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
         """The loss, the policy's output at every encoded row, and `measures` for each step."""
 
-    def gradient(self, batch: Batch, size: float) -> tuple[Tensor, float, np.ndarray]:
-        """Of the loss over `size`, with users' terms; that loss; and `measures` for each step."""
+    def gradient(self, batch: Batch, size: float) -> Gradient:
+        """Of the loss over `size`, with users' terms."""
         loss, output, measures = self.loss(batch)
         if self.losses:
             output = optree.tree_map(lambda x: take(x, batch.rows), output._replace(state=None))
             loss = loss + extra_loss(self.losses, self.policy, batch, output)
         gradient = self.flat_gradient(loss / size, [], 0)
         return gradient, loss.item() / size, torch.stack(measures).numpy(force=True)
+
+    def differentiator(self) -> Callable[[Batch, float], Gradient]:
+        """What gives the `gradient` in one round of updates."""
+        return self.gradient
 
     def run(self, batch: Batch) -> Output:
         return self.policy(batch.inputs, batch.segments, batch.state)
@@ -142,6 +148,7 @@ class Replay(Learner):
         if not self.adam.steps:  # The first weights may have come from another run.
             self.target.copy_(self.adam.weights)
         totals, norm, width = np.zeros(len(self.measures) + 1), 0.0, len(self.adam.weights)
+        gradient = self.differentiator()
         for update in range(updates):
             batch = (
                 self.episodes.sample(count, generator, self.policy.initial_state) if count else None
@@ -150,7 +157,7 @@ class Replay(Learner):
                 self._rescale(batch)
             result, found = self.target.new_zeros(width + len(totals) + 2), None
             if batch is not None:
-                result[:width], loss, measures = self.gradient(batch, size)
+                result[:width], loss, measures = gradient(batch, size)
                 sums = [*measures.sum(1), len(batch.rows), np.abs(measures[1]).max(), loss]
                 result[width:] = torch.from_numpy(np.array(sums, np.float32))
                 found = batch, torch.from_numpy(measures[0])

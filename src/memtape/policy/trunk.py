@@ -120,8 +120,7 @@ class Trunk(nn.Module):
             for name, view in self.views.items()
         }
         if self.stack is not None:
-            frames = read(self.stack)
-            inputs = inputs | {name: frames.finish(rows) for name, rows in frames.columns.items()}
+            inputs = inputs | read(self.stack).finished()
         if torch.is_grad_enabled() and not segments.keep_state:
             fused = FusedTrunk.of(self, scaler)
             if fused is not None:

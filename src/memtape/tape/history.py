@@ -44,6 +44,9 @@ class Frames(NamedTuple):
     #: Which frames stand before the episode and are to be zeros, if any.
     blank: Indices | None
 
+    def finished(self) -> Columns:
+        return {name: self.finish(rows) for name, rows in self.columns.items()}
+
     def finish(self, rows: Any) -> Any:
         """Blank and group `rows`, which hold something for each frame."""
         if isinstance(rows, Ragged):

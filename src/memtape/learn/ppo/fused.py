@@ -57,6 +57,7 @@ class FusedObjective(Objective):
             batch = self._batch()
             rows, (recalled, (parameters, values)) = batch.rows, fused.forward(batch)
         else:  # Making a batch would cost a small model a twentieth.
+            chosen = chosen[np.argsort(tape.starts[chosen] == 0, kind="stable")]  # As in a batch.
             lengths = tape.lengths[chosen]
             rows = ranges(tape.offsets[chosen], lengths)
             taken = [[x.take(rows, 0), *(s[chosen] for s in states)] for x, *states in fixed]

@@ -22,9 +22,10 @@ from memtape.policy.fused.trunk import as_floats
 from memtape.policy.heads import checked_output
 from memtape.policy.policy import Policy
 from memtape.policy.trunk import Trunk
-from memtape.state.columns import Columns
+from memtape.state.columns import Columns, to_device
 from memtape.state.log import Log
-from memtape.state.tree import Tree
+from memtape.state.tree import Tree, put, select
+from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 
 
@@ -40,11 +41,11 @@ class FusedStep:
         self._policy, self.parts, self.traced = policy, Parts(policy), False
         self._features: list[FeatureKernel] = []
         self._writers: list[Any] = []
+        self._stacks = {trunk.stack for trunk in policy.trunks().values() if trunk.stack}
+        self._frames: dict[View, Columns] = {}
         self._state: Tree = None
         trunks = policy.trunks().values()
-        if policy.history or hooked(policy, *trunks) or any(trunk.stack for trunk in trunks):
-            return
-        if all(Parts(trunk.memory).traceable for trunk in trunks):
+        if not hooked(policy, *trunks) and all(Parts(trunk.memory).traceable for trunk in trunks):
             with contextlib.suppress(NotImplementedError, TypeError, AttributeError), plain():
                 self._record()
                 self.traced = True
@@ -52,7 +53,7 @@ class FusedStep:
     def _record(self) -> None:
         policy = self._policy
         trace = self._trace = StepTrace(self.parts.tensors)
-        leaves, self._form = optree.tree_flatten(policy.initial_state(1))
+        leaves, self._form = optree.tree_flatten(_memories(policy.initial_state(1)))
         #: The places among the state's leaves of its tensors, and of its logs.
         self._tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._logs = [i for i, leaf in enumerate(leaves) if type(leaf) is Log]
@@ -81,15 +82,12 @@ class FusedStep:
         trace.finish()
 
     def _start(self, leaf: int) -> Tensor:
-        return optree.tree_leaves(self._policy.initial_state(1))[leaf][0]
+        return optree.tree_leaves(_memories(self._policy.initial_state(1)))[leaf][0]
 
     def _writer(self, features: FeatureKernel) -> Callable[..., None]:
         number, writers = len(self._features), self._writers
         self._features.append(features)
         return lambda *given: writers[number](*given[:3])
-
-    def _take(self, features: FeatureKernel) -> Any:
-        return self._trace.take(features.size, self._writer(features))
 
     def _view(self, view: View) -> Any:
         """Only the latest action or reward, which the inputs hold."""
@@ -100,18 +98,26 @@ class FusedStep:
         def begun(given: Floats, first: int, _: Any, steps: Indices) -> None:
             given[:, first] = steps > 0
 
-        features = FeatureKernel([], 1, {SOURCES[view.column][0]: width})
-        return self._take(features) * self._trace.take(1, begun)
+        write = self._writer(FeatureKernel([], 1, {SOURCES[view.column][0]: width}))
+        return self._trace.take(width, write) * self._trace.take(1, begun)
 
     def _encode(self, trunk: Trunk) -> Any:
-        if not trunk.embedders and Layers.of(trunk.encoder) is not None:
-            return trunk.encoder(self._take(trunk.features))
         if getattr(trunk.encoder, "views", None):
             raise NotImplementedError
 
         write = self._writer(trunk.features)
 
+        def stacked(inputs: Columns) -> Columns:
+            return inputs if trunk.stack is None else inputs | self._frames[trunk.stack]
+
+        if not trunk.embedders and Layers.of(trunk.encoder) is not None:
+            features = self._trace.take(
+                trunk.features.size, lambda given, first, x, _: write(given, first, stacked(x))
+            )
+            return trunk.encoder(features)
+
         def encode(given: Floats, first: int, inputs: Columns, _: Any) -> None:
+            inputs = stacked(inputs)
             tensors = {
                 k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in inputs.items()
             }
@@ -137,6 +143,9 @@ class FusedStep:
         """Each head's output, and the state, whose tensors the next call will overwrite."""
         if state is not self._state:
             self._attach(state)
+        kept = {"history": state["history"]} if "history" in state else {}
+        if self._stacks:
+            kept = self._read_frames(kept, slots, inputs, steps)
         bands = np.empty((len(self._logs), 2, len(slots)), np.int64)
         if self._logs:
             fresh = slots[steps == 0]
@@ -149,7 +158,8 @@ class FusedStep:
             for i, whole, log, rows in zip(self._logs, wholes, logs, results, strict=False):
                 log = log._extend(torch.from_numpy(rows), log.lengths + 1)
                 self._leaves[i] = log if everyone else whole._put(slots, log)
-            self._state = self._form.unflatten(self._leaves)
+        if self._logs or kept:
+            self._state = self._form.unflatten(self._leaves) | kept
         outputs = dict(zip(self._names, results[len(self._logs) :], strict=True))
         for name, (head, size) in self._called.items():
             outputs[name] = as_floats(checked_output(head, torch.from_numpy(outputs[name]), size))
@@ -157,9 +167,26 @@ class FusedStep:
             require_finite(outputs)
         return outputs, self._state
 
+    def _read_frames(self, kept: Tree, slots: Indices, inputs: Columns, steps: Indices) -> Tree:
+        """Find the frames of each stack, and give the history after this step."""
+        history, segments, after = self._policy.history, Segments._single(steps), None
+        inputs = to_device(inputs, self._policy.device)
+        if history:
+            whole = kept["history"]
+            if len(fresh := slots[steps == 0]):
+                whole = put(whole, fresh, history.initial_state(len(fresh)))
+            after = history.append(select(whole, slots), inputs, segments)
+        for view in self._stacks:
+            self._frames[view] = history.read(view, after, inputs, segments).finished()
+        return {"history": put(whole, slots, after)} if history else {}
+
     def _attach(self, state: Tree) -> None:
-        self._leaves = self._form.flatten_up_to(state)
+        self._leaves = self._form.flatten_up_to(_memories(state))
         for i in self._tensors:
             self._leaves[i] = self._leaves[i].clone(memory_format=torch.contiguous_format)
         self._addresses = np.array([self._leaves[i].data_ptr() for i in self._tensors], np.int64)
         self._state = self._form.unflatten(self._leaves)
+
+
+def _memories(state: Tree) -> Tree:
+    return {key: own for key, own in state.items() if key != "history"}
