@@ -35,10 +35,7 @@ def main() -> None:
                 python = options.peers_python or peers_venv.build(ROOT / ".venv-replay", wanted)
                 scores.save(name, found=speed.peers(python))
             else:
-                rival = (
-                    saved.get((name.replace("auto ", "dqn "), seed)) if "auto " in name else None
-                )
-                scores.train(name, seed, rival and rival["curve"][-1][1])
+                scores.train(name, seed)
     PAGE.write_text(page.rewritten(PAGE.read_text(), scores.load()))
 
 

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from benchmarks.replay.scores import POPGYM, TASKS
+from benchmarks.replay.scores import POPGYM, POPGYM_SEED, TASKS
 from benchmarks.report.markdown import between, number, paragraph, table, times
+from benchmarks.scores import auto, plan
 
 _TITLES = {
     "sac pendulum": "Pendulum without velocity, to −250 | `mt.SAC`",
@@ -37,18 +38,22 @@ def _solved(results: Results) -> str:
 
 
 def _popgym(results: Results) -> str:
-    rows, left = [], []
-    for task in (f"{name}Easy" for name in POPGYM):
-        dqn, auto = (
-            results.get((f"{name} {task}", 0), {}).get("curve") for name in ("dqn", "auto")
-        )
-        if not (dqn and auto and 3 <= len(dqn) <= len(auto)):
+    def cell(row: dict[str, Any]) -> str:
+        return f"{row['greedy']:.2f} ({row['seconds']} s)"
+
+    rows, left, scored = [], [], auto.load()
+    for task in POPGYM:
+        dqn = results.get((f"dqn {task}", POPGYM_SEED))
+        jobs = (plan.Job(task, "auto", POPGYM_SEED, steps) for steps in plan.STAGES)
+        stages = {job.steps: scored[job] for job in jobs if job in scored}
+        if not dqn or (steps := TASKS[f"dqn {task}"].steps) not in stages:
             left.append(task)
             continue
-        steps, _, as_long = min(auto, key=lambda point: abs(point[1] - dqn[-1][1]))
-        same = f"{auto[len(dqn) - 1][2]:.2f} ({auto[len(dqn) - 1][1]} s)"
+        _, seconds, greedy = dqn["curve"][-1]
+        _, nearest = min((abs(row["seconds"] - seconds), at) for at, row in stages.items())
+        as_long = f"{cell(stages[nearest])} at {nearest:,}"
         rows.append(
-            [task, f"{dqn[-1][2]:.2f} ({dqn[-1][1]} s)", same, f"{as_long:.2f} ({steps:,})"]
+            [task, cell({"greedy": greedy, "seconds": seconds}), cell(stages[steps]), as_long]
         )
     header = ["Task", "`mt.DQN`, 300k steps", "`mt.Auto`, 300k steps", "`mt.Auto`, DQN's time"]
     parts = [table(header, rows)] if rows else []

@@ -11,6 +11,7 @@ import gymnasium as gym
 import memtape as mt
 from benchmarks.paths import RESULTS
 from benchmarks.results import hardware
+from benchmarks.scores.plan import PUBLISHED
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import to_json
 
@@ -18,11 +19,9 @@ FILE = RESULTS / "replay.jsonl"
 #: The defaults were chosen on other seeds, from 100 up.
 SEEDS, EPISODES = (0, 1, 2), 100
 HYBRID = {"memory": {"kind": "hybrid", "size": 32}}
-POPGYM = (
-    *("RepeatFirst", "RepeatPrevious", "CountRecall", "Autoencode", "HigherLower", "Battleship"),
-    *("MineSweeper", "MultiarmedBandit", "Concentration", "PositionOnlyCartPole"),
-    *("NoisyPositionOnlyCartPole", "LabyrinthEscape", "LabyrinthExplore"),
-)
+#: Those of the 39 that are Easy and have discrete actions.
+POPGYM = [name for name in PUBLISHED if name.endswith("Easy") and "Pendulum" not in name]
+POPGYM_SEED = 1
 
 
 def pendulum() -> gym.Env[Any, Any]:
@@ -55,11 +54,8 @@ TASKS = {
     "dqn t-maze-1500": Task(_dqn("TMaze", 1500, window="episode"), 10_000_000, 250_000, 0.95),
 }
 for _name in POPGYM:
-    _env = {"env": f"popgym:popgym-{_name}Easy-v0"}
-    TASKS[f"dqn {_name}Easy"] = Task(
-        _env | HYBRID | {"algorithm": "dqn"}, 300_000, 100_000, seeds=(0,)
-    )
-    TASKS[f"auto {_name}Easy"] = Task(mt.preset("auto", **_env), 300_000, 100_000, seeds=(0,))
+    _settings = {"algorithm": "dqn", "env": f"popgym:popgym-{_name}-v0"} | HYBRID
+    TASKS[f"dqn {_name}"] = Task(_settings, 300_000, 300_000, seeds=(POPGYM_SEED,))
 
 
 def digest(name: str) -> str:
@@ -81,11 +77,8 @@ def save(name: str, **row: Any) -> None:
     FILE.write_text("".join(json.dumps(one) + "\n" for one in rows.values()))
 
 
-def train(name: str, seed: int, seconds: float | None = None) -> None:
-    """Its curve holds the steps, the CPU seconds of training and the greedy return.
-
-    With `seconds`, it goes on past its steps until it has trained that long.
-    """
+def train(name: str, seed: int) -> None:
+    """Its curve holds the steps, the CPU seconds of training and the greedy return."""
     task, curve, spent, finished = TASKS[name], [], 0.0, False
     with warnings.catch_warnings(), mt.Run(**task.settings, seed=seed, threads=1) as run:
         warnings.simplefilter("ignore", mt.Diagnostic)
@@ -97,5 +90,5 @@ def train(name: str, seed: int, seconds: float | None = None) -> None:
             curve.append([steps, round(spent), round(score, 3)])
             print(name, seed, *curve[-1], flush=True)
             solved = task.goal is not None and score >= task.goal
-            finished = solved or (steps >= task.steps and spent >= (seconds or 0))
+            finished = solved or steps >= task.steps
             save(name, seed=seed, finished=finished, curve=curve, settings=digest(name))

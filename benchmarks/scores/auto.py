@@ -52,9 +52,12 @@ def measure(job: Job, runs: Path = RUNS) -> dict[str, Any]:
                 with (
                     mt.Run(**job.settings()) if before is None else _copy(before, unfinished) as run
                 ):
+                    began = time.process_time()
                     run.train(steps)
+                    seconds = time.process_time() - began + (_seconds(before) if before else 0)
                     if before is None:
                         run.save(unfinished, overwrite=True)
+                (unfinished / "cpu_seconds").write_text(str(seconds))
                 unfinished.rename(folder)
             before = folder
             if job.task in plan.GOALS or steps == job.steps:
@@ -62,7 +65,13 @@ def measure(job: Job, runs: Path = RUNS) -> dict[str, Any]:
                     greedy = run.evaluate(EPISODES, greedy=True).mean_return
                 if greedy >= plan.GOALS.get(job.task, greedy):
                     break
-    return {"trained": run.result.steps, "greedy": round(greedy, 4)}
+    seconds = round(_seconds(folder))
+    return {"trained": run.result.steps, "seconds": seconds, "greedy": round(greedy, 4)}
+
+
+def _seconds(folder: Path) -> float:
+    """The CPU time of training, earlier stages included."""
+    return float((folder / "cpu_seconds").read_text())
 
 
 def _copy(folder: Path, copy: Path) -> mt.Run:

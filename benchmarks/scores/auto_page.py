@@ -1,7 +1,6 @@
 """The results page's tables for `mt.Auto`. They show what has been measured, and count the rest."""
 
 import statistics
-from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.report.markdown import between, paragraph, table
@@ -71,7 +70,7 @@ def _popgym(results: Results) -> str:
 def _others(results: Results) -> str:
     groups: dict[tuple[str, int], dict[str, list[dict]]] = {}
     for job in plan.jobs():
-        if job.task not in PUBLISHED and job in results:
+        if job.task not in PUBLISHED and job in results and job.steps != plan.ABLATION_STEPS:
             learners = groups.setdefault((job.task, job.steps), {name: [] for name in _NAMES})
             learners[job.learner].append(results[job])
     rows = []
@@ -91,12 +90,16 @@ def _others(results: Results) -> str:
 
 
 def _ablations(results: Results) -> str:
-    def cells(name: str) -> Iterable[str]:
-        jobs = (Job(task, name, 0, STAGES[0]) for task in plan.ABLATED)
-        return (f"{results[job]['greedy']:.2f}" if job in results else "" for job in jobs)
+    def cell(task: str, learner: str) -> str:
+        jobs = (Job(task, learner, seed, plan.ABLATION_STEPS) for seed in plan.ABLATION_SEEDS)
+        return ", ".join(f"{results[job]['greedy']:.2f}" if job in results else "–" for job in jobs)
 
-    rows = [["`auto` as it is", *cells("auto")], *([name, *cells(name)] for name in plan.ABLATIONS)]
-    return table(["Change", *plan.ABLATED], rows)
+    rows = [
+        [name, task, cell(task, "auto"), cell(task, name)]
+        for name, (_, tasks) in plan.ABLATIONS.items()
+        for task in tasks
+    ]
+    return table(["Change", "Task", "`auto` as it is", "With the change"], rows)
 
 
 def _speed(results: Results) -> str:
@@ -115,7 +118,9 @@ def _left(results: Results) -> str:
     for job in plan.jobs():
         if job not in results:
             name = f"{job.task} on {_NAMES.get(job.learner)}"
-            if job.learner in plan.ABLATIONS:
+            if job.learner in plan.ABLATIONS or (
+                job.steps == plan.ABLATION_STEPS and job.seed not in (0, 1)
+            ):
                 name = "the ablations"
             elif job.task in PUBLISHED:
                 name = f"{_NAMES[job.learner]} on POPGym at {_short(job.steps)}"

@@ -13,8 +13,8 @@ PUBLISHED = {
     for row in csv.DictReader((PACKAGE / "scores/published.csv").read_text().splitlines())
 }
 #: A POPGym run is scored at each of these steps, and goes on from its checkpoint there.
-STAGES = (100_000, 200_000, 1_000_000, 3_000_000, 5_000_000)
-SEEDS, ORDINARY_STEPS = (0, 1, 2), 150_000
+STAGES = (100_000, 300_000, 600_000, 1_000_000, 3_000_000, 5_000_000)
+SEEDS, ORDINARY_STEPS = (0, 1, 2), 200_000
 ORDINARY = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
 _OTHERS: dict[str, dict[str, Any]] = {
     "Door100": {"env": "memtape/Door-v0", "env_args": {"length": 100}},
@@ -24,24 +24,27 @@ _OTHERS: dict[str, dict[str, Any]] = {
         "env": "minigrid:MiniGrid-MemoryS11-v0",
         "model": {"drop_keys": ["mission"]},
     },
-} | {name: {"env": name} for name in ORDINARY}
+} | {name: {"env": name} for name in (*ORDINARY, "MountainCar-v0")}
 #: These stop at the first stage whose greedy return reaches the goal.
 GOALS = {"Door100": 0.95, "CueRecall300": 0.9}
 GOAL_STAGE = 50_000
 
-ABLATIONS: dict[str, dict[str, Any]] = {
-    "one discount, 0.99": {"ppo": {"horizons": [], "gamma": 0.99, "gae_lambda": 0.95}},
-    "GRU for hybrid": {"memory": "gru", "model": {"action_counts": True}},
-    "no action counts": {"model": {"action_counts": False}},
-    "no joint actions": {"model": {"joint_actions": 0}},
-    "Adam for SOAP": {"ppo": {"optimizer": "adam"}},
-    "no barrier": {"ppo": {"barrier": 0}},
-    "cuts without context": {"rollout": {"overrun": 0}, "ppo": {"context": 0}},
-    "always bootstrap": {"ppo": {"time_limit": "bootstrap"}},
+#: A change to `auto`, and the tasks on which the ingredient that it removes should matter.
+ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
+    "one discount, 0.99": ({"ppo": {"horizons": [], "gamma": 0.99}}, ["CountRecallEasy"]),
+    "GRU for hybrid": ({"memory": "gru", "model": {"action_counts": True}}, ["AutoencodeEasy"]),
+    "no action counts": ({"model": {"action_counts": False}}, ["BattleshipEasy"]),
+    "no joint actions": ({"model": {"joint_actions": 0}}, ["BattleshipEasy"]),
+    "Adam for SOAP": ({"ppo": {"optimizer": "adam"}}, ["CountRecallEasy"]),
+    "no barrier": ({"ppo": {"barrier": 0}}, ["Door100", "CountRecallEasy"]),
+    "no novelty": ({"ppo": {"novelty_until": 0}}, ["MountainCar-v0"]),
+    "cuts without context": (
+        {"rollout": {"envs": 16, "overrun": 0}, "ppo": {"context": 0}},
+        ["CueRecall300"],
+    ),
+    "always bootstrap": ({"ppo": {"time_limit": "bootstrap"}}, ["BattleshipEasy"]),
 }
-ABLATED = ("AutoencodeEasy", "BattleshipEasy", "CountRecallEasy")
-#: Only Battleship has a MultiDiscrete action or a time limit.
-_ONLY_BATTLESHIP = ("no joint actions", "always bootstrap")
+ABLATION_STEPS, ABLATION_SEEDS = 300_000, (1, 2)
 
 
 @dataclass(frozen=True)
@@ -55,14 +58,16 @@ class Job:
 
     def settings(self) -> dict[str, Any]:
         own = _OTHERS.get(self.task) or {"env": f"popgym:popgym-{self.task}-v0"}
-        changes = ABLATIONS.get(self.learner, {}) | own | {"seed": self.seed, "threads": 1}
+        ablation = ABLATIONS[self.learner][0] if self.learner in ABLATIONS else {}
+        changes = ablation | own | {"seed": self.seed, "threads": 1}
         return changes if self.learner == "ppo" else mt.preset("auto", **changes)
 
     def stages(self) -> list[int]:
         if self.task in GOALS:
             return list(range(GOAL_STAGE, self.steps + 1, GOAL_STAGE))
-        earlier = [steps for steps in STAGES if steps < self.steps and self.task in PUBLISHED]
-        return [*earlier, self.steps]
+        earlier = [steps for steps in STAGES if steps < self.steps]
+        is_scored = self.task in PUBLISHED and self.learner == "auto"
+        return [*earlier, self.steps] if is_scored else [self.steps]
 
 
 def jobs() -> list[Job]:
@@ -76,23 +81,24 @@ def jobs() -> list[Job]:
         paired = [Job(t, name, seed, n) for t, n in budgets.items() for name in ("auto", "ppo")]
         return [Job("CueRecall300", "auto", seed, 2_000_000), *paired]
 
-    return [
+    ablations = [
+        Job(task, learner, seed, ABLATION_STEPS)
+        for seed in ABLATION_SEEDS
+        for name, (_, tasks) in ABLATIONS.items()
+        for task in tasks
+        for learner in ("auto", name)
+    ]
+    million = STAGES.index(1_000_000) + 1
+    # Seed 1 comes first because it ends at 1M, while seed 0 needs its checkpoints to go further.
+    planned = [
         *(Job("Door100", "auto", seed, 500_000) for seed in SEEDS),
-        *others(SEEDS[0]),
-        *suite(STAGES[0]),
-        *others(SEEDS[1]),
-        *others(SEEDS[2]),
-        *(
-            Job(task, name, 0, STAGES[0])
-            for name in ABLATIONS
-            for task in (["BattleshipEasy"] if name in _ONLY_BATTLESHIP else ABLATED)
-        ),
-        *suite(STAGES[1]),
-        *suite(STAGES[2]),
-        *suite(STAGES[2], seed=1),
-        *suite(STAGES[2], 0, "ppo"),
-        *suite(STAGES[2], 1, "ppo"),
-        *suite(STAGES[3]),
-        *suite(STAGES[4]),
+        *(job for seed in SEEDS for job in others(seed)),
+        *(job for steps in STAGES[:million] for job in suite(steps, seed=1)),
+        *suite(1_000_000, 1, "ppo"),
+        *ablations,
+        *(job for steps in STAGES[:million] for job in suite(steps)),
+        *suite(1_000_000, 0, "ppo"),
+        *(job for steps in STAGES[million:] for job in suite(steps)),
         Job("MiniGrid-MemoryS11", "auto", 0, 10_000_000),
     ]
+    return list(dict.fromkeys(planned))

@@ -18,9 +18,8 @@ SIGNAL = torch.linspace(-0.5, 0.5, 50)
 SMALL = {"memory": {"size": 8}, "rollout": {"envs": 4, "steps": 8}, "ppo": {"epochs": 1}}
 
 
-def weights_after(signals):
-    """For three terms, each of which is ten times as noisy as the one before."""
-    blend, deviations = Blend([0.0, 0.9, 0.99]), np.array([1.0, 10, 100])
+def weights_after(signals, deviations=(1.0, 3, 30)):
+    blend, deviations = Blend([0.0, 0.9, 0.99]), np.array(deviations)
     for _ in range(30):
         parts = torch.randn(3, 32, 50) + torch.stack([0 * SIGNAL + s for s in signals])[:, None]
         weights = blend.weigh(parts * torch.tensor(deviations)[:, None, None], deviations)
@@ -40,6 +39,21 @@ def test_later_rewards_that_point_elsewhere_are_kept():
 
 def test_the_longest_horizon_waits_while_a_shorter_one_agrees_with_it():
     assert weights_after([0, SIGNAL, SIGNAL / 2])[2] < 0.05
+
+
+def test_a_first_term_that_is_tiny_does_not_hold_the_next_one_down():
+    weights = weights_after([0, 0, 0], (0.01, 1, 10))
+    assert weights[1] > 0.99 and weights[2] < 0.05
+
+
+def test_a_rare_late_surprise_counts_in_full_and_usual_ones_do_not(monkeypatch):
+    monkeypatch.setattr(Blend, "weigh", lambda *_: np.array([1.0, 0.0]))
+    monkeypatch.setattr("memtape.learn.ppo.horizons._gradients", lambda *_: torch.zeros(()))
+    late = np.random.default_rng(0).uniform(-1, 1, 10_000)
+    late[0] = 30
+    policy = mt.PPO(Counter).policy
+    blended = Blend([0.0, 0.9]).update(np.stack([0 * late, late]), None, policy, {}, Team())
+    assert blended[0] * late.std() > 25 and not blended[1:].any()
 
 
 def test_the_parts_add_up_to_the_policy_gradient_of_a_linear_head():

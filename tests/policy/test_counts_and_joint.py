@@ -27,6 +27,7 @@ def test_offsets_follow_each_actions_count_and_mean_reward(learning):
     for t, action in itertools.product(range(9), range(3)):
         paid = [rewards[i].item() for i in range(t // 6 * 6, t + 1) if taken[i, action]]
         facts = torch.tensor([bool(paid), (1 + len(paid)) ** -0.5, sum(paid) / (1 + len(paid))])
+        facts[:2] *= np.exp(-(t % 6) / 6)
         assert y[t, 5 + action].item() == pytest.approx(
             4 * (counts.rule(x)[t] @ facts).item(), abs=1e-4
         )
@@ -56,8 +57,14 @@ def test_a_joint_choice_stands_for_every_combination_and_keeps_to_each_parts_mas
 def test_the_barrier_lifts_a_vanished_action_but_no_illegal_one():
     logits = torch.tensor([[0.0, -40.0, ILLEGAL, 1.0, 1.0]], requires_grad=True)
     value = barrier(Actions(spaces.MultiDiscrete([3, 2])), logits)
-    assert value.item() == pytest.approx(20 + np.log(2))
+    assert value.item() == pytest.approx((40 + np.log(0.001 * 1.001)) / 2 + np.log(1.002))
     assert torch.autograd.grad(value, logits)[0][0].tolist() == pytest.approx([0.5, -0.5, 0, 0, 0])
+
+
+def test_the_barrier_leaves_likely_actions_alone():
+    logits = torch.tensor([[0.0, -2.0]], requires_grad=True)
+    (slopes,) = torch.autograd.grad(barrier(Actions(spaces.Discrete(2)), logits), logits)
+    assert 0 < slopes[0, 0] < 0.005
 
 
 def test_counts_of_continuous_actions_are_refused():

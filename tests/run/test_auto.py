@@ -57,6 +57,12 @@ def test_it_trains_and_replays_exactly(name):
         assert run.evaluate(2).episodes == 2
 
 
+@pytest.mark.parametrize(("env", "count"), [(Counter, 16), (vector(Counter, 3, "SAME_STEP"), 3)])
+def test_the_preset_leaves_a_vector_its_own_count(env, count):
+    with mt.Auto(env) as run:
+        assert run.settings.rollout.envs == count
+
+
 def test_a_resumed_run_has_all_of_its_state_and_goes_on_learning(tmp_path):
     with tiny(steps=100) as run:
         run.train(out=tmp_path)

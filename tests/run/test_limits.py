@@ -111,8 +111,6 @@ def test_refusals_are_quick_under_a_cap_of_2_gib_and_ten_times_the_usual_size_ru
     print(done.stdout)
     for case in map(json.loads, done.stdout.splitlines()):
         if case["refuses"]:
-            # These two have to fill their limit, or to build and read much, before they meet it.
-            waits = case["name"].startswith(("context", "a long demonstration"))
-            assert "limit" in case["error"] and (waits or case["seconds"] < 2), case
+            assert "limit" in case["error"] and case["seconds"] < 2, case
         else:
             assert not case["error"], case

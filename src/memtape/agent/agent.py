@@ -31,6 +31,7 @@ from memtape.store.checkpoint import Checkpoint, read_checkpoint
 from memtape.store.trees import read_tree, require_fitting_state, write_tree
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+_FIRST = np.zeros(1, np.int64)
 
 
 def load(
@@ -71,6 +72,10 @@ def make_agent(saved: Checkpoint, policy: str | None, seed: int | None, critic: 
         # A learner from replay counts values in no less than its largest reward.
         agent._value_scale = max(scale.value(0), float(own.get("counts", (0, 0))[1])) or 1.0
     return agent
+
+
+def _is_plain(reward: Any) -> bool:
+    return isinstance(reward, float | int) and abs(reward) < 1e30
 
 
 def _alone(method: Method) -> Method:
@@ -143,6 +148,8 @@ class Agent:
         observation's `action_mask`, if there is one.
         """
         try:
+            if mask is None and not isinstance(observation, dict) and _is_plain(reward):
+                return self._act_unmasked(observation, reward, greedy)
             return self.act_batch([observation], [reward], greedy, masks=[mask])[0]
         except Error as error:
             if count := self._batch_size(observation):
@@ -150,6 +157,16 @@ class Agent:
                     f"act takes one observation, and this is a batch of {count}; use act_batch"
                 ) from error
             raise
+
+    @_alone
+    def _act_unmasked(self, observation: Any, reward: float, greedy: bool) -> Any:
+        """The usual case of `act`, without what a batch needs, which would double its time."""
+        try:
+            columns = self._policy.observations.from_list([observation])
+            stored = self._step(_FIRST, columns, reward, None, greedy)
+        except BadRow as bad:
+            raise Error(f"environment 0: {bad}") from None
+        return self._policy.actions.to_list(stored)[0]
 
     def _batch_size(self, observation: Any) -> int:
         """0 unless it is a batch of observations, and no single one."""
@@ -205,16 +222,17 @@ class Agent:
             raise Error(f"environment {env}: {bad}") from None
         return actions.to_list(stored) if listed else actions.to_batch(stored)
 
-    @torch.no_grad()
     def _step(
         self, slots: Indices, columns: Columns, rewards: Any, legal: Any, greedy: bool
     ) -> Any:
         streams = self._streams
         # No action of this episode has earned the reward that is passed with its first step.
-        streams.previous["previous_reward"][slots] = 0
-        streams.pay(slots, np.where(streams.steps[slots] > 0, rewards, 0))
+        if "previous_reward" in self._policy.extras:
+            earned = np.where(streams.steps[slots] > 0, rewards, 0)
+            streams.previous["previous_reward"][slots, 0] = earned
         self._graphs.discard()
-        step = streams.act(slots, columns, legal, greedy=greedy)
+        with torch.set_grad_enabled(False):
+            step = streams.act(slots, columns, legal, greedy=greedy)
         self._graphs.add(slots, step.steps)
         for row, slot in enumerate(slots.tolist()):
             self._latest[slot] = step.outputs, row

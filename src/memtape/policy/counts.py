@@ -6,6 +6,7 @@ one rule serves them all, and the memory's output sets its weights at each step.
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,8 @@ from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
+from memtape.ops.step import per_step
+from memtape.state.indexing import Indices, take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -33,6 +36,10 @@ class ActionCounts(Memory):
         self.logits, self.output_size = logits, input_size + logits
         self.rule = Dense(input_size, 3, gain=0.01)
         self.keep = nn.Buffer(torch.ones(2 * logits), persistent=False)
+        # Long after every action could have been tried, sampled episodes no longer show what an
+        # untried one is worth. Greedy play would then meet weights that were never trained.
+        steps = torch.arange(32.0 * logits)[:, None]
+        self.fades = nn.Buffer((steps / (-2 * logits)).exp(), persistent=False)
 
     def initial_state(self, episodes: int) -> Tree:
         return self.rule.weight.new_zeros(episodes, 2 * self.logits)
@@ -40,21 +47,26 @@ class ActionCounts(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         latest = self._latest(segments.views)
         sums, after = ops.scan(self.keep, latest, segments, state)
-        return self._append(x, sums), after
+        return self._append(x, sums, per_step(self._fade, segments)), after
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         latest = self._latest(views)
         sums = carry.after[name] = carry.get(name, torch.zeros(2 * self.logits)) + latest[0]
-        return self._append(x, sums[None])
+        fade = self.fades.index_select(0, carry.step[None].clamp(max=len(self.fades) - 1))
+        return self._append(x, sums[None], fade)
+
+    def _fade(self, steps: Indices) -> Tensor:
+        return take(self.fades, np.minimum(steps, len(self.fades) - 1))
 
     def _latest(self, views: Views) -> Tensor:
         taken = _split(views[_ACTION], self.logits)[0]
         return torch.cat([taken, taken * views[_REWARD]], 1)
 
-    def _append(self, x: Tensor, sums: Tensor) -> Tensor:
+    def _append(self, x: Tensor, sums: Tensor, fade: Tensor) -> Tensor:
         counts, rewards = sums.chunk(2, 1)
         doubt = torch.rsqrt(counts + 1)
-        return self._weigh(x, counts - torch.relu(counts - 1), doubt, rewards * doubt * doubt)
+        taken = counts - torch.relu(counts - 1)
+        return self._weigh(x, taken * fade, doubt * fade, rewards * doubt * doubt)
 
     @fused
     def _weigh(self, x: Tensor, taken: Tensor, doubt: Tensor, mean_reward: Tensor) -> Tensor:

@@ -16,6 +16,8 @@ from memtape.state.columns import BadRow
 
 #: The logit of an illegal action.
 ILLEGAL = -1e9
+#: The barrier's floor, as a share of an even probability.
+_FLOOR = 0.002
 _NO_NOISE, _NO_MASK = np.zeros((0, 0)), np.zeros((0, 0), bool)
 
 
@@ -118,15 +120,17 @@ def divergence(actions: Actions, old: Tensor, new: Tensor) -> Tensor:
 
 
 def barrier(actions: Actions, parameters: Tensor) -> Tensor:
-    """Minus the mean log-probability of the legal options, summed over the choices, `[N]`.
+    """The mean of log(1 + floor / p) over the legal options, summed over the choices, `[N]`.
 
-    Its slope in a logit is the probability less an even share. Entropy's fades as an option's
-    probability does, so only this one brings back an option that has all but vanished.
+    It leaves likely options alone, and lifts one below the floor with a slope that does not fade.
+    Entropy's slope fades as p does, so it cannot bring back an option that has all but vanished.
     """
     terms = []
     for logits in parameters[:, : actions.logits].split_with_sizes(
         np.diff(actions.offsets).tolist(), 1
     ):
         legal = (logits != ILLEGAL).to(logits.dtype)
-        terms.append((logits.log_softmax(1) * (legal / -legal.sum(1, keepdim=True))).sum(1))
+        count = legal.sum(1, keepdim=True)
+        below = (_FLOOR / count).log() - logits.log_softmax(1)
+        terms.append((torch.nn.functional.softplus(below) * (legal / count)).sum(1))
     return sum(terms[1:], terms[0])

@@ -28,7 +28,8 @@ from memtape.settings.sections import Settings
 
 
 def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> Envs:
-    rollout, count = settings.rollout, settings.rollout.envs or default_envs(settings.algorithm)
+    rollout = settings.rollout
+    count = rollout.envs or default_envs(settings.algorithm, rollout.overrun)
     source, args = find_source(settings.env), settings.env_args
     make: Callable[[], Any] = (
         functools.partial(source, **args)

@@ -158,7 +158,7 @@ def _changed(settings: Settings) -> Values:
     """The settings that differ from their defaults, as JSON."""
     needed = {"env": settings.env, "algorithm": settings.algorithm, "data": settings.data}
     usual = to_json(resolve(needed)) | {"env": "", "algorithm": "ppo", "data": None}
-    usual["rollout"]["envs"] = default_envs(settings.algorithm)
+    usual["rollout"]["envs"] = default_envs(settings.algorithm, settings.rollout.overrun)
     usual["memory"] = to_json(resolve(needed | {"memory": settings.memory.kind}).memory)
     usual["memory"]["kind"] = "lstm"
     return _difference(to_json(settings), usual)

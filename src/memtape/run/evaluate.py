@@ -130,7 +130,7 @@ def _mean(episodes: list[Finished]) -> float | None:
 def _open(settings: Settings, episodes: int, wrap: Any) -> Envs:
     require_saved(settings.env_args, "env_args")
     rollout = settings.rollout
-    if episodes >= (rollout.envs or default_envs(settings.algorithm)):
+    if episodes >= (rollout.envs or default_envs(settings.algorithm, rollout.overrun)):
         return open_envs(settings, wrap)
     fewer = dataclasses.replace(rollout, envs=episodes, processes=min(rollout.processes, episodes))
     try:

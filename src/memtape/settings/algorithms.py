@@ -48,9 +48,10 @@ def name_data(values: Any) -> Any:
     return {**values, "data": name}
 
 
-def default_envs(algorithm: str) -> int:
+def default_envs(algorithm: str, overrun: int) -> int:
     """It is no setting's default, since a user's vector environment has its own count."""
-    return _ENVS.get(algorithm, 32)
+    # An overrun makes rollouts longer, and with as many environments updates would be too rare.
+    return _ENVS.get(algorithm, 16 if overrun else 32)
 
 
 def with_defaults(values: Any) -> Any:

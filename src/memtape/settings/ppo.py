@@ -34,7 +34,10 @@ class PPOSettings:
     clip: Schedule = setting(0.2, "how far the probability ratio may move, or a schedule")
     entropy: Schedule = setting(0.0, "weight of the entropy bonus, or a schedule")
     barrier: Schedule = setting(
-        0.0, "weight of a log barrier that keeps every discrete action possible, or a schedule"
+        0.0, "weight of a barrier that keeps every discrete action possible, or a schedule"
+    )
+    novelty_until: Natural = setting(
+        0, "seek unusual states until so many steps have had a reward that stands out"
     )
     value_weight: Weight = setting(0.5, "weight of the squared value error")
     max_grad_norm: Positive | None = setting(0.5, "longest gradient; none for no limit")

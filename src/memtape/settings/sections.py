@@ -18,7 +18,7 @@ ALGORITHMS = get_args(Algorithm)
 @dataclass(frozen=True, kw_only=True)
 class RolloutSettings:
     envs: Count | None = setting(
-        None, "environments; 32 (dqn 16, sac 4), or a given vector environment's own"
+        None, "environments; 32 (16 with overrun or dqn, 4 with sac), or a vector's own count"
     )
     steps: Count | Literal["episode"] = setting(
         128, "steps per environment between updates, or episode for one whole episode each"

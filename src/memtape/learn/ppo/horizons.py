@@ -23,7 +23,9 @@ _RATE, _CHANCE = 0.1, 2.0
 #: confidence, whose single number is the noisier estimate, and in the weights of its head.
 _TRUST = np.array([[2.0], [12.0]])
 #: Without any sign of a signal, a term still gets this share of the deviation before it.
-_LEAST = 0.3
+_LEAST = 0.1
+#: The most that luck makes of a term, over the first; and the deviations of a rare surprise.
+_LUCK, _RARE = 4.0, 3.0
 #: About this many steps are encoded at a time.
 _STEPS = 2048
 
@@ -46,7 +48,7 @@ class Blend(nn.Module):
     def update(
         self,
         advantages: Doubles,
-        episodes: Episodes,
+        features: np.ndarray,
         policy: Policy,
         acted: dict[str, Tensor],
         team: Team,
@@ -56,12 +58,14 @@ class Blend(nn.Module):
         mean, variance = team_moments(terms, team)
         unit = np.sqrt(variance.sum()) + 1e-30
         terms = (terms - mean[:, None]) / unit
-        features = _features(episodes, policy, team)
         slopes = np.zeros((0, 1 + policy.actions.parameter_size), np.float32)
-        if episodes.tape is not None:
+        if acted:
             slopes = _slopes(policy, acted["parameters"], acted["action"])
         parts = team.sum(_gradients(terms.T.astype(np.float32), slopes, features))
-        return self.weigh(parts, np.sqrt(variance) / unit) @ terms
+        deviations = np.sqrt(variance) / unit
+        weights, bound = self.weigh(parts, deviations), _RARE * deviations[-1]
+        # A rare surprise adds little noise, and may be the only sign of a late reward.
+        return weights @ terms + (1 - weights[-1]) * (terms[-1] - terms[-1].clip(-bound, bound))
 
     def weigh(self, parts: Tensor, deviations: Doubles) -> Doubles:
         """The weight of each term, from its `_gradients` and its deviation."""
@@ -78,6 +82,10 @@ class Blend(nn.Module):
         novel[:, -1] *= shared[1, -1] <= errors[1, 1, -1]
         signal = _TRUST * (novel - _CHANCE * errors[0]).clamp(min=0).cpu().numpy()
         weights = (signal / (1 + signal)).max(0)
+        # Later steps' own luck would make a term about as large as the first. One that is far
+        # larger comes from where actions lead, and the first is then too small to learn from.
+        luck = (_LUCK * deviations[0] / (deviations + 1e-12))[:-1]
+        weights[:-1] = np.maximum(weights[:-1], 1 - luck**2)
         weights[0] = 1
         for k in range(1, len(weights)):
             least = _LEAST * np.linalg.norm(weights[:k] * deviations[:k] + 1e-9)
@@ -105,7 +113,7 @@ def team_moments(rows: Doubles, team: Team) -> tuple[Doubles, Doubles]:
 
 
 @torch.no_grad()
-def _features(episodes: Episodes, policy: Policy, team: Team) -> np.ndarray:
+def features_of(episodes: Episodes, policy: Policy, team: Team) -> np.ndarray:
     """Evenly spaced outputs of the memory for each step, standardised, and a constant."""
     width, lengths = policy.actor.memory.output_size, episodes.lengths
     stride = -(-width // _FEATURES)

@@ -15,6 +15,7 @@ from memtape.learn.minibatches import plan
 from memtape.learn.ppo.fused import FusedObjective
 from memtape.learn.ppo.horizons import Blend
 from memtape.learn.ppo.loss import MEASURES, Weights
+from memtape.learn.ppo.novelty import Novelty
 from memtape.learn.ppo.objective import Objective
 from memtape.learn.ppo.targets import TimeLimit, prepare
 from memtape.learn.ppo.trends import PPOTrends
@@ -41,6 +42,7 @@ class PPO(Learner):
         self.shorter_scales: Any = nn.ModuleList(ReturnScale() for _ in ppo.horizons)
         self.blend = Blend([*ppo.horizons, ppo.gamma]) if ppo.horizons else None
         self.time_limit = TimeLimit() if ppo.time_limit == "auto" else None
+        self.novelty = Novelty(ppo.novelty_until) if ppo.novelty_until else None
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
@@ -52,8 +54,9 @@ class PPO(Learner):
             ppo.value_weight,
             scheduled(ppo.entropy, steps),
         )
+        novelty = self.novelty.weight(episodes.tape, team) if self.novelty else 0.0
         targets, explained = prepare(
-            episodes, self.policy, ppo, scales, team, self.blend, self.time_limit
+            episodes, self.policy, ppo, scales, team, self.blend, self.time_limit, novelty
         )
         kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
         fused = not (kl_weight or barrier or self.blend) and FusedObjective.fits(self)
@@ -63,6 +66,7 @@ class PPO(Learner):
 
         metrics = {"lr": lr, "explained_variance": explained, "return_scale": scales[0]}
         metrics |= self.blend.metrics() if self.blend else {}
+        metrics |= {"novelty_share": novelty} if self.novelty else {}
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
         count = len(self.adam.weights)
         for chosen, size in plan(

@@ -1,10 +1,14 @@
 """Advantages and value targets for a tape, for each of the value head's discounts."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.learn.ppo.horizons import Blend, team_moments
+from memtape.learn.ppo.horizons import Blend, features_of, team_moments
+from memtape.learn.ppo.novelty import novelty_advantages
+from memtape.learn.returns import Doubles
 from memtape.learn.returns import advantages as estimate
 from memtape.learn.team import Team
 from memtape.policy.distribution import score
@@ -27,10 +31,12 @@ def prepare(
     team: Team,
     blend: Blend | None,
     limit: "TimeLimit | None",
+    novelty: float = 0.0,
 ) -> tuple[dict[str, Tensor], float]:
     """What the loss reads for each step, and the values' explained variance.
 
     The values and their `scales` are for `ppo.gamma`, and then for each of `ppo.horizons`.
+    `novelty` is its share in the advantage.
     """
     tape, gammas, found = episodes.tape, [ppo.gamma, *ppo.horizons], {}
     ends = None if limit is None else limit.update(tape, team)
@@ -53,17 +59,27 @@ def prepare(
     mean, variance = team_moments(np.stack([errors[0], targets[0]]), team)
     explained = float(1 - variance[0] / variance[1]) if variance[1] > 0 else 0.0
     advantage = advantages[0]
+    features: Any = features_of(episodes, policy, team) if blend or novelty else None
     if blend is not None:
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
-        advantage = blend.update(rising, episodes, policy, found, team)
-        mean, variance = team_moments(np.vstack([advantage, errors]), team)
+        advantage = blend.update(rising, features, policy, found, team)
+        mean, variance = team_moments(errors, team)
         # Like the advantage, each value's error is standardised. Where returns are large and
         # steady, what sets actions apart would otherwise hardly pull on the shared layers.
-        sizes = np.sqrt(variance[1:] + mean[1:] ** 2) + _LEAST_ERROR
+        sizes = np.sqrt(variance + mean**2) + _LEAST_ERROR
         shares = np.tile(1 / (len(sizes) * sizes), (len(advantage), 1)).astype(np.float32)
         found["value_shares"] = send(shares, policy.device)
-    advantage = (advantage - mean[0]) / (variance[0] ** 0.5 + 1e-8)
+    advantage = _standardised(advantage, team)
+    if novelty:
+        last = np.zeros(0, bool) if tape is None else tape.last
+        sought = _standardised(novelty_advantages(features, last, team), team)
+        advantage = (1 - novelty) * advantage + novelty * sought
     return found | {"advantage": send(advantage.astype(np.float32), policy.device)}, explained
+
+
+def _standardised(advantage: Doubles, team: Team) -> Doubles:
+    (mean,), (variance,) = team_moments(advantage[None], team)
+    return (advantage - mean) / (variance**0.5 + 1e-8)
 
 
 @torch.no_grad()
