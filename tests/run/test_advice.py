@@ -32,7 +32,7 @@ class Barren(Walk):
 @pytest.fixture(autouse=True)
 def soon(monkeypatch, tmp_path, request):
     monkeypatch.chdir(tmp_path)
-    for module in () if request.node.get_closest_marker("slow") else ("advice", "run"):
+    for module in () if "advised_command" in request.node.name else ("advice", "run"):
         monkeypatch.setattr(f"memtape.run.{module}.LONG_RUN", 600)
 
 
@@ -55,7 +55,7 @@ def test_long_episodes_get_a_command_for_the_same_task(note, monkeypatch):
     assert "Episodes last 20 steps, but a gradient follows at most 8" in advice
     settings = settings_of(advice, monkeypatch)
     assert (settings.env, settings.env_args) == (run.settings.env, run.settings.env_args)
-    assert (settings.rollout.steps, settings.seed, settings.until_return) == ("episode", 3, 0.99)
+    assert (settings.memory.kind, settings.seed, settings.until_return) == ("hybrid", 3, 0.99)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,8 @@ def test_every_learner_is_advised_something_that_runs(algorithm, monkeypatch):
 
 
 def test_a_task_that_only_python_has_gets_a_line_of_python(monkeypatch):
-    run = small_run("ppo", lambda length: Luck(length), env_args={"length": 20})
-    line = advised(run, until_return=2).rpartition("\n")[2].strip()
+    run = small_run("ppo", lambda length: Luck(length), env_args={"length": 330})
+    line = advised(run, 2000, until_return=2).rpartition("\n")[2].strip()
     monkeypatch.setattr(mt.Run, "train", lambda run: run.settings)
     assert eval(line, {"mt": mt, "run": run}).rollout.steps == "episode"
 

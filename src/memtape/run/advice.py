@@ -106,9 +106,13 @@ def _options(
             f"Episodes last {length:,.0f} steps, but a gradient follows at most {reach:,.0f}, so a "
             "late reward cannot teach what to remember early."
         )
+        rollout = preset("auto")["rollout"]
+        whole = {} if length <= rollout["steps"] + rollout["overrun"] else {"steps": "episode"}
+        if auto or (online and whole):
+            more = {"steps": 3 * goal.steps, "rollout": whole}
+            yield f"{text} The preset auto can keep them whole.", "auto", merge(task, more)
         if length <= _LONGEST_READ:
             yield f"{text} {_DIRECT}", "", merge(task, reads_all)
-        yield text, "auto", merge(task, {"rollout": {"steps": "episode"}})
     ignored = _ignored_memory(run, taken, length / trial)
     if auto:
         text = "The preset auto, which is made to need no tuning, has not been tried."
