@@ -70,11 +70,13 @@ def _peers(results: Results) -> str:
     rows = [
         [
             shape,
-            *(number(own[name]) for name in ("adam", "soap", "torchrl", "tianshou")),
-            times(own["adam"] / own["torchrl"]),
-            times(own["adam"] / own["tianshou"]),
+            *(number(own[name]) for name in ("soap", "adam", "torchrl", "tianshou")),
+            number(own["tianshou"] / int(shape.split()[-1])),
+            times(own["soap"] / own["torchrl"]),
+            times(own["soap"] / own["tianshou"]),
         ]
         for shape, own in results.get(("peers", None), {}).get("found", {}).items()
     ]
-    header = ["Episodes × steps", "memtape, Adam", "memtape, SOAP", "TorchRL", "Tianshou"]
-    return table([*header, "Adam over TorchRL", "Adam over Tianshou"], rows)
+    header = ["Episodes × steps", "memtape", "memtape with Adam", "TorchRL"]
+    header += ["Tianshou, encoded", "Tianshou, learned from"]
+    return table([*header, "Over TorchRL", "Over Tianshou's encoded"], rows)

@@ -50,9 +50,8 @@ def _speed(runs: Mapping[str, Results]) -> str:
             f"{times(*growth)} its cost in one of {horizon.SHORT:,}",
         ],
     ]
-    processors = " or ".join(
-        sorted({run.hardware.partition(")")[0] + ")" for run in runs.values()})
-    )
+    quoted = (runs[name].hardware for name in ("w1", "attention", "solve", "horizon"))
+    processors = " or ".join(sorted({hardware.partition(")")[0] + ")" for hardware in quoted}))
     head = f"""Speed on one core of an {processors}, against each peer in the same run
         ([method and all figures](docs/performance.md)):"""
     return f"{paragraph(head)}\n\n{table(['Work', 'Measured'], rows)}"

@@ -26,6 +26,8 @@ _DECAY = _BETAS[1] ** _OBSERVE
 _EARLY = 2, 4, 8, 20
 #: A longer side of a matrix is not turned, since the cost grows with its cube.
 _LONGEST = 256
+#: Nor is one that is so many times the other, in a matrix that is large enough for that to matter.
+_STRETCH, _LARGE = 4, 2**14
 
 
 class Soap(Adam):
@@ -82,7 +84,8 @@ class _Matrix(nn.Module):
     def __init__(self, start: int, like: Tensor) -> None:
         super().__init__()
         self.start, self.shape = start, like.shape
-        self.axes = [axis for axis in (0, 1) if like.shape[axis] <= _LONGEST]
+        most = _LONGEST if like.numel() < _LARGE else min(_LONGEST, _STRETCH * min(like.shape) - 1)
+        self.axes = [axis for axis in (0, 1) if like.shape[axis] <= most]
         for axis in self.axes:
             eye = torch.eye(like.shape[axis], device=like.device)
             self.register_buffer(f"covariance{axis}", torch.zeros_like(eye))
