@@ -27,6 +27,8 @@ TRACED = [
     {"memory": {"kind": "attention", "size": 18, "layers": 2, "window": 3}},
     {"memory": {"kind": "attention", "size": 6, "window": 1}},
     {"memory": {"kind": "hybrid", "size": 10, "window": "episode"}},
+    {"memory": {"kind": "graph", "size": 9}},
+    {"memory": {"kind": "graph", "size": 18, "edges": ["back:3", "first"], "aggregate": "mean"}},
     {"memory": {"kind": "stack", "frames": 1}},
     {"memory": "stack+lstm", "model": {"critic": "separate", "critic_memory": "hybrid"}},
     {"memory": "gru+attention", "model": {"activation": "elu", "policy_head": [7]}},

@@ -158,12 +158,12 @@ class Agent:
                 ) from error
             raise
 
-    @_alone
     def _act_unmasked(self, observation: Any, reward: float, greedy: bool) -> Any:
         """The usual case of `act`, without what a batch needs, which would double its time."""
         try:
-            columns = self._policy.observations.from_list([observation])
-            stored = self._step(_FIRST, columns, reward, None, greedy)
+            with self._lock.lock:
+                columns = self._policy.observations.from_list([observation])
+                stored = self._step(_FIRST, columns, reward, None, greedy)
         except BadRow as bad:
             raise Error(f"environment 0: {bad}") from None
         return self._policy.actions.to_list(stored)[0]
@@ -231,8 +231,11 @@ class Agent:
             earned = np.where(streams.steps[slots] > 0, rewards, 0)
             streams.previous["previous_reward"][slots, 0] = earned
         self._graphs.discard()
-        with torch.set_grad_enabled(False):
+        if streams.is_one_kernel:
             step = streams.act(slots, columns, legal, greedy=greedy)
+        else:
+            with usual_modes(), torch.no_grad():
+                step = streams.act(slots, columns, legal, greedy=greedy)
         self._graphs.add(slots, step.steps)
         for row, slot in enumerate(slots.tolist()):
             self._latest[slot] = step.outputs, row

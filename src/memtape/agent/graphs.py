@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.memory.graph.memory import Graph
+from memtape.ops.context import usual_modes
 from memtape.state.indexing import Indices, take
 from memtape.state.sparse import Sparse
 from memtape.state.tree import concat, put
@@ -22,9 +23,11 @@ class Graphs:
         graphs = [module for module in policy.modules() if isinstance(module, Graph)]
         self._edges: Any = Sparse(0) if graphs else None
         #: Steps wait here, since adding to the matrices costs more than a step does.
-        self._waiting: list[tuple[Indices, Indices, Reads]] = []
+        self._waiting: list[tuple[Indices, Indices, list[Reads]]] = []
         self._reads: list[Reads] = []
-        for graph in graphs:
+        #: A hook would keep a step off its kernel, and these graphs' edges are known without one.
+        self._known = [graph for graph in graphs if graph.hops]
+        for graph in (graph for graph in graphs if not graph.hops):
             graph.register_forward_pre_hook(self._watch)
             graph.register_forward_hook(self._look_away)
 
@@ -58,17 +61,22 @@ class Graphs:
 
     def add(self, slots: Indices, steps: Indices) -> None:
         """Take in what was read in the latest call, at which `slots` took `steps`."""
-        self._waiting += [(slots, steps, reads) for reads in self._reads]
+        if self._edges is not None:
+            self._waiting.append((slots, steps, self._reads))
         if len(self._waiting) >= _MOST_WAITING:
-            self._settle()
+            with usual_modes():
+                self._settle()
 
     def _settle(self) -> None:
         if not self._waiting:
             return
         sizes, parts = np.zeros((len(self._edges), 1), np.int64), []
-        for slots, steps, (rows, sources, weights) in self._waiting:
-            sizes[slots, 0] = steps + 1
-            parts.append((slots[rows], np.stack([steps[rows], sources], 1), weights))
+        every = concat([(slots, steps) for slots, steps, _ in self._waiting])
+        np.maximum.at(sizes[:, 0], every[0], every[1] + 1)
+        known = [graph.reads_at(every[1]) for graph in self._known]
+        for slots, steps, found in [*self._waiting, (*every, known)]:
+            for rows, sources, weights in found:
+                parts.append((slots[rows], np.stack([steps[rows], sources], 1), weights))
         owners, places, weights = concat(parts)
         order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(sizes))
         self.edges = self._edges.add(places[order], take(weights, order), counts, shapes=sizes)

@@ -19,7 +19,7 @@ Source = Callable[[Floats, int, Any, Indices], object]
 
 
 class TracedLog:
-    """Stands for a `Log`. After `attend`, it has the new `rows`."""
+    """Stands for a `Log`. Once it is appended to, it has the new `rows`."""
 
     lengths = 0
 
@@ -116,13 +116,26 @@ class StepTrace(Trace):
     def attend(self, queries: Rows, rows: Rows, size: Any, log: TracedLog) -> tuple[Rows, Any]:
         """Only for rows that the heads share, and that begin with their values."""
         heads, width = queries.columns.shape
-        if rows.columns.shape != (width,) or not isinstance(size, int) or log.rows is not None:
+        if rows.columns.shape != (width,) or not isinstance(size, int):
             raise NotImplementedError
         rows, asked = Rows(self, self._in_one_run(rows)), self._in_one_run(queries)
         out = self.new(program.SCRATCH, (heads, size))
         shape = {"row_stride": width, "column_stride": heads}
         self._emit(step.ATTEND, out, asked, b=rows.columns, weight=log.number, **shape)
-        return Rows(self, out), TracedLog(log.number, rows)
+        return Rows(self, out), self.append(log, rows)
+
+    def append(self, log: TracedLog, rows: Rows) -> TracedLog:
+        if log.rows is not None:
+            raise NotImplementedError
+        columns = self._in_one_run(rows)
+        self._emit(step.APPEND, columns, columns, weight=log.number)
+        return TracedLog(log.number, rows)
+
+    def back(self, log: TracedLog, width: int, hop: int, least: int) -> Rows:
+        """The row `hop` steps back, or the first for 0; zeros before step `least`."""
+        zeros, out = self._spread(0, (width,)), self.new(program.SCRATCH, (width,))
+        self._emit(step.BACK, out, zeros, weight=log.number, offset=hop, row_stride=least)
+        return Rows(self, out)
 
     def finish(self) -> None:
         """Give each buffer and each packed matrix its place."""

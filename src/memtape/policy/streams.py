@@ -89,6 +89,11 @@ class Streams:
         if self._step.traced:
             self._step.refresh()
 
+    @property
+    def is_one_kernel(self) -> bool:
+        """Whether a step calls no module."""
+        return self._step is not None and self._step.traced and not self._step.calls_modules
+
     def snapshot(self) -> Tree:
         """`state` as later steps will leave it."""
         overwritten = self._step is not None and self._step.traced

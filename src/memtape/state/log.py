@@ -79,7 +79,7 @@ class Log(Leaf):
             )
         return self._extend(rows, self.lengths + lengths)
 
-    def _extend(self, rows: Tensor, lengths: Indices) -> Self:
+    def _extend(self, rows: Tensor | None, lengths: Indices) -> Self:
         """As `append`, to the new `lengths` and unchecked. No rows may be pending."""
         log = self._copy()
         log._pending, log.lengths, log.first = rows, lengths, self._next_first()
@@ -133,13 +133,17 @@ class Log(Leaf):
         pool = self._pool
         return None if pool is None else (pool.rows, pool.origin[self._numbers])
 
-    def _locate(self, found: Indices) -> None:
-        """Fill `found: [2, B]` with the address and count of the rows that a next step reads."""
-        stored, first = self.storage(), self._next_first()
-        found[1] = self.lengths - first
-        if stored is not None:
-            rows, origins = stored
-            found[0] = (origins + first) * (rows.stride(0) * rows.itemsize) + rows.data_ptr()
+    def _open(self, like: Tensor, found: Indices) -> Self:
+        """This log with one more row for each episode, which the caller has to write at once.
+
+        `found: [2, B]` gets the address and the count of the rows that can be read before it.
+        """
+        self._commit()
+        log = self._extend(None, self.lengths + 1)
+        pool = log._pool = self._pool or Pool(like)
+        places, counts = log._reserve(pool, len(found[0])), self.lengths - log.first
+        found[0], found[1] = (places - counts) * like.nbytes + pool.rows.data_ptr(), counts
+        return log
 
     def _restart(self, episodes: Indices) -> Self:
         """This log with no rows for `episodes`."""
@@ -171,11 +175,16 @@ class Log(Leaf):
             return
         rows = self._pending.detach() if self._pending.requires_grad else self._pending
         pool = self._pool = self._pool or Pool(rows)
-        done, places = np.zeros(len(self.lengths), bool), np.empty(rows.shape[0], np.int64)
+        pool.write(self._reserve(pool, rows.shape[0]), rows)
+        self._pending = None
+
+    def _reserve(self, pool: Pool, count: int) -> Indices:
+        """The places in `pool` of the `count` rows that are not stored yet."""
+        done, places = np.zeros(len(self.lengths), bool), np.empty(count, np.int64)
         while not reserve(pool.table, self._numbers, self._stored, self.lengths, done, places):
             self._move((~done).nonzero()[0], pool)
-        pool.write(places, rows)
-        self._pending, self._stored = None, self.lengths
+        self._stored = self.lengths
+        return places
 
     def _move(self, episodes: Indices, pool: Pool) -> None:
         """Give `episodes` blocks of their own in `pool`, with room to double."""

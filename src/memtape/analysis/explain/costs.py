@@ -10,6 +10,7 @@ from memtape.analysis.explain.text import Section, size
 from memtape.analysis.explain.watch import Seen
 from memtape.ops.kernels.jit import on_kernels
 from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.fused.step import FusedStep
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.trainer import Trainer
 from memtape.state.tree import count_bytes
@@ -67,10 +68,11 @@ def fast_paths(trainer: Trainer) -> Section:
     rows = [list(row) for row in dict.fromkeys(_layer_paths(layers, kernels, first.device.type))]
     rows.append(["loss", "Numba: its terms and their gradient" if kernels else "plain PyTorch"])
     for name, policy in trainer.policies.items():
-        if (fused := FusedPolicy.of(policy)) is not None and fused.trunks:
-            work = "acting and learning" if name in trainer.learners else "acting"
-            title = f"trunk of {name}" if len(trainer.policies) > 1 else "trunk"
-            rows.append([title, f"Numba: {work} with no PyTorch between the kernels"])
+        whose = f" of {name}" if len(trainer.policies) > 1 else ""
+        if kernels and FusedStep(policy).traced:
+            rows.append([f"acting{whose}", "Numba: the memory's step and the heads as one kernel"])
+        if name in trainer.learners and getattr(FusedPolicy.of(policy), "trunks", None):
+            rows.append([f"trunk{whose}", "Numba: learning with no PyTorch between the kernels"])
     envs = "stepped one by one in this process"
     if isinstance(trainer.collector.envs, VectorEnvs):
         envs = "stepped together as one vector environment"

@@ -26,10 +26,12 @@ class Hops(Rule):
         self._hops = np.array([min(hop, 1 << 62) for hop in self.hops], np.int64)
 
     def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
-        steps = nodes.segments.steps
+        return self.edges(nodes.segments.steps), state
+
+    def edges(self, steps: Indices) -> Edges:
         edges = np.empty((2, len(steps) * (len(self.hops) + self.first)), np.int64)
         count = _hop(steps, self._hops, self.first, edges)
-        return Edges(edges[0, :count], edges[1, :count]), state
+        return Edges(edges[0, :count], edges[1, :count])
 
 
 @kernel

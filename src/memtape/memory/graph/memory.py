@@ -7,25 +7,30 @@ Each step is a node, with edges from earlier nodes N(i), and each layer computes
 Edges point backward, so a new node changes no old one and only new nodes are computed.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.graph.distance import pick_features
 from memtape.memory.graph.export import step_graph
+from memtape.memory.graph.fixed import Hops
 from memtape.memory.graph.parse import parse_rules
 from memtape.memory.graph.rule import Edges, Nodes
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.edges import join_neighbours
 from memtape.ops.kernels.jit import no_autocast
-from memtape.state.indexing import send
+from memtape.ops.step import per_step
+from memtape.ops.trace import Rows
+from memtape.state.indexing import Indices, send
 from memtape.state.log import Log
 from memtape.state.tree import Tree, concat
-from memtape.tape.segments import Segments
+from memtape.tape.segments import Reads, Segments
 from memtape.tape.views import View
 
 _VIEW = "graph.observation"
@@ -77,6 +82,8 @@ class Graph(Memory):
 
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+        if isinstance(x, Rows):
+            return self._trace(x, segments, state)
         features = state["features"]
         if features is not None:
             compared = pick_features(segments.views[_VIEW], self.features).to(x.dtype)
@@ -93,6 +100,31 @@ class Graph(Memory):
                 logs.append(before.append(x, segments.lengths))
             x = layer(join_neighbours(x, before, segments, *edges))
         return x, {"nodes": logs, "features": features, "rules": [kept for _, kept in results]}
+
+    @property
+    def hops(self) -> Any:
+        """Its rule, if its edges follow from the step alone."""
+        return self.rules[0] if [*map(type, self.rules)] == [Hops] else None
+
+    def reads_at(self, steps: Indices) -> Reads:
+        """What rows at these `steps` read along `hops`."""
+        ones = torch.ones((), dtype=torch.float32, device="cpu")
+        rows, sources, weights = self._unite([self.hops.edges(steps)], ones)
+        return Reads(rows, sources, ones.expand(len(rows)) if weights is None else weights)
+
+    def _trace(self, x: Any, trace: Any, state: Tree) -> tuple[Tensor, Tree]:
+        """One step along `hops`."""
+        rule, logs = self.hops, []
+        reads = [(hop, hop + rule.first) for hop in rule._hops.tolist()] + [(0, 1)] * rule.first
+        least, share = np.array([step for _, step in reads]), None
+        if self.aggregate == "mean":
+            share = per_step(functools.partial(_shares, least), trace)
+        for layer, log in zip(self.layers, state["nodes"], strict=True):
+            first, *others = (trace.back(log, x.shape[1], *read) for read in reads)
+            total = sum(others, first)
+            logs.append(trace.append(log, x))
+            x = layer(torch.cat([x, total if share is None else total * share], 1))
+        return x, state | {"nodes": logs}
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         return step_graph(self, x, views, carry, name)
@@ -111,3 +143,9 @@ class Graph(Memory):
             )
             fixed = [Edges(rows, steps, send(weights, x.device).to(x.dtype))]
         return concat(fixed + learned)
+
+
+def _shares(least: Indices, steps: Indices) -> Tensor:
+    """One over the edges of each step, where an edge begins at its step in `least`."""
+    counts = (steps[:, None] >= least).sum(1, keepdims=True)
+    return torch.from_numpy((1 / np.maximum(counts, 1)).astype(np.float32))

@@ -25,7 +25,10 @@ from memtape.ops.kernels.simd import WIDTH, flush, load, sqrt, store, turn
 #:   RSQRT   out = 1 / √a
 #:   ATTEND  out = the means that the `column_stride` queries in a read from the log `weight` and
 #:           from b, its new row, which is `row_stride` wide
-TAKE, GIVE, RECALL, KEEP, TURN, RSQRT, ATTEND = range(SCAN + 1, SCAN + 8)
+#:   APPEND  a becomes the new row of the log `weight`
+#:   BACK    out = that log's row `offset` steps back, or its first for 0. It is a, unless the log
+#:           has `row_stride` rows
+TAKE, GIVE, RECALL, KEEP, TURN, RSQRT, ATTEND, APPEND, BACK = range(SCAN + 1, SCAN + 10)
 #: The rows that a buffer has room for.
 BLOCK = 36
 
@@ -46,6 +49,7 @@ def run(
 
     A product's `offset` is that of its packed matrix in `panels`, and `states` are addresses.
     `logs[k, :, n]` is the address of the first stored row that episode `n` reads, and their count.
+    The new row belongs right after them.
     """
     count = len(slots)
     for first in range(0, count, BLOCK):
@@ -78,6 +82,16 @@ def run(
                     for j in range(0, width, WIDTH):
                         x = load(a, i, j)
                         store(out, i, j, turn(x) if step.op == TURN else 1.0 / sqrt(x))
+            elif step.op == APPEND or step.op == BACK:
+                for i in range(rows):
+                    address, stored = logs[step.weight, :, first + i]
+                    held = at(address, stored + 1, width, width, 1)
+                    if step.op == APPEND:
+                        copy_row(a, i, held, stored)
+                    elif stored < step.row_stride:
+                        copy_row(a, 0, out, i)
+                    else:
+                        copy_row(held, stored - step.offset if step.offset else 0, out, i)
             elif step.op == ATTEND:
                 heads, size, log = step.column_stride, step.row_stride, logs[step.weight]
                 own = view_of(places, step.b, rows, size)
@@ -86,8 +100,8 @@ def run(
                     means = at(
                         np.int64(out[i].ctypes.data), heads, width // heads, width // heads, 1
                     )
-                    stored = at(log[0, first + i], log[1, first + i], size, size, 1)
-                    attend_row(queries, stored, own[i : i + 1], means)
+                    held = at(log[0, first + i], log[1, first + i], size, size, 1)
+                    attend_row(queries, held, own[i : i + 1], means)
             else:
                 pointwise(step.op, step.activation, out, a, b, c)
     finite = True

@@ -35,10 +35,12 @@ class FusedStep:
     Attributes:
         parts: what it was traced from.
         traced: whether the memories could be traced. If not, it cannot be called.
+        calls_modules: whether a step runs anything that PyTorch's modes would change.
     """
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self.parts, self.traced = policy, Parts(policy), False
+        self.calls_modules = bool(policy.history)
         self._features: list[FeatureKernel] = []
         self._writers: list[Any] = []
         self._stacks = {trunk.stack for trunk in policy.trunks().values() if trunk.stack}
@@ -54,12 +56,12 @@ class FusedStep:
         policy = self._policy
         trace = self._trace = StepTrace(self.parts.tensors)
         leaves, self._form = optree.tree_flatten(_memories(policy.initial_state(1)))
-        #: The places among the state's leaves of its tensors, and of its logs.
+        #: The places of the tensors among the state's leaves.
         self._tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-        self._logs = [i for i, leaf in enumerate(leaves) if type(leaf) is Log]
+        logs = [i for i, leaf in enumerate(leaves) if type(leaf) is Log]
         for number, i in enumerate(self._tensors):
             leaves[i] = trace.recall(number, trace.derive(functools.partial(self._start, i)))
-        for number, i in enumerate(self._logs):
+        for number, i in enumerate(logs):
             leaves[i] = TracedLog(number)
         state, after, recalled = self._form.unflatten(leaves), {}, []
         for key, trunk in policy.trunks().items():
@@ -69,15 +71,15 @@ class FusedStep:
         leaves = self._form.flatten_up_to(after)
         for number, i in enumerate(self._tensors):
             trace.keep(number, leaves[i])
-        for i in self._logs:
-            trace.give(leaves[i].rows)
+        #: A row like those of each log, by its place.
+        self._logs = {i: torch.empty(leaves[i].rows.shape, dtype=torch.float32) for i in logs}
         heads = {"parameters": (policy.policy_head, policy.actions.parameter_size)}
         heads |= {name: (policy.head(name), size) for name, size in policy.heads.items()}
         self._names, self._called = list(heads), {}
         for name, (head, size) in heads.items():
             x = recalled[0 if name == "parameters" else -1]
             if Layers.of(head.head if type(head) is PastCounts else head) is None or hooked(head):
-                self._called[name] = head, size
+                self._called[name], self.calls_modules = (head, size), True
             trace.give(x if name in self._called else head(x))
         trace.finish()
 
@@ -116,6 +118,8 @@ class FusedStep:
             )
             return trunk.encoder(features)
 
+        self.calls_modules = True
+
         def encode(given: Floats, first: int, inputs: Columns, _: Any) -> None:
             inputs = stacked(inputs)
             tensors = {
@@ -147,20 +151,15 @@ class FusedStep:
         if self._stacks:
             kept = self._read_frames(kept, slots, inputs, steps)
         bands = np.empty((len(self._logs), 2, len(slots)), np.int64)
-        if self._logs:
-            fresh = slots[steps == 0]
-            wholes = [self._leaves[i]._restart(fresh) for i in self._logs]
-            logs = wholes if everyone else [log._select(slots) for log in wholes]
-            for log, band in zip(logs, bands, strict=True):
-                log._locate(band)
-        results, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
-        if self._logs:
-            for i, whole, log, rows in zip(self._logs, wholes, logs, results, strict=False):
-                log = log._extend(torch.from_numpy(rows), log.lengths + 1)
-                self._leaves[i] = log if everyone else whole._put(slots, log)
+        fresh: Any = slots[steps == 0] if self._logs else None
+        for (i, like), band in zip(self._logs.items(), bands, strict=True):
+            whole = self._leaves[i]._restart(fresh)
+            log = (whole if everyone else whole._select(slots))._open(like, band)
+            self._leaves[i] = log if everyone else whole._put(slots, log)
         if self._logs or kept:
             self._state = self._form.unflatten(self._leaves) | kept
-        outputs = dict(zip(self._names, results[len(self._logs) :], strict=True))
+        results, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
+        outputs = dict(zip(self._names, results, strict=True))
         for name, (head, size) in self._called.items():
             outputs[name] = as_floats(checked_output(head, torch.from_numpy(outputs[name]), size))
         if self._called or not finite:
