@@ -101,6 +101,7 @@ def test_dense_follows_a_weight_that_becomes_computed():
 def test_kernels_hold_on_a_cpu_without_avx(tmp_path):
     plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     files = [Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "fuse", "public")]
+    files += [Path(__file__).parents[1] / "policy" / "test_fused_step.py"]
     subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-k", "not plain or fuse", *files],
         env=os.environ | plain_cpu | {"NUMBA_CACHE_DIR": str(tmp_path)},
