@@ -35,7 +35,8 @@ def test_it_shows_a_real_rollout_and_what_follows_from_it(explain):
         "reach the whole episode",
         f"memory {(64 + 16 + 1) * 4 * 16:,}\n",
         "Numba: a fused LSTM",
-        "trunk Numba: acting and learning",
+        "acting Numba: the memory's step and the heads as one kernel",
+        "trunk Numba: learning",
         "one vector environment",
     ]:
         assert line in text

@@ -92,7 +92,9 @@ class StepTrace(Trace):
         weight_ih, weight_hh, bias_ih, bias_hh = weights
         h, *cell = state.chunk(1 + (kind == "lstm"), 1)
         # One product over x and h for each gate, which then takes its activation in the same pass.
-        both, size = Rows(self, self._in_one_run(torch.cat([x, h], 1))), h.columns.size
+        joined: Any = torch.cat([x, h], 1)
+        both: Any = Rows(self, self._in_one_run(joined))
+        size = h.columns.size
         biases = [bias for bias in (bias_ih, bias_hh) if bias is not None]
         weight = self.derive(lambda: torch.cat([weight_ih, weight_hh], 1))
         bias = self.derive(lambda: sum(biases, torch.zeros(len(weight))))
@@ -102,15 +104,15 @@ class StepTrace(Trace):
 
         if cell:
             kept, written = gate(1, torch.sigmoid), gate(0, torch.sigmoid) * gate(2, torch.tanh)
-            c = self.multiply_add(kept, cell[0], written)
+            c: Any = self.multiply_add(kept, cell[0], written)
             h = gate(3, torch.sigmoid) * torch.tanh(c)
             return h, torch.cat([h, c], 1)
         given, recalled = (
             linear(y, w[2 * size :], None if b is None else b[2 * size :])
             for y, w, b in ((x, weight_ih, bias_ih), (h, weight_hh, bias_hh))
         )
-        new = torch.tanh(self.multiply_add(gate(0, torch.sigmoid), recalled, given))
-        h = torch.lerp(new, h, gate(1, torch.sigmoid))
+        new: Any = self.multiply_add(gate(0, torch.sigmoid), recalled, given)
+        h = torch.lerp(torch.tanh(new), h, gate(1, torch.sigmoid))
         return h, h
 
     def attend(self, queries: Rows, rows: Rows, size: Any, log: TracedLog) -> tuple[Rows, Any]:

@@ -37,5 +37,7 @@ def present(view: View, frames: Frames, observations: Observations, scaler: Scal
         rows = frames.columns[name]
         return frames.finish(rows if view.raw else scaler.scale(name, rows))
     if view.raw:
-        return observations.tree(frames.finished())
+        return observations.tree(
+            {name: frames.finish(rows) for name, rows in frames.columns.items()}
+        )
     return frames.finish(torch.cat(flat_features(observations, frames.columns, scaler), 1))

@@ -5,6 +5,8 @@ covariance, as in elliptical bonuses (Henaff et al. 2022, arXiv 2210.05805). An 
 with the novelty of the steps after it, less what a linear fit would have expected.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
@@ -28,7 +30,7 @@ class Novelty(nn.Module):
 
     def weight(self, tape: Tape | None, team: Team) -> float:
         """From 1 to 0, after counting the steps of `tape` that tell something about the rewards."""
-        count = 0
+        count: Any = 0
         if tape is not None:
             rewards = tape.columns["reward"]
             usual = np.quantile(rewards, 0.5, method="lower")

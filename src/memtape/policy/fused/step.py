@@ -54,7 +54,8 @@ class FusedStep:
 
     def _record(self) -> None:
         policy = self._policy
-        trace = self._trace = StepTrace(self.parts.tensors)
+        self._trace = StepTrace(self.parts.tensors)
+        trace: Any = self._trace
         leaves, self._form = optree.tree_flatten(_memories(policy.initial_state(1)))
         #: The places of the tensors among the state's leaves.
         self._tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
