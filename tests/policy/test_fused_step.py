@@ -87,3 +87,14 @@ def test_a_snapshot_is_not_overwritten():
     first = probabilities(observations[5:])
     agent.state = state
     np.testing.assert_array_equal(probabilities(observations[5:]), first)
+
+
+@pytest.mark.parametrize("kind", ["attention", "graph", "hybrid", "lru"])
+def test_the_state_of_another_size_never_reaches_the_kernel(kind):
+    small, large = (
+        mt.PPO("CartPole-v1", memory={"kind": kind, "size": size}).agent() for size in (8, 64)
+    )
+    small.act(np.zeros(4))
+    with pytest.raises((mt.Error, ValueError), match="shape|float32"):
+        large.state = small.state
+        large.act(np.zeros(4))

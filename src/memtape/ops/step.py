@@ -57,6 +57,7 @@ class StepTrace(Trace):
         self._results.append((self._given, columns.size))
         self._given += columns.size
 
+    @torch.no_grad()
     def derive(self, function: Callable[[], Tensor]) -> Tensor:
         """A function of the weights, which is computed again at each `refresh`."""
         value = function().contiguous().clone()
@@ -157,6 +158,7 @@ class StepTrace(Trace):
         self._code["offset"][products] = sizes.cumsum() - sizes
         self._panels = _aligned(sizes.sum())
 
+    @torch.no_grad()
     def refresh(self) -> None:
         """Take the weights as they are now."""
         for value, function in self._derived:

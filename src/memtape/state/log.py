@@ -71,13 +71,16 @@ class Log(Leaf):
                 "give one length an episode, adding up to the rows"
             )
         self._commit()
+        self._require_like(rows)
+        return self._extend(rows, self.lengths + lengths)
+
+    def _require_like(self, rows: Tensor) -> None:
         like = self._like()
         if like is not None and (rows.shape[1:] != like.shape[1:] or rows.dtype != like.dtype):
             raise ValueError(
                 f"a Log of {like.dtype} rows of shape {list(like.shape[1:])} got {rows.dtype} "
                 f"rows of shape {list(rows.shape[1:])}; keep rows that change shape in a Cell"
             )
-        return self._extend(rows, self.lengths + lengths)
 
     def _extend(self, rows: Tensor | None, lengths: Indices) -> Self:
         """As `append`, to the new `lengths` and unchecked. No rows may be pending."""

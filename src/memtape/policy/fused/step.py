@@ -129,9 +129,8 @@ class FusedStep:
             if trunk.embedders:
                 x = trunk.encode(tensors, {}, self._policy.scaler)
             else:
-                write(
-                    features := np.zeros((len(given), trunk.features.size), np.float32), 0, inputs
-                )
+                features = np.zeros((len(given), trunk.features.size), np.float32)
+                write(features, 0, inputs)
                 x = trunk.apply_encoder(torch.from_numpy(features), tensors, {})
             given[:, first : first + trunk.encoded_size] = as_floats(x)
 
@@ -182,6 +181,8 @@ class FusedStep:
 
     def _attach(self, state: Tree) -> None:
         self._leaves = self._form.flatten_up_to(_memories(state))
+        for i, like in self._logs.items():  # The kernel writes by address.
+            self._leaves[i]._require_like(like)
         for i in self._tensors:
             self._leaves[i] = self._leaves[i].clone(memory_format=torch.contiguous_format)
         self._addresses = np.array([self._leaves[i].data_ptr() for i in self._tensors], np.int64)
