@@ -95,6 +95,6 @@ def test_the_state_of_another_size_never_reaches_the_kernel(kind):
         mt.PPO("CartPole-v1", memory={"kind": kind, "size": size}).agent() for size in (8, 64)
     )
     small.act(np.zeros(4))
-    with pytest.raises((mt.Error, ValueError), match="shape|float32"):
+    with pytest.raises((mt.Error, ValueError), match=r"shape|float32"):
         large.state = small.state
         large.act(np.zeros(4))
