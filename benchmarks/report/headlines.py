@@ -20,8 +20,9 @@ def rewritten(text: str) -> str:
 
 
 def _scores(results: auto.Results) -> str:
-    head = """One untuned setting, played greedily. The published means are read from another
-        project's chart ([every task, and what has not been run](docs/results.md))."""
+    head = """One setting for all tasks, played greedily. It was designed with these tasks in view.
+        The published means are read from another project's chart
+        ([every task, and what has not been run](docs/results.md))."""
     return f"{paragraph(head)}\n\n{auto_page.means(results)}"
 
 
