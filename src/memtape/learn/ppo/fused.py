@@ -35,8 +35,10 @@ class FusedObjective(Objective):
         return FusedPolicy.of(self.policy)
 
     @functools.cached_property
-    def _columns(self) -> list[Floats]:
-        return [self.targets[key].numpy() for key in ("action", "log_prob", "advantage", "target")]
+    def _columns(self) -> tuple[Floats, Floats]:
+        """The actions, and the other targets as rows of one array."""
+        others = [self.targets[key].numpy() for key in ("log_prob", "advantage", "target")]
+        return self.targets["action"].numpy(), np.stack(others)
 
     @functools.cached_property
     def _fixed(self) -> list[list[Floats]] | None:
@@ -65,7 +67,7 @@ class FusedObjective(Objective):
         illegal = ~tape.columns["legal"][rows] if tape.columns["legal"].size else None
         if illegal is not None:
             parameters[:, : actions.logits][illegal] = ILLEGAL
-        stored, *recorded = (column.take(rows, 0) for column in self._columns)
+        stored, recorded = self._columns[0].take(rows, 0), [*self._columns[1].take(rows, 1)]
         log_prob, entropy, slopes = score_forward(parameters, stored, actions.offsets)
         sums, dloss = fused_loss(log_prob, entropy, values.ravel(), *recorded, *self.weights)
         dloss *= np.float32(1) / np.float32(steps)  # As autograd rounds it.
@@ -80,7 +82,7 @@ class FusedObjective(Objective):
             ]
             if illegal is not None:
                 dheads[0][:, : actions.logits][illegal] = 0
-        gradients, pulls = fused.backward(dheads, extra[2] if extra else None, trained)
+        gradients, pulls = fused.backward(dheads, extra[2] if extra else None, trained, first)
         for i, more in enumerate(extra[3:]):
             gradients[i] = gradients[i] if more is None else gradients[i] + more
         if first:

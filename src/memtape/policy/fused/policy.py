@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import compress, zip_longest
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -76,9 +77,16 @@ class FusedPolicy:
         return recalled[0], list(self.outputs(recalled).values())
 
     def backward(
-        self, dheads: Sequence[Floats], drecalled: Floats | None, weights: Sequence[Tensor]
+        self,
+        dheads: Sequence[Floats],
+        drecalled: Floats | None,
+        weights: Sequence[Tensor],
+        keep_pulls: bool = False,
     ) -> tuple[list[Floats], list[Floats]]:
-        """The gradient of each of `weights`, and the pulls of the actor's side and the critic's."""
+        """The gradient of each of `weights`, and the pulls of the actor's side and the critic's.
+
+        Without `keep_pulls`, the pulls may have been overwritten.
+        """
         found: dict[int, Floats] = {}
         heads: Any = self.heads.values()
         pulls, terms = [], []
@@ -87,7 +95,9 @@ class FusedPolicy:
             pulls.append(pull)
             found.update(zip(map(id, head.parameters), gradients, strict=True))
         pulls = [pulls[0] if drecalled is None else pulls[0] + drecalled, sum(pulls[2:], pulls[1])]
-        slopes = pulls if len(self._taken) > 1 else [pulls[0] + pulls[1]]
+        slopes = (
+            pulls if len(self._taken) > 1 else [np.add(*pulls, None if keep_pulls else pulls[1])]
+        )
         for trunk, taken, dy in zip_longest(self.trunks.values(), self._taken, slopes):
             gradients, wanted = [dy], [getattr(x, "requires_grad", False) for x in taken]
             if trunk is not None:

@@ -28,6 +28,8 @@ from memtape.state.tree import Tree, put, select
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 
+_NO_BANDS = np.empty((0, 2, 0), np.int64)
+
 
 class FusedStep:
     """An encoder or a head that cannot be traced is called as a module, before or after it.
@@ -90,7 +92,7 @@ class FusedStep:
     def _writer(self, features: FeatureKernel) -> Callable[..., None]:
         number, writers = len(self._features), self._writers
         self._features.append(features)
-        return lambda *given: writers[number](*given[:3])
+        return lambda given, first, inputs, _=None: writers[number](given, first, inputs)
 
     def _view(self, view: View) -> Any:
         """Only the latest action or reward, which the inputs hold."""
@@ -114,6 +116,8 @@ class FusedStep:
             return inputs if trunk.stack is None else inputs | self._frames[trunk.stack]
 
         if not trunk.embedders and Layers.of(trunk.encoder) is not None:
+            if trunk.stack is None:
+                return trunk.encoder(self._trace.take(trunk.features.size, write))
             features = self._trace.take(
                 trunk.features.size, lambda given, first, x, _: write(given, first, stacked(x))
             )
@@ -147,16 +151,10 @@ class FusedStep:
         """Each head's output, and the state, whose tensors the next call will overwrite."""
         if state is not self._state:
             self._attach(state)
-        kept = {"history": state["history"]} if "history" in state else {}
-        if self._stacks:
-            kept = self._read_frames(kept, slots, inputs, steps)
-        bands = np.empty((len(self._logs), 2, len(slots)), np.int64)
-        fresh: Any = slots[steps == 0] if self._logs else None
-        for (i, like), band in zip(self._logs.items(), bands, strict=True):
-            whole = self._leaves[i]._restart(fresh)
-            log = (whole if everyone else whole._select(slots))._open(like, band)
-            self._leaves[i] = log if everyone else whole._put(slots, log)
-        if self._logs or kept:
+        bands = _NO_BANDS
+        if self._logs or self._stacks:
+            kept = self._read_frames(state, slots, inputs, steps) if self._stacks else {}
+            bands = self._open_logs(slots, everyone, steps)
             self._state = self._form.unflatten(self._leaves) | kept
         results, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
         outputs = dict(zip(self._names, results, strict=True))
@@ -166,12 +164,21 @@ class FusedStep:
             require_finite(outputs)
         return outputs, self._state
 
-    def _read_frames(self, kept: Tree, slots: Indices, inputs: Columns, steps: Indices) -> Tree:
+    def _open_logs(self, slots: Indices, everyone: bool, steps: Indices) -> Indices:
+        """Make room for this step's rows, and say where the kernel finds each log."""
+        bands, fresh = np.empty((len(self._logs), 2, len(slots)), np.int64), slots[steps == 0]
+        for (i, like), band in zip(self._logs.items(), bands, strict=True):
+            whole = self._leaves[i]._restart(fresh)
+            log = (whole if everyone else whole._select(slots))._open(like, band)
+            self._leaves[i] = log if everyone else whole._put(slots, log)
+        return bands
+
+    def _read_frames(self, state: Tree, slots: Indices, inputs: Columns, steps: Indices) -> Tree:
         """Find the frames of each stack, and give the history after this step."""
         history, segments, after = self._policy.history, Segments._single(steps), None
         inputs = to_device(inputs, self._policy.device)
         if history:
-            whole = kept["history"]
+            whole = state["history"]
             if len(fresh := slots[steps == 0]):
                 whole = put(whole, fresh, history.initial_state(len(fresh)))
             after = history.append(select(whole, slots), inputs, segments)
