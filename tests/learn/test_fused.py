@@ -9,8 +9,7 @@ from support.worlds import Flat
 import memtape as mt
 from memtape.learn.adam import Adam
 from memtape.ops.kernels import jit
-from memtape.policy.fused.layers import Layers
-from memtape.policy.fused.trunk import FusedTrunk
+from memtape.ops.passes import Pass
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 
@@ -64,6 +63,12 @@ MODELS = [
     {"memory": "stack+lstm"},
     {"memory": "mingru", "model": {"critic": "separate", "critic_memory": "lstm"}},
     {"memory": "graph", "model": {"encoder": Own}},
+    {"memory": {"kind": "graph", "edges": ["back:3", "first"], "aggregate": "mean", "size": 5}},
+    {"memory": {"kind": "attention", "window": 3, "layers": 2, "size": 6}},
+    {"memory": "lru+ffm", "ppo": {"bptt_steps": 3}},
+    {"memory": "ffm", "ppo": {"context": "episode", "losses": [Small]}},
+    {"memory": "hybrid", "ppo": {"horizons": [0.0, 0.5], "barrier": 30.0, "context": 4}},
+    {"memory": "hybrid", "ppo": {"horizons": [0.5], "losses": [Small]}},
 ]
 
 
@@ -79,8 +84,7 @@ def trainer(**settings):
 def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
     gradients, fused_calls, step = [], [], Adam.step
     monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
-    for kind in (Layers, FusedTrunk):
-        monkeypatch.setattr(kind, "backward", counting(kind.backward, fused_calls))
+    monkeypatch.setattr(Pass, "backward", counting(Pass.backward, fused_calls))
 
     def results():
         run, found = trainer(**settings), []

@@ -8,7 +8,7 @@ from support.compare import assert_all_close, outputs_and_gradients
 from support.runs import small
 
 import memtape as mt
-from memtape.ops import fuse
+from memtape.policy.fused.policy import FusedPolicy
 
 SETTINGS = [{"size": 7, "heads": 3, "window": 5}, {"size": 32, "heads": 2, "window": "episode"}]
 
@@ -76,8 +76,6 @@ def test_a_head_can_read_in_order_or_in_reverse(sign, read):
     assert earlier[steps == 40][np.argmax(weights.numpy()[steps == 40])] == read
 
 
-def test_its_layers_and_the_counts_run_as_fused_kernels():
+def test_it_runs_with_the_counts_as_one_pass():
     with small("hybrid") as run:
-        run.iterate()
-    programs = [fuse._PROGRAMS[part].values() for part in run.policy.actor.memory.parts]
-    assert [[bool(one.shapes) for one in own] for own in programs] == [[True, True], [True]]
+        assert list(FusedPolicy.of(run.policy).trunks) == ["actor"]

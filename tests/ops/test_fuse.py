@@ -22,8 +22,8 @@ def build(kind, size, inputs=5):
 
 
 def traced(module):
-    programs = [p for part in module.modules() for p in fuse._PROGRAMS.get(part, {}).values()]
-    return bool(programs) and all(program.shapes for program in programs)
+    known = [one for part in module.modules() for one in fuse._PASSES.get(part, {}).values()]
+    return bool(known) and all(found for _, found in known)
 
 
 def assert_as_plain(memory, lengths, inputs=5):
@@ -72,7 +72,7 @@ def test_each_instruction_on_cut_and_joined_columns():
         def forward(self, x, y):
             a, b = self.linear(torch.cat([y, x], 1)).split([20, 3], 1)
             wide = b.unflatten(1, (3, 1)) * self.gain - a.unflatten(1, (1, 20))
-            return nn.functional.silu(wide), torch.tanh(torch.cat([b, x * x], 1)), y
+            return nn.functional.silu(wide), torch.rsqrt(torch.cat([b * b, x * x], 1) + 1), y
 
     module, x, y = Module(), *(torch.randn(100, n, requires_grad=True) for n in (4, 5))
     assert_same(

@@ -80,19 +80,19 @@ class DQN(Replay):
         """Where the model allows, the gradient is found by hand, which saves a quarter."""
         self.adam.gather()
         fused = None if self.losses else FusedPolicy.of(self.policy)
-        if fused is None or not all(fused.heads.values()):
-            return self.gradient
-        return functools.partial(self._by_hand, fused)
+        return self.gradient if fused is None else functools.partial(self._by_hand, fused)
 
     def _by_hand(self, fused: FusedPolicy, batch: Batch, size: float) -> Gradient:
         with self.as_target():
-            _, target = fused.forward(batch)
-        _, (advantages, values) = fused.forward(batch)
+            target = fused.forward(batch).outputs
+        forward = fused.forward(batch)
+        advantages, values = forward.outputs
         weights, returns = self._targets(batch, advantages, *target)
         slopes = np.zeros_like(values)
         values = (values[:, 0] + np.einsum("na,na->n", advantages, weights))[batch.rows]
         errors = np.square(values - returns)
         slopes[batch.rows, 0] = (values - returns) * (2 / size)
-        parts, _ = fused.backward([slopes * weights, slopes], None, self.adam.trained)
+        backward = fused.backward(forward, [slopes * weights, slopes])
+        parts = fused.gradients([backward], self.adam.trained)
         gradient = torch.from_numpy(np.concatenate(parts, None))
         return gradient, float(errors.sum()) / size, np.stack([errors, values])

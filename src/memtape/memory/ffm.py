@@ -15,7 +15,7 @@ from memtape.memory.export.carry import Carry, Views
 from memtape.memory.lru import scan_pairs
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.step import of_weights
+from memtape.ops.trace import of_weights
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 

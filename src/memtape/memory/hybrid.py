@@ -19,7 +19,7 @@ from memtape.memory.recurrent import Recurrent
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.jit import no_autocast
-from memtape.ops.step import per_step
+from memtape.ops.trace import per_step
 from memtape.state.indexing import Indices, take
 from memtape.state.log import Log
 from memtape.state.tree import Tree

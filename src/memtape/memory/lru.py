@@ -16,7 +16,7 @@ from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.step import of_weights
+from memtape.ops.trace import of_weights
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 

@@ -26,7 +26,7 @@ class Recurrent(Memory):
         self, kind: Kind, input_size: int, *, size: int, layers: int, learned_start: bool
     ) -> None:
         super().__init__()
-        self.kind, self.output_size = kind, size
+        self.kind, self.output_size, self.learned_start = kind, size, learned_start
         inputs = [input_size] + [size] * (layers - 1)
         self.layers: Any = nn.ModuleList(_Layer(kind, n, size, learned_start) for n in inputs)
 

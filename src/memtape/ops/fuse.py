@@ -1,29 +1,23 @@
-"""Running a module's method as one kernel, forward and backward.
-
-For a small model, PyTorch's cost for each call outweighs the arithmetic.
-"""
+"""Running a module's method as one pass of kernels."""
 
 import contextlib
 import functools
-import itertools
-import math
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
-from memtape.ops.kernels import program, threads
-from memtape.ops.kernels.jit import Floats, Function, Indices, on_kernels, plain
-from memtape.ops.trace import Rows, State, Trace
+from memtape.ops.kernels.jit import Function, on_kernels, plain
+from memtape.ops.passes import Given, Pass, PassTrace
+from memtape.ops.trace import Rows
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_FLOATS: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
-_PROGRAMS: weakref.WeakKeyDictionary[nn.Module, dict[Any, "_Program"]] = weakref.WeakKeyDictionary()
+_PASSES: weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple["Parts", Pass | None]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def fused(method: Function) -> Function:
@@ -38,40 +32,58 @@ def fused(method: Function) -> Function:
 
     @functools.wraps(method)
     def call(module: nn.Module, *args: Any, **shared: Tensor) -> Any:
-        tensors, key, counts, offsets = [], [method, *shared], [], None
-        for arg in (*args, *shared.values()):
+        rows, key, offsets = [], [method, *shared], None
+        for arg in args:
             if isinstance(arg, Tensor):
-                if not on_kernels(arg):
-                    return method(module, *args, **shared)
-                tensors.append(arg.contiguous())
-                shape = arg.shape
-                counts.append(shape[0])
-                key.append(shape[1:])
-            elif isinstance(arg, Rows):  # A whole step is being traced.
+                rows.append(arg)
+                key.append(arg.shape[1:])
+            elif isinstance(arg, Rows):  # A whole trunk is being traced.
                 return method(module, *args, **shared)
             elif hasattr(arg, "offsets"):
                 offsets = arg.offsets
             else:
                 key.append(arg)
-        if shared:
-            key += [counts.pop() for _ in shared]
-        if offsets is None:
-            offsets = np.array([0, counts[0]])
-        elif counts.pop() != len(offsets) - 1:
-            return method(module, *args, **shared)  # It refuses them.
-        known = _PROGRAMS.get(module) or _PROGRAMS.setdefault(module, {})
-        found = known.get(tuple(key))
-        if found is None or found.parts.changed():
-            found = known[tuple(key)] = _Program(module, method, args, shared)
-        if not (found.shapes and counts[0] and counts.count(offsets.item(-1)) == len(counts)):
+        if not all(map(on_kernels, (*rows, *shared.values()))):
             return method(module, *args, **shared)
-        if torch.is_grad_enabled():
-            outputs = _Fused.apply(found, offsets, *tensors, *found.weights)
-        else:
-            outputs = found.forward(offsets, tensors, 0)
+        known = _PASSES.get(module) or _PASSES.setdefault(module, {})
+        parts, traced = known.get(tuple(key), (None, None))
+        if parts is None or parts.changed():
+            parts = Parts(module, own_hooks=False)
+            traced = _trace(functools.partial(method, module), parts, args, shared)
+            known[tuple(key)] = parts, traced
+        states = [] if offsets is None else [rows.pop()]
+        offsets = np.array([0, rows[0].shape[0]]) if offsets is None else offsets
+        given = Given(rows, offsets, None, states, (), list(shared.values()))
+        if traced is None or not traced.fits(given):
+            return method(module, *args, **shared)  # It refuses what does not fit.
+        outputs = traced(given)
         return outputs[0] if len(outputs) == 1 else outputs
 
     return call  # type: ignore[return-value]
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """The block ends early at whatever cannot be traced."""
+    with contextlib.suppress(NotImplementedError, TypeError, AttributeError), plain():
+        yield
+
+
+def _trace(function: Any, parts: "Parts", args: Any, shared: dict[str, Tensor]) -> Pass | None:
+    with tracing():
+        if parts.traceable:
+            trace, scans = PassTrace(parts.tensors), len(args) > 2 and hasattr(args[-2], "offsets")
+            given = [
+                trace.input(x.shape[1:]) if isinstance(x, Tensor) else x
+                for x in args[: len(args) - scans]
+            ]
+            given += [trace.state(args[-1].shape[1:])] if scans else []
+            # Only their shapes are kept, and not the graph behind them.
+            derived = {name: trace.derive(x.detach().clone) for name, x in shared.items()}
+            results = function(*given, **derived)
+            results = results if isinstance(results, tuple) else (results,)
+            return Pass(trace, results[: len(results) - scans])
+    return None
 
 
 class Parts:
@@ -109,123 +121,3 @@ class Parts:
             or self._addresses != list(map(Tensor.data_ptr, self.tensors))
             or self._hooked != list(map(bool, self._hooks))
         )
-
-
-class _Program:
-    """A traced method. `shapes` has that of each output's rows, or none if it is not traced.
-
-    Its `tensors` are the inputs, any state, the shared ones, and then perhaps `weights`.
-    """
-
-    def __init__(self, module: nn.Module, method: Any, args: Any, shared: Any) -> None:
-        self.parts = Parts(module, own_hooks=False)
-        self.shapes: list[tuple[int, ...]] = []
-        if self.parts.traceable:
-            with contextlib.suppress(NotImplementedError, TypeError, AttributeError), plain():
-                self._record(functools.partial(method, module), args, shared)
-
-    def _record(self, function: Callable[..., Any], args: Any, shared: dict[str, Tensor]) -> None:
-        shared = {name: x.detach().contiguous().clone() for name, x in shared.items()}
-        trace = Trace([*shared.values(), *self.parts.tensors])
-        trace.weights += shared.values()
-        self._scans = len(args) > 2 and hasattr(args[-2], "offsets")
-        given = [
-            Rows(trace, trace.new(program.INPUT, x.shape[1:])) if isinstance(x, Tensor) else x
-            for x in args[: len(args) - self._scans]
-        ]
-        self._inputs, self._shared = len(trace.buffers), len(shared)
-        results = function(*given, *[State(args[-1].shape[1:])] * self._scans, **shared)
-        results = results if isinstance(results, tuple) else (results,)
-        outputs = [
-            trace.multiply_add(rows, 1, 0, program.OUTPUT)
-            for rows in results[: len(results) - self._scans]
-        ]
-        # Array 0 holds the kept values, and the inputs and outputs follow.
-        buffers, offset, arrays, self.kept = [], 0, itertools.count(1), 0
-        for kind, width in trace.buffers:
-            place = (next(arrays), 0) if kind < program.KEPT else (0, self.kept)
-            buffers.append((kind, width, offset, *place))
-            offset += -(-width // 16) * 16
-            self.kept += width * (kind == program.KEPT)
-        self._constants = torch.tensor(trace.constants, **_FLOATS)
-        self.weights = trace.weights[len(shared) :]
-        self._weights = _addresses(self._constants.data_ptr(), trace.weights)
-        self._work = sum(step["width"] * step["depth"] for step in trace.steps if "weight" in step)
-        self._code = (
-            trace.instructions(),
-            np.array(buffers, program.BUFFER),
-            np.array(trace.vectors, np.int64),
-        )
-        self.shapes = [rows.columns.shape for rows in outputs]
-
-    def forward(self, offsets: Indices, tensors: Sequence[Tensor], kept: int) -> tuple[Tensor, ...]:
-        count = offsets.item(-1)
-        shapes = [(count, *shape) for shape in self.shapes]
-        if self._scans:
-            shapes.append(tensors[self._inputs].shape)
-        outputs = tuple([torch.from_numpy(np.empty(shape, np.float32)) for shape in shapes])
-        given = *self._code, self._shared_weights(tensors), self._arrays(kept, tensors, outputs)
-        if threads.worth(count * self._work) == 1:
-            program.forward(*given, offsets, 0, count)
-        else:
-            run = functools.partial(program.forward, *given, offsets)
-            threads.run([functools.partial(run, *part) for part in self._parts(offsets)])
-        return outputs
-
-    def backward(self, offsets: Indices, tensors: Any, kept: int, slopes: Sequence[Tensor]) -> Any:
-        """The gradient of each of `tensors`."""
-        count = self._inputs + self._scans
-        dinputs = [torch.from_numpy(np.empty(x.shape, np.float32)) for x in tensors[:count]]
-        given = *self._code, self._shared_weights(tensors), self._arrays(kept, tensors, slopes)
-        shapes = [weight.shape for weight in (self._constants, *tensors[count:])]
-        ends = np.array([0, *itertools.accumulate(map(math.prod, shapes))])
-
-        def run(start: int, stop: int) -> Floats:
-            flat = np.zeros(ends[-1], np.float32)
-            dweights, darrays = flat.ctypes.data + 4 * ends, self._arrays(0, dinputs, slopes)
-            program.backward(*given, offsets, start, stop, dweights, darrays)
-            return flat
-
-        sums = threads.run([functools.partial(run, *part) for part in self._parts(offsets)])
-        flat, spans = functools.reduce(np.add, sums), zip(ends, ends[1:], shapes, strict=False)
-        return *dinputs, *[torch.from_numpy(flat[a:b].reshape(shape)) for a, b, shape in spans][1:]
-
-    def _shared_weights(self, tensors: Sequence[Tensor]) -> Indices:
-        if not self._shared:
-            return self._weights
-        weights, first = self._weights.copy(), self._inputs + self._scans
-        for i in range(self._shared):
-            weights[1 + i] = tensors[first + i].data_ptr()
-        return weights
-
-    def _arrays(self, kept: int, tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> Indices:
-        ordered = [*tensors[: self._inputs], *outputs]
-        if self._scans:
-            ordered.insert(-1, tensors[self._inputs])
-        return _addresses(kept, ordered)
-
-    def _parts(self, offsets: Indices) -> list[tuple[int, int]]:
-        """The rows of each thread."""
-        count = offsets.item(-1)
-        cuts = offsets if self._scans else np.arange(count + 1)
-        return [(cuts[p.start], cuts[p.stop]) for p in threads.split(cuts, count * self._work)]
-
-
-def _addresses(first: int, tensors: Sequence[Tensor]) -> Indices:
-    return np.array([first, *map(Tensor.data_ptr, tensors)], np.int64)
-
-
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, traced: _Program, offsets: Indices, *tensors: Tensor) -> Any:
-        ctx.traced, ctx.offsets = traced, offsets
-        kept = torch.from_numpy(np.empty(offsets[-1] * traced.kept, np.float32))
-        ctx.save_for_backward(kept, *tensors)
-        return traced.forward(offsets, tensors, kept.data_ptr())
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        kept, *tensors = map(Tensor.contiguous, ctx.saved_tensors)
-        slopes = tuple(map(Tensor.contiguous, slopes))
-        return None, None, *ctx.traced.backward(ctx.offsets, tensors, kept.data_ptr(), slopes)

@@ -12,29 +12,19 @@ from memtape.ops.kernels import program, step
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.lanes import pack_weight
 from memtape.ops.kernels.simd import WIDTH
-from memtape.ops.trace import Rows, Trace
+from memtape.ops.trace import Rows, Trace, TracedLog
 
 #: Writes into an array `[N, ...]` from a given column, what it makes of the inputs and the steps.
 Source = Callable[[Floats, int, Any, Indices], object]
-
-
-class TracedLog:
-    """Stands for a `Log`. Once it is appended to, it has the new `rows`."""
-
-    lengths = 0
-
-    def __init__(self, number: int, rows: Rows | None = None) -> None:
-        self.number, self.rows = number, rows
+#: A function of the step is looked up for so many first steps.
+_TABLE_STEPS = 1024
 
 
 class StepTrace(Trace):
     """It also stands for the `Segments` of the step. Call `finish`, then `refresh`, then `run`."""
 
-    starts = 0
-
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors)
-        self.views: dict[str, Rows] = {}
         self._sources: list[tuple[Source, int]] = []
         self._derived: list[tuple[Tensor, Callable[[], Tensor]]] = []
         self._results: list[tuple[int, int]] = []
@@ -49,6 +39,18 @@ class StepTrace(Trace):
         self._sources.append((source, self._taken))
         self._taken += width
         return Rows(self, out)
+
+    def per_step(self, function: Callable[[Indices], Tensor]) -> Rows:
+        table = function(np.arange(_TABLE_STEPS)).numpy()
+
+        def write(given: Floats, first: int, _: Any, steps: Indices) -> None:
+            try:
+                rows = table.take(steps, 0)
+            except IndexError:
+                rows = function(steps).numpy()
+            given[:, first : first + table.shape[1]] = rows
+
+        return self.take(table.shape[1], write)
 
     def give(self, x: Rows) -> None:
         """Make `x` the next of the results of `run`."""
@@ -83,11 +85,6 @@ class StepTrace(Trace):
             b = self.multiply_add(turned, imaginary, b)
         h = self.multiply_add(state, a, b)
         return h, h
-
-    def rsqrt(self, x: Rows) -> Rows:
-        out = self.new(program.SCRATCH, x.columns.shape)
-        self._emit(step.RSQRT, out, self._in_one_run(x))
-        return Rows(self, out)
 
     def recur(self, kind: str, x: Any, state: Any, *weights: Any) -> tuple[Any, Any]:
         weight_ih, weight_hh, bias_ih, bias_hh = weights
@@ -132,13 +129,16 @@ class StepTrace(Trace):
             raise NotImplementedError
         columns = self._in_one_run(rows)
         self._emit(step.APPEND, columns, columns, weight=log.number)
-        return TracedLog(log.number, rows)
+        return TracedLog(log.number, log.window, rows)
 
-    def back(self, log: TracedLog, width: int, hop: int, least: int) -> Rows:
-        """The row `hop` steps back, or the first for 0; zeros before step `least`."""
-        zeros, out = self._spread(0, (width,)), self.new(program.SCRATCH, (width,))
-        self._emit(step.BACK, out, zeros, weight=log.number, offset=hop, row_stride=least)
-        return Rows(self, out)
+    def neighbours(self, x: Rows, log: TracedLog, hops: Indices) -> tuple[Any, TracedLog]:
+        """`x` beside the sum of the rows that `hops` reach, as for `edges.hop_sums`."""
+        zeros, reads = self._spread(0, x.columns.shape), []
+        for hop, least in hops.tolist():
+            reads.append(Rows(self, out := self.new(program.SCRATCH, x.columns.shape)))
+            self._emit(step.BACK, out, zeros, weight=log.number, offset=hop, row_stride=least)
+        both: Any = [x, sum(reads[1:], reads[0])]
+        return torch.cat(both, 1), self.append(log, x)
 
     def finish(self) -> None:
         """Give each buffer and each packed matrix its place."""
@@ -151,7 +151,7 @@ class StepTrace(Trace):
         columns, weights, offsets = np.array(self.vectors).T
         targets = starts[columns >> 32] + (columns & 0xFFFFFFFF)
         self._vectors = [(n, targets[weights == n], offsets[weights == n]) for n in set(weights)]
-        self._code = self.instructions()
+        self._code = program.encode(self.steps)
         products = self._code["op"] == program.DENSE
         self._products = self._code[products]
         sizes = -(-self._products["width"] // WIDTH) * WIDTH * self._products["depth"]
@@ -189,23 +189,6 @@ class StepTrace(Trace):
         finite = step.run(*own, states, logs, slots, steps, given, flat)
         results = [flat[a * count : (a + n) * count].reshape(count, n) for a, n in self._results]
         return results, finite
-
-
-def per_step(function: Callable[[Indices], Tensor], segments: Any) -> Tensor:
-    """`function(segments.steps)`, which has a row for each step, in a way that can be traced."""
-    if not isinstance(segments, StepTrace):
-        return function(segments.steps)
-    width = function(np.zeros(1, np.int64)).shape[1]
-
-    def write(given: Floats, first: int, _: Any, steps: Indices) -> None:
-        given[:, first : first + width] = function(steps).numpy()
-
-    return segments.take(width, write)  # type: ignore[return-value]
-
-
-def of_weights(function: Callable[[], Tensor], segments: Any) -> Tensor:
-    """`function()`, which reads weights alone, so that a traced step need not compute it."""
-    return segments.derive(function) if isinstance(segments, StepTrace) else function()
 
 
 def _aligned(size: int) -> Floats:

@@ -18,26 +18,26 @@ class Trace:
 
     Attributes:
         weights: those of `tensors` that were read. Number 0 is left for `constants`.
+        views: as `Segments` has them, for a trace that stands in for those.
     """
+
+    starts = 0
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = list(tensors)
         self.weights: list[Tensor] = []
         self.constants: list[float] = []
-        self.steps: list[dict[str, int]] = []
+        self.views: dict[str, Rows] = {}
+        self.steps: list[dict[str, Any]] = []
         self.buffers: list[tuple[int, int]] = []
         self.vectors: list[tuple[Any, int, int]] = []
         self._filled: dict[tuple[float, int], Indices] = {}
+        self._joined: dict[bytes, Indices] = {}
 
     def _emit(self, op: int, out: Indices, a: Indices, **fields: Any) -> None:
         """Each operand is one run of columns."""
-        operands = {name: np.ravel(x)[0] for name, x in (fields | {"out": out, "a": a}).items()}
+        operands = {k: np.ravel(x).item(0) for k, x in (fields | {"out": out, "a": a}).items()}
         self.steps.append({"op": op, "width": out.size, "depth": a.size, **operands})
-
-    def instructions(self) -> Any:
-        names = program.INSTRUCTION.names or ()
-        steps = [tuple(step.get(name, 0) for name in names) for step in self.steps]
-        return np.array(steps, program.INSTRUCTION)
 
     def new(self, kind: int, shape: Sequence[int]) -> Indices:
         """The columns of a new buffer."""
@@ -45,9 +45,9 @@ class Trace:
         self.buffers.append((kind, width))
         return (np.arange(width) + (len(self.buffers) - 1 << 32)).reshape(shape)
 
-    def multiply_add(self, a: Any, b: Any, c: Any, kind: int = program.SCRATCH) -> "Rows":
+    def multiply_add(self, a: Any, b: Any, c: Any) -> "Rows":
         shape = np.broadcast_shapes(*(_row_shape(x) for x in (a, b, c)))
-        out = self.new(kind, shape)
+        out = self.new(program.SCRATCH, shape)
         columns = np.stack([x.ravel() for x in (out, *(self._spread(x, shape) for x in (a, b, c)))])
         # One instruction for each run in which every operand's columns follow one another.
         cuts = np.flatnonzero((np.diff(columns) != 1).any(0)) + 1
@@ -65,6 +65,7 @@ class Trace:
         for a, matrix, result in zip(columns, matrices, out, strict=True):
             fields = dict(zip(("weight", "offset"), self._find(matrix), strict=True))
             fields["row_stride"], fields["column_stride"] = matrix.stride()
+            fields["learns"] = self.learns(self.weights[fields["weight"] - 1])
             self._emit(program.DENSE, result, a, b=self._spread(bias, (width,)), **fields)
         return Rows(self, out)
 
@@ -89,21 +90,20 @@ class Trace:
             return rows
         return self.multiply_add(rows, weight, 0 if bias is None else bias)
 
-    def scan(self, a: Any, b: "Rows", state: "State") -> tuple["Rows", "State"]:
-        """A complex `a` is a tensor, and `b` then holds pairs."""
-        shape = b.columns.shape
-        if state.shape != shape or any(step["op"] == program.SCAN for step in self.steps):
-            raise NotImplementedError
-        if isinstance(a, Tensor) and a.is_complex():
-            real, imaginary = (self._spread(x, shape) for x in torch.view_as_real(a).chunk(2, -1))
-        else:
-            real = imaginary = self._in_one_run(Rows(self, self._spread(a, shape)))
-        out = self.new(program.KEPT, shape)
-        self._emit(program.SCAN, out, real, b=self._in_one_run(b), c=imaginary)
-        return Rows(self, out), state
+    def rsqrt(self, x: "Rows") -> "Rows":
+        out = self.new(program.SCRATCH, x.columns.shape)
+        self._emit(program.RSQRT, out, self._in_one_run(x))
+        return Rows(self, out)
+
+    def learns(self, weight: Tensor) -> bool:
+        return isinstance(weight, torch.nn.Parameter) or weight.requires_grad
 
     def _in_one_run(self, x: "Rows") -> Indices:
-        return (x if (np.diff(x.columns.ravel()) == 1).all() else x * 1).columns
+        if (np.diff(x.columns.ravel()) == 1).all():
+            return x.columns
+        if (key := x.columns.tobytes()) not in self._joined:
+            self._joined[key] = (x * 1).columns
+        return self._joined[key].reshape(x.columns.shape)
 
     def _spread(self, x: Any, shape: Sequence[int]) -> Indices:
         """The columns that hold `x`, broadcast to a row's `shape`."""
@@ -116,7 +116,9 @@ class Trace:
                 return out
             return np.broadcast_to(x.columns, shape)
         if isinstance(x, Tensor):
-            columns, (weight, offset) = self.new(program.VECTOR, shape), self._find(x)
+            weight, offset = self._find(x)
+            learns = self.learns(self.weights[weight - 1])
+            columns = self.new(program.VECTOR if learns else program.CONSTANT, shape)
             offsets = offset + np.array(x.expand(*shape).stride()) @ _places(shape)
             self.vectors += [(c, weight, at) for c, at in zip(columns.flat, offsets, strict=True)]
             return columns
@@ -158,10 +160,19 @@ class _Traced:
 
 
 class State(_Traced):
-    """Stands for the state of a scan, `[B, *shape]`."""
+    """Stands for the state of a recurrence, `[B, *shape]`."""
 
-    def __init__(self, shape: Sequence[int]) -> None:
-        self.shape = tuple(shape)
+    def __init__(self, number: int, shape: Sequence[int]) -> None:
+        self.number, self.shape = number, tuple(shape)
+
+
+class TracedLog:
+    """Stands for a `Log`. Once a step has appended to it, it has the new `rows`."""
+
+    lengths = 0
+
+    def __init__(self, number: int, window: int | None, rows: "Rows | None" = None) -> None:
+        self.number, self.window, self.rows = number, window, rows
 
 
 class Rows(_Traced):
@@ -200,6 +211,18 @@ class Rows(_Traced):
     def split(self, sizes: Sequence[int], axis: int) -> list["Rows"]:
         parts = np.split(self.columns, np.cumsum(sizes)[:-1], _axis(axis, self))
         return [Rows(self.trace, part) for part in parts]
+
+
+def per_step(function: Callable[[Indices], Tensor], segments: Any) -> Tensor:
+    """`function(segments.steps)`, which reads nothing that learns, in a way that can be traced."""
+    traced: Any = segments
+    return traced.per_step(function) if isinstance(segments, Trace) else function(segments.steps)
+
+
+def of_weights(function: Callable[[], Tensor], segments: Any) -> Tensor:
+    """`function()`, which reads weights alone, so that the kernels need not compute it."""
+    traced: Any = segments
+    return traced.derive(function) if isinstance(segments, Trace) else function()
 
 
 def _axis(axis: int, x: Rows) -> int:

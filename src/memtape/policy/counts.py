@@ -15,7 +15,7 @@ from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
-from memtape.ops.step import per_step
+from memtape.ops.trace import per_step
 from memtape.state.indexing import Indices, take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments

@@ -1,6 +1,6 @@
 """The model: one or two trunks, and the heads that a learner asks for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import optree
@@ -108,18 +108,20 @@ class Policy(nn.Module):
 
     def recall(self, inputs: Columns, segments: Segments, state: Tree) -> tuple[list[Tensor], Tree]:
         """The output of the actor's trunk and of any critic's, and the state after them."""
-        after = {}
-        if self.history:
-            after["history"] = self.history.append(state["history"], inputs, segments)
-
-        def read(view: View) -> Frames:
-            return self.history.read(view, after.get("history"), inputs, segments)
-
-        outputs = []
+        (read, after), outputs = self.reader(inputs, segments, state), []
         for key, trunk in self.trunks().items():
             y, after[key] = trunk(inputs, segments, state[key], self.scaler, read)
             outputs.append(y)
         return outputs, after
+
+    def reader(
+        self, inputs: Columns, segments: Segments, state: Tree
+    ) -> tuple[Callable[[View], Frames], dict[str, Tree]]:
+        """What reads a view at these steps, and the history's part of the state after them."""
+        after = {}
+        if self.history:
+            after["history"] = self.history.append(state["history"], inputs, segments)
+        return lambda view: self.history.read(view, after.get("history"), inputs, segments), after
 
     def trunks(self) -> dict[str, Trunk]:
         """By their key in the state."""
@@ -141,6 +143,11 @@ class Policy(nn.Module):
 
     def head(self, name: str) -> Any:
         return self._modules[f"{name}_head"]
+
+    def every_head(self) -> dict[str, tuple[Any, int]]:
+        """With its width: the policy's, as `parameters`, and then the others."""
+        others = {name: (self.head(name), size) for name, size in self.heads.items()}
+        return {"parameters": (self.policy_head, self.actions.parameter_size)} | others
 
     def replay(self, batch: Batch) -> Output:
         """The output at the steps that `batch` scores, with illegal actions masked."""

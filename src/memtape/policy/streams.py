@@ -10,7 +10,6 @@ from memtape.ops.kernels.jit import Floats, host, on_kernels
 from memtape.policy.distribution import require_finite
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.fused.step import FusedStep
-from memtape.policy.fused.trunk import as_floats
 from memtape.policy.policy import Policy
 from memtape.state.columns import Columns, to_device
 from memtape.state.indexing import Indices
@@ -169,7 +168,7 @@ class Streams:
         if self._fused is not None:
             recalled, after = self.policy.recall(*call)
             self.state = after if everyone else put(whole, slots, after)
-            return self._fused.outputs(list(map(as_floats, recalled))), segments._choices
+            return self._fused.outputs(recalled), segments._choices
         output = self.policy(*call)
         self.state = output.state if everyone else put(whole, slots, output.state)
         outputs = {"parameters": output.parameters, **output.heads}

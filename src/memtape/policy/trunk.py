@@ -115,17 +115,22 @@ class Trunk(nn.Module):
         scaler: Scaler,
         read: Callable[[View], Frames],
     ) -> tuple[Tensor, Tree]:
+        inputs = self.read_views(inputs, segments, scaler, read)
+        if not segments.keep_state and segments.reads is None:
+            fused = FusedTrunk.of(self, scaler)
+            if fused is not None:
+                return fused.traced(fused.take(self, inputs, segments, state, scaler))[0], None
+        return call(self.memory, self.encode(inputs, segments.views, scaler), segments, state)
+
+    def read_views(
+        self, inputs: Columns, segments: Segments, scaler: Scaler, read: Callable[[View], Frames]
+    ) -> Columns:
+        """Fill `segments.views`, and give `inputs` with a stack's frames grouped."""
         segments.views = {
             name: present(view, read(view), self.observations, scaler)
             for name, view in self.views.items()
         }
-        if self.stack is not None:
-            inputs = inputs | read(self.stack).finished()
-        if torch.is_grad_enabled() and not segments.keep_state:
-            fused = FusedTrunk.of(self, scaler)
-            if fused is not None:
-                return fused.differentiable(inputs, segments, state), None
-        return call(self.memory, self.encode(inputs, segments.views, scaler), segments, state)
+        return inputs if self.stack is None else inputs | read(self.stack).finished()
 
     def encoder_input(self, inputs: Columns, scaler: Scaler) -> Tensor:
         """From columns in which a stack's frames are already grouped."""

@@ -122,6 +122,12 @@ class Episodes:
         state = concat([*states, initial_state(fresh)] if fresh else states)
         return Batch(inputs, segments, state, self.tape, rows, lengths, scored)
 
+    def encoded_steps(self) -> int:
+        """The rows of a batch of every segment, with their context."""
+        linked = self._link()
+        offsets, lasts = linked.whole.offsets, linked.places
+        return int((offsets[lasts + 1] - offsets[linked.context_starts[lasts]]).sum())
+
     def _link(self) -> "_Linked":
         assert self.tape is not None
         if self._linked is None:

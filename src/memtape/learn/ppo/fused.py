@@ -1,7 +1,8 @@
-"""PPO's own gradient for a fused policy, by hand. Autograd costs a small model a seventh."""
+"""PPO's gradient for a fused policy, by hand. Autograd costs a small model up to a third."""
 
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,86 +12,138 @@ from memtape.learn.extra import extra_loss
 from memtape.learn.learner import Learner
 from memtape.learn.ppo.loss import fused_loss
 from memtape.learn.ppo.objective import Objective
-from memtape.ops.kernels.jit import Floats, host, tensors
+from memtape.learn.ppo.taken import Taken
+from memtape.ops.kernels import threads
+from memtape.ops.kernels.jit import Floats, Indices, as_floats, tensors
 from memtape.ops.kernels.score import score_backward, score_forward
-from memtape.policy.distribution import ILLEGAL
-from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.distribution import ILLEGAL, add_barrier_slopes
+from memtape.policy.fused.policy import Backward, Forward, FusedPolicy
 from memtape.policy.policy import Output
-from memtape.state.indexing import offsets_of, ranges
 from memtape.tape.episodes import Batch
+
+
+class _Part(NamedTuple):
+    """What some of a minibatch's segments add."""
+
+    rows: Indices
+    backward: Backward
+    sums: np.ndarray
+    gaps: Floats
+    #: From users' terms, for each weight or for none.
+    extra: list[Any]
+    #: The squared pulls on the memory's output, of the value head and of the rest.
+    pulls: Any
 
 
 class FusedObjective(Objective):
     @staticmethod
     def fits(learner: Learner) -> bool:
-        if learner.episodes.context:
-            return False
-        fused: Any = FusedPolicy.of(learner.policy)
+        fused = FusedPolicy.of(learner.policy)
         # A user's term and memory may share a graph, which autograd then passes through once.
-        alone = fused is not None and (bool(fused.trunks) or not learner.losses)
-        return alone and all(fused.heads.values())
+        return fused is not None and (bool(fused.trunks) or not learner.losses)
 
     @functools.cached_property
     def _fused(self) -> Any:
         return FusedPolicy.of(self.policy)
 
     @functools.cached_property
-    def _columns(self) -> tuple[Floats, Floats]:
-        """The actions, and the other targets as rows of one array."""
-        others = [self.targets[key].numpy() for key in ("log_prob", "advantage", "target")]
-        return self.targets["action"].numpy(), np.stack(others)
+    def _columns(self) -> dict[str, Floats]:
+        """`targets` as arrays, with the three that `fused_loss` reads as rows of one."""
+        columns = {name: x.contiguous().numpy() for name, x in self.targets.items()}
+        return columns | {
+            "recorded": np.stack([columns[k] for k in ("log_prob", "advantage", "target")])
+        }
 
     @functools.cached_property
-    def _fixed(self) -> list[list[Floats]] | None:
-        """What each trunk takes for the whole tape, if no update changes it."""
-        if self.learner.losses or not self._fused.takes_fixed():
-            return None
-        segments = np.arange(len(self.learner.episodes.lengths))
-        batch = self.learner.episodes.batch(segments, self.policy.initial_state)
-        rows, order = batch.rows.argsort(), batch.rows[batch.segments.offsets[:-1]].argsort()
-        taken = ([host(x) for x in own] for own in self._fused.take(batch))
-        return [[x[rows], *(state[order] for state in states)] for x, *states in taken]
+    def _taken(self) -> Taken | None:
+        return None if self.learner.losses else Taken.of(self._fused, self.learner)
 
     def _gradient(self, steps: int, first: bool) -> Tensor:
-        fused, chosen, fixed = self._fused, self._chosen, self._fixed
-        actions, trained = self.policy.actions, self.learner.adam.trained
-        tape: Any = self.learner.episodes.tape
-        if first or fixed is None:
+        fused, taken = self._fused, self._taken
+        if taken is None:
             batch = self._batch()
-            rows, (recalled, (parameters, values)) = batch.rows, fused.forward(batch)
-        else:  # Making a batch would cost a small model a twentieth.
-            chosen = chosen[np.argsort(tape.starts[chosen] == 0, kind="stable")]  # As in a batch.
-            lengths = tape.lengths[chosen]
-            rows = ranges(tape.offsets[chosen], lengths)
-            taken = [[x.take(rows, 0), *(s[chosen] for s in states)] for x, *states in fixed]
-            recalled, (parameters, values) = fused.run(taken, offsets_of(lengths))
-        illegal = ~tape.columns["legal"][rows] if tape.columns["legal"].size else None
+            parts = [
+                self._part(fused.forward(batch), batch.rows, batch.scored, steps, first, batch)
+            ]
+        else:
+            batch, derived = taken.batch, [trunk.derive() for trunk in fused.trunks.values()]
+
+            def run(chosen: Indices) -> _Part:
+                given, rows, scored = taken.select(chosen, derived)
+                return self._part(fused.run(given), rows, scored, steps, first, batch)
+
+            shares = taken.share(self._chosen, 3 * fused.work)
+            parts = threads.run([functools.partial(run, chosen) for chosen in shares])
+        gradients = fused.gradients([part.backward for part in parts], self.learner.adam.trained)
+        for i, more in enumerate(parts[0].extra):
+            gradients[i] = gradients[i] if more is None else gradients[i] + more
+        if first:
+            self._note(batch, parts)
+        sums = sum(part.sums for part in parts)
+        return torch.from_numpy(np.concatenate([*gradients, sums], None, dtype=np.float32))
+
+    def _note(self, batch: Batch, parts: list[_Part]) -> None:
+        """What the first minibatch shows."""
+        if any(part.gaps is None for part in parts):
+            self._gaps_without_context()
+            return
+        rows, gaps = (
+            np.concatenate([p.rows for p in parts]),
+            np.concatenate([p.gaps for p in parts]),
+        )
+        self.gaps = dataclasses.replace(batch, rows=rows), gaps
+        learns = any(weights.requires_grad for weights in self.policy.actor.parameters())
+        if self.policy.critic is None and learns:
+            self._weigh_pulls(*torch.from_numpy(np.sqrt(sum(part.pulls for part in parts))))
+
+    def _part(
+        self, forward: Forward, rows: Indices, scored: Any, steps: int, first: bool, batch: Batch
+    ) -> _Part:
+        """`scored` are the places of the tape's `rows` among those encoded, or None for all."""
+        actions, columns, fused = self.policy.actions, self._columns, self._fused
+        parameters, values = (x if scored is None else x[scored] for x in forward.outputs)
+        legal = batch.tape.columns["legal"]
+        illegal = ~legal[rows] if legal.size else None
         if illegal is not None:
             parameters[:, : actions.logits][illegal] = ILLEGAL
-        stored, recorded = self._columns[0].take(rows, 0), [*self._columns[1].take(rows, 1)]
+        stored, recorded = columns["action"].take(rows, 0), [*columns["recorded"].take(rows, 1)]
         log_prob, entropy, slopes = score_forward(parameters, stored, actions.offsets)
-        sums, dloss = fused_loss(log_prob, entropy, values.ravel(), *recorded, *self.weights)
+        blended = "value_shares" in columns
+        weights = self.weights._replace(value=0.0) if blended else self.weights
+        longest = np.ascontiguousarray(values[:, 0])
+        sums, dloss = fused_loss(log_prob, entropy, longest, *recorded, *weights)
         dloss *= np.float32(1) / np.float32(steps)  # As autograd rounds it.
-        dheads = [score_backward(*dloss[:2], slopes), dloss[2].reshape(-1, 1)]
+        dheads: list[Any] = [score_backward(*dloss[:2], slopes), dloss[2].reshape(-1, 1), None]
+        if blended:
+            errors = values - columns["targets"].take(rows, 0)
+            weighed = errors * columns["value_shares"].take(rows, 0) * self.weights.value
+            sums[-1] += np.vdot(errors, weighed)
+            dheads[1] = weighed * (2 / steps)
+        if self.barrier:  # Its value is left out of the loss, which only has to be finite.
+            given = parameters, stored, slopes[0], actions.offsets, self.barrier / steps
+            add_barrier_slopes(*given, dheads[0])
         extra: list[Any] = []
         if self.learner.losses:
+            recalled = as_floats(forward.recalled)
+            recalled = recalled if scored is None else recalled[scored]
             loss, extra = self._extra(batch, steps, recorded[1:], parameters, values, recalled)
             sums[-1] += loss
             dheads = [
-                own if more is None else own + more
+                own if more is None else more.copy() if own is None else own + more
                 for own, more in zip(dheads, extra, strict=False)
             ]
             if illegal is not None:
                 dheads[0][:, : actions.logits][illegal] = 0
-        gradients, pulls = fused.backward(dheads, extra[2] if extra else None, trained, first)
-        for i, more in enumerate(extra[3:]):
-            gradients[i] = gradients[i] if more is None else gradients[i] + more
-        if first:
-            self.gaps = batch, log_prob - recorded[0]
-            learns = any(weights.requires_grad for weights in self.policy.actor.parameters())
-            if self.policy.critic is None and learns:
-                self._weigh_pulls(*tensors(pulls[1], pulls[0]))
-        return torch.from_numpy(np.concatenate([*gradients, sums], None, dtype=np.float32))
+        if scored is not None:
+            dheads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in dheads]
+        watched, pulls = first and scored is None, None
+        if watched:
+            value = fused.pull(forward, [0 * dheads[0], dheads[1].copy()])[0][0]
+        backward = fused.backward(forward, dheads[:2], dheads[2], watched)
+        if watched:
+            pulls = np.array([np.vdot(x, x) for x in (value, backward.pull - value)])
+        gaps: Any = log_prob - recorded[0] if watched else None
+        return _Part(rows, backward, sums, gaps, extra[3:], pulls)
 
     def _extra(
         self, batch: Batch, steps: int, targets: list[Floats], *outputs: Floats
@@ -106,3 +159,9 @@ class FusedObjective(Objective):
         # A term may share a graph with a user's encoder, which is still to be passed through.
         found = torch.autograd.grad(loss / steps, wanted, retain_graph=True, allow_unused=True)
         return loss.item(), [None if x is None else x.to_dense().numpy() for x in found]
+
+
+def _spread(x: Floats, places: Indices, count: int) -> Floats:
+    rows = np.zeros((count, x.shape[1]), np.float32)
+    rows[places] = x
+    return rows

@@ -59,7 +59,7 @@ class PPO(Learner):
             episodes, self.policy, ppo, scales, team, self.blend, self.time_limit, novelty
         )
         kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
-        fused = not (kl_weight or barrier or self.blend) and FusedObjective.fits(self)
+        fused = not kl_weight and FusedObjective.fits(self)
         objective = (FusedObjective if fused else Objective)(
             self, targets, weights, kl_weight, barrier
         )

@@ -46,11 +46,7 @@ class Objective:
     def _gradient(self, steps: int, first: bool) -> Tensor:
         batch = self._batch()
         if first and batch.scored is not None:
-            # Context is encoded with newer weights than it was acted on, so it would show a gap.
-            with torch.no_grad():
-                bare = self._batch(context=False)
-                _, own, log_prob, _ = self._score(bare)
-                self.gaps = bare, (log_prob - own["log_prob"]).cpu().numpy()
+            self._gaps_without_context()
         output, own, log_prob, entropy = self._score(batch)
         if self.gaps is None:
             self.gaps = batch, (log_prob.detach() - own["log_prob"]).cpu().numpy()
@@ -76,6 +72,13 @@ class Objective:
             parts, (both, value) = parts[:-2], parts[-2:]
             self._weigh_pulls(value, both - value)
         return flatten([*parts, measures, loss])
+
+    @torch.no_grad()
+    def _gaps_without_context(self) -> None:
+        """Context is encoded with newer weights than it was acted on, so it would show a gap."""
+        bare = self._batch(context=False)
+        _, own, log_prob, _ = self._score(bare)
+        self.gaps = bare, (log_prob - own["log_prob"]).cpu().numpy()
 
     def _score(self, batch: Batch) -> tuple[Output, dict[str, Tensor], Tensor, Tensor]:
         """The output, the batch's own targets, the log-probability and the entropy."""

@@ -25,8 +25,7 @@ from memtape.memory.graph.rule import Edges, Nodes
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.edges import join_neighbours
 from memtape.ops.kernels.jit import no_autocast
-from memtape.ops.step import per_step
-from memtape.ops.trace import Rows
+from memtape.ops.trace import Rows, per_step
 from memtape.state.indexing import Indices, send
 from memtape.state.log import Log
 from memtape.state.tree import Tree, concat
@@ -113,17 +112,15 @@ class Graph(Memory):
         return Reads(rows, sources, ones.expand(len(rows)) if weights is None else weights)
 
     def _trace(self, x: Any, trace: Any, state: Tree) -> tuple[Tensor, Tree]:
-        """One step along `hops`."""
-        rule, logs = self.hops, []
-        reads = [(hop, hop + rule.first) for hop in rule._hops.tolist()] + [(0, 1)] * rule.first
-        least, share = np.array([step for _, step in reads]), None
+        """Along `hops`."""
+        rule, logs, share = self.hops, [], None
+        hops = np.array([(k, k + rule.first) for k in rule._hops.tolist()] + [(0, 1)] * rule.first)
         if self.aggregate == "mean":
-            share = per_step(functools.partial(_shares, least), trace)
+            share = per_step(functools.partial(_shares, hops[:, 1]), trace)
         for layer, log in zip(self.layers, state["nodes"], strict=True):
-            first, *others = (trace.back(log, x.shape[1], *read) for read in reads)
-            total = sum(others, first)
-            logs.append(trace.append(log, x))
-            x = layer(torch.cat([x, total if share is None else total * share], 1))
+            both, after = trace.neighbours(x, log, hops)
+            logs.append(after)
+            x = layer(both if share is None else torch.cat([x, both.chunk(2, 1)[1] * share], 1))
         return x, state | {"nodes": logs}
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:

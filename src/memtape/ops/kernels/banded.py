@@ -48,10 +48,9 @@ def attend(
     A row begins with its value and ends with its key. Segment `i` follows the older rows
     `stored[low[i] : high[i]]`, and a query reads its own row and up to `window` before it.
     """
-    band = low, high, 1 << 62 if window is None else min(window, 1 << 62)
     old = _grouped(host(stored))
     if torch.is_grad_enabled() or len(low) < rows.shape[0]:
-        return _Attend.apply(queries, rows, size, old, offsets, *band)
+        return _Attend.apply(queries, rows, size, old, offsets, low, high, window)
     return torch.from_numpy(_once(host(queries), _grouped(host(rows)), size, old, low, high))
 
 
@@ -70,33 +69,49 @@ def _by_step(rows: Floats) -> Floats:
     return rows.swapaxes(0, 1).reshape(count, groups * heads, width)
 
 
+class Band:
+    """One call of `attend`, on arrays."""
+
+    def __init__(self, queries: Floats, rows: Floats, size: int, old: Floats, *band: Any) -> None:
+        offsets, low, high, window = band
+        window = 1 << 62 if window is None else min(window, 1 << 62)
+        self._shape, new, parts = rows.shape, _grouped(rows), [slice(0, len(low))]
+        asked = _by_group(queries, new.shape[1])
+        self._arrays = asked, new, np.empty((*asked.shape[:3], size), np.float32)
+        if threads.worth(1 << 62) > 1:
+            read = np.minimum(high - low + np.diff(offsets) // 2, window) + 1
+            parts = threads.split(offsets, int(read @ np.diff(offsets)) * queries[0].size)
+        self._parts = [
+            (_grouped(old), offsets[part.start : part.stop + 1], low[part], high[part], window)
+            for part in parts
+        ]
+
+    def forward(self) -> Floats:
+        threads.run([functools.partial(_forward, *self._arrays, *part) for part in self._parts])
+        return _by_step(self._arrays[2])
+
+    def backward(self, dout: Floats) -> tuple[Floats, Floats]:
+        """The gradients of the queries and of the rows."""
+        asked, new, _ = self._arrays
+        dasked, dnew = np.empty_like(asked), np.empty(new.shape, np.float32)
+        run = functools.partial(_backward, *self._arrays, _by_group(dout, len(asked)), dasked, dnew)
+        threads.run([functools.partial(run, *part) for part in self._parts])
+        return _by_step(dasked), dnew.reshape(self._shape)
+
+
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, rows: Tensor, size: int, old: Floats, *band: Any) -> Any:
-        offsets, low, high, window = band
-        new = _grouped(host(rows))
-        asked = _by_group(host(queries), new.shape[1])
-        out = np.empty((*asked.shape[:3], size), np.float32)
-        read = np.minimum(high - low + np.diff(offsets) // 2, window) + 1
-        ctx.parts = [
-            (old, offsets[part.start : part.stop + 1], low[part], high[part], window)
-            for part in threads.split(offsets, int(read @ np.diff(offsets)) * queries[0].numel())
-        ]
-        threads.run([functools.partial(_forward, asked, new, out, *part) for part in ctx.parts])
-        result = torch.from_numpy(_by_step(out))
+    def forward(ctx: Any, queries: Tensor, rows: Tensor, *rest: Any) -> Any:
+        ctx.band = Band(host(queries), host(rows), *rest)
+        result = torch.from_numpy(ctx.band.forward())
         ctx.save_for_backward(queries, rows, result)
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        queries, rows, out = map(host, ctx.saved_tensors)
-        new = _grouped(rows)
-        asked, *results = (_by_group(x, new.shape[1]) for x in (queries, out, host(dout)))
-        dasked, dnew = np.empty_like(asked), np.empty(new.shape, np.float32)
-        run = functools.partial(_backward, asked, new, *results, dasked, dnew)
-        threads.run([functools.partial(run, *part) for part in ctx.parts])
-        return *tensors(_by_step(dasked), dnew.reshape(rows.shape)), *[None] * 6
+        _ = ctx.saved_tensors  # It refuses those that have been changed in place.
+        return *tensors(*ctx.band.backward(host(dout))), *[None] * 6
 
 
 @inline

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from memtape.compiler import kernel
 from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels
+from memtape.ops.kernels.matmul import copy_row
 from memtape.ops.kernels.simd import WIDTH, load, splat, store, total
 
 _UNWEIGHTED = np.empty(0, np.float32)
@@ -138,3 +139,44 @@ def _backward(
         if len(weights):
             dweights[e] = total(product)
     return dx, dweights
+
+
+@kernel
+def hop_sums(
+    x: Floats, old: Floats, ends: Indices, offsets: Indices, starts: Indices, hops: Indices
+) -> Floats:
+    """As `join_neighbours`, where segment `i` follows the rows of `old` up to `ends[i]`.
+
+    A row of `hops` is how far back an edge goes, or 0 for one to step 0, and its first step.
+    """
+    size, out = x.shape[1], np.zeros((len(x), 2 * x.shape[1]), np.float32)
+    own, sums = out[:, :size], out[:, size:]
+    for s in range(len(starts)):
+        for n in range(offsets[s], offsets[s + 1]):
+            copy_row(x, n, own, n)
+            step = starts[s] + n - offsets[s]
+            for k in range(len(hops)):
+                source = n - (hops[k, 0] or step)
+                rows, row = (
+                    (x, source) if source >= offsets[s] else (old, ends[s] + source - offsets[s])
+                )
+                for j in range(0, size if step >= hops[k, 1] else 0, WIDTH):
+                    store(sums, n, j, load(sums, n, j) + load(rows, row, j))
+    return out
+
+
+@kernel
+def hop_sums_backward(dout: Floats, offsets: Indices, starts: Indices, hops: Indices) -> Floats:
+    size = dout.shape[1] // 2
+    dx, down, dsums = np.empty((len(dout), size), np.float32), dout[:, :size], dout[:, size:]
+    for s in range(len(starts)):
+        for n in range(offsets[s], offsets[s + 1]):
+            copy_row(down, n, dx, n)
+            step = starts[s] + n - offsets[s]
+            for k in range(len(hops)):
+                source = n - (hops[k, 0] or step)
+                for j in range(
+                    0, size if step >= hops[k, 1] and source >= offsets[s] else 0, WIDTH
+                ):
+                    store(dx, source, j, load(dx, source, j) + load(dsums, n, j))
+    return dx

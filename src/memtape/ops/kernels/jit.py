@@ -96,6 +96,13 @@ def host(x: Tensor) -> Any:
     return (x if x.is_contiguous() else x.contiguous()).numpy(force=True)
 
 
+def as_floats(x: Tensor | Floats) -> Floats:
+    """A user's module may give another precision."""
+    if isinstance(x, np.ndarray):
+        return x
+    return host(x if x.dtype is torch.float32 else x.float())
+
+
 _ARRAYS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list[int], Any]] = (
     weakref.WeakKeyDictionary()
 )

@@ -1,6 +1,6 @@
 """Running a list of instructions on many rows, forward and backward.
 
-`ops/trace.py` writes the list. All of it runs on one block of rows before the next, so the values
+A `Trace` writes the list. All of it runs on one block of rows before the next, so the values
 between instructions stay in the cache. Only the results of products and scans are kept for the
 backward pass, which computes the rest again.
 
@@ -20,30 +20,40 @@ from memtape.compiler import kernel
 from memtape.ops.kernels.dense import activate, through_activation
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.matmul import matmul, multiply, pack, routine
-from memtape.ops.kernels.simd import WIDTH, flush, inline, load, splat, store, total, turn
+from memtape.ops.kernels.simd import WIDTH, flush, inline, load, splat, sqrt, store, total, turn
 
-#: The first five treat each row alone:
+#: The first six treat each row alone:
 #:   DENSE         out = activation(a @ matrix + b), for a matrix `[depth, width]`
 #:   MULTIPLY_ADD  out = a * b + c
 #:   NORMALIZE     out = layer_norm(a)
 #:   ACTIVATE      out = activation(a)
 #:   REPEAT        out = each of a's `depth` columns, `width / depth` times over
+#:   RSQRT         out = 1 / √a
 #:   SCAN          out = (a + i c) * the out before + b, with complex numbers as pairs
-DENSE, MULTIPLY_ADD, NORMALIZE, ACTIVATE, REPEAT, SCAN = range(6)
+DENSE, MULTIPLY_ADD, NORMALIZE, ACTIVATE, REPEAT, RSQRT, SCAN = range(7)
 #: `out` to `c` are first columns, and `a` is `depth` wide. The matrix lies at `offset` in a weight.
+#: A scan's state `[B, width]` is the array `state` before its segments, and the next one after.
 INSTRUCTION = np.dtype(
     [(name, np.int64) for name in ("op", "width", "depth", "out", "a", "b", "c", "activation")]
     + [(name, np.int64) for name in ("weight", "offset", "row_stride", "column_stride")]
+    + [("state", np.int64), ("wants", np.int64)]
 )
+#: The bits of `wants`, which says what gets a gradient.
+A, B, C, WEIGHT = 1, 2, 4, 8
 #: A vector is the same for every row, and a constant is a vector with no gradient.
-INPUT, OUTPUT, KEPT, SCRATCH, VECTOR, CONSTANT = range(6)
-#: `offset` counts the columns of earlier buffers. The first three kinds lie in the array `array`,
-#: after `skip` columns' worth of other buffers. A scan's state `[B, width]` before and after each
-#: segment is in the last two arrays.
-BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "array", "skip")])
+STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
+#: `offset` counts the columns of earlier buffers. A stored buffer is the array of its own number.
+#: A kept one lies in the last array, after `skip` columns' worth of others. The backward pass adds
+#: to a buffer's slopes, from zero if it is to `clear` them.
+BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "skip", "clear")])
 EPSILON = 1e-5
 _BLOCK = 96
 _MATRIX = types.float32[:, :]
+
+
+def encode(steps: list[dict[str, Any]]) -> Any:
+    names = INSTRUCTION.names or ()
+    return np.array([tuple(step.get(name, 0) for name in names) for step in steps], INSTRUCTION)
 
 
 @intrinsic
@@ -81,8 +91,10 @@ def _locate(buffers: Any, arrays: Indices, scratch: Floats, count: int, first: i
         buffer = buffers[i]
         places[i, 0] = start + 4 * buffer.offset * min(count, _BLOCK)
         places[i, 1] = buffer.width if buffer.kind < VECTOR else 0
-        if buffer.kind < SCRATCH and arrays[buffer.array]:
-            places[i, 0] = arrays[buffer.array] + 4 * (count * buffer.skip + first * buffer.width)
+        if buffer.kind == STORED and arrays[i]:
+            places[i, 0] = arrays[i] + 4 * first * buffer.width
+        elif buffer.kind == KEPT and arrays[-1]:
+            places[i, 0] = arrays[-1] + 4 * (count * buffer.skip + first * buffer.width)
     return places
 
 
@@ -153,6 +165,10 @@ def pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: Fl
             for k in range(a.shape[1]):
                 for j in range(k * times, (k + 1) * times, WIDTH):  # The next writes over the rest.
                     store(out, i, j, splat(a[i, k]))
+    elif op == RSQRT:
+        for i in range(len(out)):
+            for j in range(0, out.shape[1], WIDTH):
+                store(out, i, j, 1.0 / sqrt(load(a, i, j)))
     else:
         _multiply_add(a, b, c, out)
         if op == ACTIVATE:
@@ -160,9 +176,9 @@ def pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: Fl
 
 
 @inline
-def _states(arrays: Indices, offsets: Indices, width: int) -> tuple[Floats, Floats]:
-    count = len(offsets) - 1
-    return at(arrays[-2], count, width, width, 1), at(arrays[-1], count, width, width, 1)
+def _states(arrays: Indices, offsets: Indices, step: Any) -> tuple[Floats, Floats]:
+    count, width, (before, after) = len(offsets) - 1, step.width, arrays[step.state :][:2]
+    return at(before, count, width, width, 1), at(after, count, width, width, 1)
 
 
 @inline
@@ -253,7 +269,7 @@ def forward(
         for step in steps:
             out, a, b, c = operands = operands_of(step, places, rows)
             if step.op == SCAN:
-                states, pairs = _states(arrays, offsets, step.width), step.c != step.a
+                states, pairs = _states(arrays, offsets, step), step.c != step.a
                 _scan(operands, states, offsets, first, pairs)
             elif step.op != DENSE:
                 pointwise(step.op, step.activation, out, a, b, c)
@@ -281,7 +297,7 @@ def backward(
     dweights: Indices,
     darrays: Indices,
 ) -> None:
-    """Adds to the weights' gradients, and sets those rows of the inputs' gradients."""
+    """Adds to the weights' gradients, and to those rows of the stored buffers' slopes."""
     count = offsets[-1]
     scratch, dscratch, packed = _scratch(buffers, count), _scratch(buffers, count), []
     for last in range(stop, start, -_BLOCK):
@@ -292,7 +308,7 @@ def backward(
             _fill(vectors, weights, places)
         for i in range(len(buffers)):
             kind, slope = buffers[i].kind, _pointer(slopes[i, 0])
-            if kind != OUTPUT and (kind < VECTOR or last == stop):
+            if buffers[i].clear and (kind < VECTOR or last == stop):
                 for j in range(buffers[i].width * (rows if kind < VECTOR else 1)):
                     slope[j] = 0
         for step in steps:
@@ -301,13 +317,16 @@ def backward(
                 pointwise(step.op, step.activation, out, a, b, c)
         products = 0
         for step in steps[::-1]:
+            if not step.wants:
+                continue
             out, a, b, c = operands = operands_of(step, places, rows)
             dout, da, db, dc = gradients = operands_of(step, slopes, rows)
             if step.op == MULTIPLY_ADD:
-                _multiply_add(dout, b, da, da)
-                if buffers[step.b >> 32].kind != CONSTANT:
+                if step.wants & A:
+                    _multiply_add(dout, b, da, da)
+                if step.wants & B:
                     _multiply_add(dout, a, db, db)
-                if buffers[step.c >> 32].kind != CONSTANT:
+                if step.wants & C:
                     _add(dout, dc)
             elif step.op == NORMALIZE:
                 _normalize_backward(a, out, da, dout)
@@ -318,19 +337,26 @@ def backward(
                     for k in range(step.depth):
                         for j in range(0, times, WIDTH):
                             da[i, k] += total(load(runs, k, j))
+            elif step.op == RSQRT:
+                for i in range(rows):
+                    for j in range(0, step.width, WIDTH):
+                        cube = load(out, i, j) * load(out, i, j) * load(out, i, j)
+                        store(da, i, j, load(da, i, j) - load(dout, i, j) * cube * 0.5)
             elif step.op == SCAN:
-                before = _states(arrays, offsets, step.width)[0]
-                dstates, pairs = _states(darrays, offsets, step.width), step.c != step.a
+                before = _states(arrays, offsets, step)[0]
+                dstates, pairs = _states(darrays, offsets, step), step.c != step.a
                 _scan_backward(operands, gradients, before, dstates, offsets, first, pairs)
             else:
                 if step.activation:
                     through_activation(out, dout, dout, step.activation)
-                _add(dout, db if step.op == DENSE else da)
-            if step.op == DENSE:
+                if step.op != DENSE or step.wants & B:
+                    _add(dout, db if step.op == DENSE else da)
+            if step.op == DENSE and step.wants & A:
                 if last == stop:
                     packed.append(pack(_matrix(weights, step).T))
                 multiply(dout, packed[products], da, True)
                 products += 1
+            if step.wants & WEIGHT:
                 if step.column_stride == 1:
                     matmul(a.T, dout, _matrix(dweights, step), True)
                 else:
@@ -338,5 +364,6 @@ def backward(
     slopes = _locate(buffers, darrays, dscratch, count, start)
     for i in range(len(vectors)):
         column = vectors[i, 0]
-        value = _pointer(slopes[column >> 32, 0])[column & 0xFFFFFFFF]
-        _pointer(dweights[vectors[i, 1]])[vectors[i, 2]] += value
+        if buffers[column >> 32].kind == VECTOR and buffers[column >> 32].clear:
+            value = _pointer(slopes[column >> 32, 0])[column & 0xFFFFFFFF]
+            _pointer(dweights[vectors[i, 1]])[vectors[i, 2]] += value

@@ -14,7 +14,7 @@ from memtape.ops.kernels.dense import activate
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.matmul import copy_row, multiply
 from memtape.ops.kernels.program import DENSE, SCAN, at, operands_of, pointwise, view_of
-from memtape.ops.kernels.simd import WIDTH, flush, load, sqrt, store, turn
+from memtape.ops.kernels.simd import WIDTH, flush, load, store, turn
 
 #: Besides those of `program.py`, and in place of its SCAN:
 #:   TAKE    out = the columns of `given` from `offset`
@@ -22,13 +22,12 @@ from memtape.ops.kernels.simd import WIDTH, flush, load, sqrt, store, turn
 #:   RECALL  out = the slot's row of the state `weight`, or a at step 0
 #:   KEEP    the slot's row of the state `weight` = a
 #:   TURN    out = i a, with complex numbers as pairs
-#:   RSQRT   out = 1 / √a
 #:   ATTEND  out = the means that the `column_stride` queries in a read from the log `weight` and
 #:           from b, its new row, which is `row_stride` wide
 #:   APPEND  a becomes the new row of the log `weight`
 #:   BACK    out = that log's row `offset` steps back, or its first for 0. It is a, unless the log
 #:           has `row_stride` rows
-TAKE, GIVE, RECALL, KEEP, TURN, RSQRT, ATTEND, APPEND, BACK = range(SCAN + 1, SCAN + 10)
+TAKE, GIVE, RECALL, KEEP, TURN, ATTEND, APPEND, BACK = range(SCAN + 1, SCAN + 9)
 #: The rows that a buffer has room for.
 BLOCK = 36
 
@@ -77,11 +76,10 @@ def run(
                         continue
                     for j in range(0, width, WIDTH):
                         store(row, 0, j, flush(load(a, i, j)))
-            elif step.op == TURN or step.op == RSQRT:
+            elif step.op == TURN:
                 for i in range(rows):
                     for j in range(0, width, WIDTH):
-                        x = load(a, i, j)
-                        store(out, i, j, turn(x) if step.op == TURN else 1.0 / sqrt(x))
+                        store(out, i, j, turn(load(a, i, j)))
             elif step.op == APPEND or step.op == BACK:
                 for i in range(rows):
                     address, stored = logs[step.weight, :, first + i]

@@ -66,4 +66,5 @@ def run(jobs: list[Callable[[], T]]) -> list[T]:
     if len(jobs) == 1:
         return [jobs[0]()]
     others = [_pool(os.getpid(), max(_count.get() - 1, 1)).submit(job) for job in jobs[1:]]
-    return [jobs[0](), *(future.result() for future in others)]
+    with use(1):  # The others are busy.
+        return [jobs[0](), *(future.result() for future in others)]

@@ -1,6 +1,5 @@
 """Acting with a whole policy as one kernel, where its memories are built from `mt.ops`."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,14 +10,13 @@ import torch
 from torch import Tensor
 
 from memtape.memory.contract import call
-from memtape.ops.fuse import Parts
-from memtape.ops.kernels.jit import Floats, Indices, plain
-from memtape.ops.step import StepTrace, TracedLog
-from memtape.policy.counts import PastCounts
+from memtape.ops.fuse import Parts, tracing
+from memtape.ops.kernels.jit import Floats, Indices, as_floats
+from memtape.ops.step import StepTrace
+from memtape.ops.trace import TracedLog
 from memtape.policy.distribution import require_finite
 from memtape.policy.features import FeatureKernel
-from memtape.policy.fused.layers import Layers, hooked
-from memtape.policy.fused.trunk import as_floats
+from memtape.policy.fused.layers import hooked, is_dense
 from memtape.policy.heads import checked_output
 from memtape.policy.policy import Policy
 from memtape.policy.trunk import Trunk
@@ -50,7 +48,7 @@ class FusedStep:
         self._state: Tree = None
         trunks = policy.trunks().values()
         if not hooked(policy, *trunks) and all(Parts(trunk.memory).traceable for trunk in trunks):
-            with contextlib.suppress(NotImplementedError, TypeError, AttributeError), plain():
+            with tracing():
                 self._record()
                 self.traced = True
 
@@ -65,7 +63,7 @@ class FusedStep:
         for number, i in enumerate(self._tensors):
             leaves[i] = trace.recall(number, trace.derive(functools.partial(self._start, i)))
         for number, i in enumerate(logs):
-            leaves[i] = TracedLog(number)
+            leaves[i] = TracedLog(number, leaves[i].window)
         state, after, recalled = self._form.unflatten(leaves), {}, []
         for key, trunk in policy.trunks().items():
             trace.views = {name: self._view(view) for name, view in trunk.views.items()}
@@ -76,12 +74,11 @@ class FusedStep:
             trace.keep(number, leaves[i])
         #: A row like those of each log, by its place.
         self._logs = {i: torch.empty(leaves[i].rows.shape, dtype=torch.float32) for i in logs}
-        heads = {"parameters": (policy.policy_head, policy.actions.parameter_size)}
-        heads |= {name: (policy.head(name), size) for name, size in policy.heads.items()}
+        heads = policy.every_head()
         self._names, self._called = list(heads), {}
         for name, (head, size) in heads.items():
             x = recalled[0 if name == "parameters" else -1]
-            if Layers.of(head.head if type(head) is PastCounts else head) is None or hooked(head):
+            if not is_dense(head):
                 self._called[name], self.calls_modules = (head, size), True
             trace.give(x if name in self._called else head(x))
         trace.finish()
@@ -115,7 +112,7 @@ class FusedStep:
         def stacked(inputs: Columns) -> Columns:
             return inputs if trunk.stack is None else inputs | self._frames[trunk.stack]
 
-        if not trunk.embedders and Layers.of(trunk.encoder) is not None:
+        if not trunk.embedders and is_dense(trunk.encoder):
             if trunk.stack is None:
                 return trunk.encoder(self._trace.take(trunk.features.size, write))
             features = self._trace.take(

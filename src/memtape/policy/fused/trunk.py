@@ -1,110 +1,105 @@
-"""An encoder and an LSTM, a GRU or no memory, as one operation."""
+"""An encoder and a memory as one pass."""
 
-from collections.abc import Sequence
+import weakref
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.autograd.function import once_differentiable
+import optree
+from torch import Tensor, nn
 
-from memtape.memory.identity import Identity
-from memtape.memory.recurrent import Recurrent
-from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels, tensors
-from memtape.ops.kernels.recurrent import Layer
-from memtape.policy.fused.layers import Layers, hooked
+from memtape.memory.contract import call
+from memtape.ops.fuse import Parts, tracing
+from memtape.ops.kernels.jit import host, on_kernels
+from memtape.ops.passes import Given, Pass, PassTrace
+from memtape.ops.stages import Stored
+from memtape.ops.trace import TracedLog
+from memtape.policy.fused.layers import is_dense
 from memtape.policy.scaler import Scaler
+from memtape.policy.viewer import view_sizes
 from memtape.state.columns import Columns
+from memtape.state.log import Log
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
 if TYPE_CHECKING:
     from memtape.policy.trunk import Trunk
 
+_KNOWN: weakref.WeakKeyDictionary[nn.Module, "FusedTrunk"] = weakref.WeakKeyDictionary()
+
 
 class FusedTrunk:
-    """Attributes:
-    parameters: those of the fused part: the memory's, after the encoder's if that is fused too.
-    """
+    """An encoder that cannot be traced is called as a module, before the pass."""
 
-    def __init__(self, trunk: "Trunk", scaler: Scaler) -> None:
-        self._trunk, self._scaler = trunk, scaler
-        self._encoder = Layers.of(trunk.encoder)
-        memory: Any = trunk.memory
-        weights = [layer.weights() for layer in getattr(memory, "layers", ())]
-        self._layers = [Layer(memory.kind, own) for own in weights]
-        self.parameters = [*(self._encoder.parameters if self._encoder else ())]
-        self.parameters += [weight for own in weights for weight in own]
-        self._saved: list[Any] = []
+    traced: Pass
 
-    @property
-    def is_whole(self) -> bool:
-        """Whether `parameters` are all of the trunk's."""
-        return self._encoder is not None and len(self.parameters) == len(
-            [*self._trunk.parameters()]
-        )
+    def __init__(self, trunk: "Trunk", modules: list[nn.Module]) -> None:
+        self._modules, self._parts = modules, Parts(nn.ModuleList(modules))
+        with tracing():
+            if self._parts.traceable:
+                self._record(trunk)
 
     @classmethod
     def of(cls, trunk: "Trunk", scaler: Scaler) -> Self | None:
-        memory = trunk.memory
-        ours = type(memory) in (Identity, Recurrent) and not hooked(memory)
-        return cls(trunk, scaler) if ours and on_kernels(scaler.empty) else None
+        """None unless the memory can be traced."""
+        if not (on_kernels(scaler.empty) and type(trunk.memory).__module__.startswith("memtape.")):
+            return None
+        modules = [trunk.memory, trunk.encoder][: 1 + is_dense(trunk.encoder)]
+        known: Any = _KNOWN.get(trunk)
+        if known is None or known._modules != modules or known._parts.changed():
+            known = _KNOWN[trunk] = cls(trunk, modules)
+        return known if hasattr(known, "traced") else None
 
-    def input(self, inputs: Columns, views: Any) -> Tensor:
-        """What the fused part takes, from whatever comes before it."""
-        if self._encoder is not None:
-            return self._trunk.encoder_input(inputs, self._scaler)
-        return self._trunk.encode(inputs, views, self._scaler)
+    def _record(self, trunk: "Trunk") -> None:
+        trace, memory = PassTrace(self._parts.tensors), trunk.memory
+        self._encodes = len(self._modules) > 1
+        if not (width := trunk.input_size if self._encodes else trunk.encoded_size):
+            raise NotImplementedError
+        x: Any = trace.input((width,))
+        sizes = view_sizes(memory.views, trunk.observations, trunk.actions.feature_size)
+        if sizes.keys() != memory.views.keys():
+            raise NotImplementedError
+        trace.views = {name: trace.input((size,)) for name, size in sizes.items()}
+        leaves, self._form = optree.tree_flatten(memory.initial_state(1))
+        self._tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        self._logs = [i for i, leaf in enumerate(leaves) if type(leaf) is Log]
+        for i in self._tensors:
+            leaves[i] = trace.state(leaves[i].shape[1:])
+        for number, i in enumerate(self._logs):
+            leaves[i] = TracedLog(number, leaves[i].window)
+        stand_in: Any = trace
+        y: Any = call(
+            memory, trunk.encoder(x) if self._encodes else x, stand_in, self._form.unflatten(leaves)
+        )[0]
+        self._trace, self.traced = trace, Pass(trace, [y])
 
-    def forward(self, x: Any, offsets: Indices, state: Sequence[Any]) -> Floats:
-        y, self._saved = as_floats(x), []
-        if self._encoder is not None:
-            y = self._encoder.forward(y)
-        for layer, before in zip(self._layers, state, strict=True):
-            y, final, saved = layer.forward(y, offsets, as_floats(before))
-            self._saved.append((saved, np.zeros_like(final)))
-        return y
+    def take(
+        self, trunk: "Trunk", inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
+    ) -> Given:
+        """What the pass reads, as tensors. Autograd has whatever made them."""
+        trace, leaves = self._trace, self._form.flatten_up_to(state)
+        x = trunk.encoder_input(inputs, scaler)
+        rows = [x if self._encodes else trunk.apply_encoder(x, inputs, segments.views)]
+        rows += [segments.views[name] for name in trace.views]
+        rows += [function(segments.steps) for function in trace.step_functions]
+        logs = [_stored(leaves[i], trace.log_widths[k]) for k, i in enumerate(self._logs)]
+        states = [leaves[i] for i in self._tensors]
+        given = Given(rows, segments.offsets, segments.starts, states, logs, self.derive())
+        late = any(np.count_nonzero(leaves[i].lengths != segments.starts) for i in self._logs)
+        if late or not self.traced.fits(given):
+            raise ValueError(f"the state does not belong to {segments}; pass the one that does")
+        return given
 
-    def backward(self, dy: Floats, to_input: bool, to_state: bool) -> list[Floats]:
-        """The gradients of the latest `forward`'s input, of its state, and of `parameters`."""
-        dstates: list[Floats] = []
-        gradients: list[Floats] = []
-        for layer in reversed(self._layers):
-            saved, dfinal = self._saved.pop()
-            dy, dstate, *gradients[:0] = layer.backward(saved, dy, dfinal, to_state)
-            dstates.insert(0, dstate)
-        if self._encoder is not None:
-            dy, gradients[:0] = self._encoder.backward(dy, to_input)
-        return [dy, *dstates, *gradients]
+    def is_whole(self, trunk: "Trunk") -> bool:
+        """Whether no weight and no module of a user comes before the pass."""
+        learned_start = any(getattr(part, "learned_start", False) for part in trunk.modules())
+        return self._encodes and not trunk.embedders and not learned_start
 
-    def differentiable(self, inputs: Columns, segments: Segments, state: Tree) -> Tensor:
-        """The memory's output, as one node of autograd's graph."""
-        x = self.input(inputs, segments.views)
-        if not self.parameters:
-            return x
-        return _Trunk.apply(self, segments.offsets, x, *(state or ()), *self.parameters)
+    def derive(self) -> list[Tensor]:
+        """What the pass reads that follows from the weights alone."""
+        return [function() for _, function in self._trace.derived]
 
 
-def as_floats(x: Tensor | Floats) -> Floats:
-    """A user's module may give another precision."""
-    if isinstance(x, np.ndarray):
-        return x
-    return host(x if x.dtype is torch.float32 else x.float())
-
-
-class _Trunk(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, fused: FusedTrunk, offsets: Indices, x: Tensor, *rest: Tensor) -> Tensor:
-        ctx.fused, ctx.arguments = fused, (x, offsets, rest[: len(fused._layers)])
-        ctx.used = False
-        return torch.from_numpy(fused.forward(*ctx.arguments))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        fused, wanted = ctx.fused, ctx.needs_input_grad[2:]
-        if ctx.used:  # The kernels use up what was saved.
-            fused.forward(*ctx.arguments)
-        ctx.used = True
-        found = fused.backward(host(dy), wanted[0], any(wanted[1 : 1 + len(fused._layers)]))
-        return None, None, *(x if w else None for x, w in zip(tensors(*found), wanted, strict=True))
+def _stored(log: Log, width: int) -> Stored:
+    rows, origins = log.storage() or (None, log.lengths)
+    old = np.empty((0, width), np.float32) if rows is None else host(rows)
+    return Stored(old, origins + log._next_first(), origins + log.lengths)

@@ -1,0 +1,65 @@
+"""What the fused trunks read, found once for a whole tape, so that a minibatch only picks rows."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from memtape.learn.learner import Learner
+from memtape.ops.kernels import threads
+from memtape.ops.kernels.jit import as_floats
+from memtape.ops.passes import Given
+from memtape.policy.fused.policy import FusedPolicy
+from memtape.state.indexing import Indices, offsets_of, ranges
+from memtape.tape.episodes import Batch
+
+#: Each segment has its own copy of its context, so this bounds the rows for each step of the tape.
+_MOST_ROWS = 4
+
+
+class Taken:
+    """Attributes:
+    batch: every segment of the tape.
+    """
+
+    def __init__(self, batch: Batch, given: list[Given]) -> None:
+        self.batch = batch
+        self._given = [
+            own._replace(rows=[*map(as_floats, own.rows)], states=[*map(as_floats, own.states)])
+            for own in given
+        ]
+        #: Where each of the tape's segments is in the batch.
+        self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
+
+    @classmethod
+    def of(cls, fused: FusedPolicy, learner: Learner) -> Self | None:
+        """None if an update changes what the trunks read."""
+        episodes, policy = learner.episodes, learner.policy
+        trunks = zip(fused.trunks.values(), policy.trunks().values(), strict=False)
+        if not fused.trunks or not all(own.is_whole(trunk) for own, trunk in trunks):
+            return None
+        if episodes.encoded_steps() > _MOST_ROWS * episodes.lengths.sum():
+            return None
+        batch = episodes.batch(np.arange(len(episodes.lengths)), policy.initial_state)
+        return cls(batch, fused.take(batch))
+
+    def share(self, chosen: Indices, work: int) -> list[Indices]:
+        """The segments of each thread, where a row takes `work` multiply-adds."""
+        chosen = chosen[np.argsort(self.batch.tape.starts[chosen] == 0, kind="stable")]
+        offsets = offsets_of(self.batch.segments.lengths[self._places[chosen]])
+        return [chosen[part] for part in threads.split(offsets, work * offsets.item(-1))]
+
+    def select(self, chosen: Indices, derived: Any) -> tuple[list[Given], Indices, Indices | None]:
+        """What each trunk reads, the rows of the tape, and their places if there is context."""
+        tape, segments, places = self.batch.tape, self.batch.segments, self._places[chosen]
+        lengths, spans = tape.lengths[chosen], segments.lengths[places]
+        offsets, encoded = offsets_of(spans), ranges(segments.offsets[places], spans)
+        given = [
+            own._replace(derived=values).select(places, encoded, offsets)
+            for own, values in zip(self._given, derived, strict=True)
+        ]
+        rows = ranges(tape.offsets[chosen], lengths)
+        return (
+            given,
+            rows,
+            ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None,
+        )

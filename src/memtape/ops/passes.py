@@ -1,0 +1,303 @@
+"""Running what has been traced on many steps, forward and backward, with no PyTorch in between.
+
+For a small model, PyTorch's cost for each call outweighs the arithmetic.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from memtape.ops import stages
+from memtape.ops.kernels import program
+from memtape.ops.kernels.jit import Floats, Indices, as_floats, tensors
+from memtape.ops.kernels.recurrent import Layer
+from memtape.ops.stages import Arrays, Slopes, Stored, Values
+from memtape.ops.trace import Rows, State, Trace, TracedLog
+
+#: In place of an instruction: the stage that runs there.
+_STAGE = -1
+
+
+class PassTrace(Trace):
+    """It also stands for the `Segments`. A state takes two numbers among the buffers."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__(tensors)
+        #: The number and the row's shape of each input and of each state, in their order.
+        self.inputs: dict[int, tuple[int, ...]] = {}
+        self.states: dict[int, tuple[int, ...]] = {}
+        self.log_widths: dict[int, int] = {}
+        #: For the caller to evaluate: what `per_step` and `derive` were given.
+        self.step_functions: list[Callable[[Indices], Tensor]] = []
+        self.derived: list[tuple[Tensor, Callable[[], Tensor]]] = []
+
+    def input(self, shape: Sequence[int]) -> Rows:
+        columns = self.new(program.STORED, shape)
+        self.inputs[len(self.buffers) - 1] = tuple(shape)
+        return Rows(self, columns)
+
+    def state(self, shape: Sequence[int]) -> State:
+        self.states[len(self.buffers)] = tuple(shape)
+        self.buffers += [(program.SCRATCH, 0)] * 2
+        return State(len(self.buffers) - 2, shape)
+
+    def per_step(self, function: Callable[[Indices], Tensor]) -> Rows:
+        self.step_functions.append(function)
+        return self.input(function(np.zeros(1, np.int64)).shape[1:])
+
+    def derive(self, function: Callable[[], Tensor]) -> Tensor:
+        value = function().detach().contiguous().clone()
+        self.derived.append((value, function))
+        self._tensors.append(value)
+        self.weights.append(value)
+        return value
+
+    def learns(self, weight: Tensor) -> bool:
+        return super().learns(weight) or any(weight is value for value, _ in self.derived)
+
+    def stored(self, x: Rows) -> int:
+        """The number of a buffer that holds just `x`, and outlasts its stage."""
+        first = int(x.columns.flat[0])
+        kind, width = self.buffers[first >> 32]
+        whole = np.array_equal(x.columns.ravel(), (first >> 32 << 32) + np.arange(width))
+        return first >> 32 if whole and kind < program.VECTOR else self.stored(x * 1)
+
+    def _stage(self, make: Any, shape: Sequence[int], *reads: int, **fields: Any) -> Rows:
+        """`make` gives the stage from the number of its output."""
+        out = self.new(program.STORED, shape)
+        operands = {name: number << 32 for name, number in zip("ab", reads, strict=False)}
+        stage = make(out=len(self.buffers) - 1)
+        self.steps.append(
+            {"op": _STAGE, "out": int(out.flat[0]), "stage": stage} | operands | fields
+        )
+        return Rows(self, out)
+
+    def scan(self, a: Any, b: Rows, state: State) -> tuple[Rows, State]:
+        """A complex `a` is a tensor, and `b` then holds pairs."""
+        shape = b.columns.shape
+        if state.shape != shape:
+            raise NotImplementedError
+        if isinstance(a, Tensor) and a.is_complex():
+            real, imaginary = (self._spread(x, shape) for x in torch.view_as_real(a).chunk(2, -1))
+        else:
+            real = imaginary = self._in_one_run(Rows(self, self._spread(a, shape)))
+        out, written = self.new(program.KEPT, shape), self._in_one_run(b)
+        self._emit(program.SCAN, out, real, b=written, c=imaginary, state=state.number)
+        return Rows(self, out), state
+
+    def recur(self, kind: Any, x: Rows, state: State, *given: Any) -> tuple[Rows, State]:
+        weights = [given[0].T, given[1].T, *(bias for bias in given[2:] if bias is not None)]
+        if len(weights) != 3 + (kind == "gru") or not all(map(Tensor.is_contiguous, weights)):
+            raise NotImplementedError
+        size, number = len(weights[1]), self.stored(x)
+        if (x.columns.shape, state.shape) != (
+            weights[0].shape[:1],
+            (size * (1 + (kind == "lstm")),),
+        ):
+            raise NotImplementedError
+        fields = Layer(kind, weights), number, state.number
+        make = functools.partial(stages.Recurrence, *fields, places=list(map(self._find, weights)))
+        return self._stage(make, (size,), number, state=state.number, learns=True), state
+
+    def attend(self, queries: Rows, rows: Rows, size: Any, log: TracedLog) -> tuple[Rows, Any]:
+        """Only for rows that the heads share, and that begin with their values."""
+        heads, width = queries.columns.shape
+        if rows.columns.shape != (width,) or not isinstance(size, int):
+            raise NotImplementedError
+        reads, self.log_widths[log.number] = (self.stored(queries), self.stored(rows)), width
+        make = functools.partial(
+            stages.Attention, *reads, heads=heads, size=size, log=log.number, window=log.window
+        )
+        return self._stage(make, (heads, size), *reads), log
+
+    def neighbours(self, x: Rows, log: TracedLog, hops: Indices) -> tuple[Rows, Any]:
+        number, self.log_widths[log.number] = self.stored(x), x.columns.size
+        make = functools.partial(stages.Neighbours, number, log=log.number, hops=hops)
+        return self._stage(make, (2 * x.columns.size,), number), log
+
+
+class Given(NamedTuple):
+    """What a pass reads, as tensors or as arrays. Each list is in the order of its tracing."""
+
+    rows: Sequence[Any]
+    offsets: Indices
+    starts: Any = None
+    states: Sequence[Any] = ()
+    logs: Sequence[Stored] = ()
+    derived: Sequence[Any] = ()
+
+    def select(self, chosen: Indices, rows: Indices, offsets: Indices) -> Self:
+        """Of arrays: the segments `chosen`, which have these `rows` and are to have `offsets`."""
+        return self._replace(
+            rows=[x.take(rows, 0) for x in self.rows],
+            offsets=offsets,
+            starts=self.starts[chosen],
+            states=[x.take(chosen, 0) for x in self.states],
+            logs=[Stored(old, low[chosen], high[chosen]) for old, low, high in self.logs],
+        )
+
+
+class Pass:
+    """It gives `results`, and then each state after its segments.
+
+    Attributes:
+        weights: those that learn, but for the derived ones.
+        work: the multiply-adds for one row, going forward.
+    """
+
+    def __init__(self, trace: PassTrace, results: Sequence[Rows]) -> None:
+        # Each result is an array of its own, so that the caller may write over its slope.
+        numbers: list[int] = []
+        for rows in results:
+            taken = (number := trace.stored(rows)) in (*trace.inputs, *numbers)
+            numbers.append(trace.stored(rows * 1) if taken else number)
+        self._trace, self._results = trace, numbers
+        self._shapes = [(-1, *rows.columns.shape) for rows in results]
+        self._constants = torch.tensor(trace.constants, dtype=torch.float32, device="cpu")
+        self._addresses = np.array([x.data_ptr() for x in (self._constants, *trace.weights)])
+        places = {id(x): 1 + k for k, x in enumerate(trace.weights)}
+        self._derived = [places[id(value)] for value, _ in trace.derived]
+        own = [k for k in places.values() if k not in self._derived]
+        own = [k for k in own if trace.learns(trace.weights[k - 1])]
+        self.weights = [trace.weights[k - 1] for k in own]
+        self._places = np.cumsum([0, 0, *(x.numel() for x in trace.weights)])
+        self._spans = [
+            (*self._places[k : k + 2], trace.weights[k - 1].shape) for k in (*self._derived, *own)
+        ]
+        self.work = sum(x.numel() for x in self.weights)
+        self._stages = self._cut()
+        self._wanted = functools.cache(self._spread_wants)
+
+    def _cut(self) -> list[stages.Stage]:
+        """Also decide which buffers are stored, since two stages share them."""
+        trace = self._trace
+        runs = [
+            run
+            for is_stage, steps in itertools.groupby(trace.steps, lambda step: "stage" in step)
+            for run in ([[step] for step in steps] if is_stage else [list(steps)])
+        ]
+        used = [
+            {step[x] >> 32 for step in run for x in ("out", *"abc") if x in step} for run in runs
+        ]
+        later = [set(self._results).union(*used[k + 1 :]) for k in range(len(runs))]
+        buffers = np.zeros(len(trace.buffers), program.BUFFER)
+        buffers["kind"], buffers["width"] = np.array(trace.buffers).T
+        rowwise = set(np.flatnonzero(buffers["kind"] < program.VECTOR).tolist())
+        for own, needed in zip(used, later, strict=True):
+            buffers["kind"][list(own & needed & rowwise)] = program.STORED
+        kept = buffers["width"] * (buffers["kind"] == program.KEPT)
+        buffers["skip"], self._kept = kept.cumsum() - kept, int(kept.sum())
+        vectors = np.array(trace.vectors, np.int64).reshape(-1, 3)
+        return [
+            run[0].get("stage") or stages.Program(run, buffers, vectors, needed & rowwise)
+            for run, needed in zip(runs, later, strict=True)
+        ]
+
+    def _spread_wants(self, wants: tuple[bool, ...]) -> frozenset[int]:
+        """The buffers that need a gradient, from whether each input and each state does."""
+        trace = self._trace
+        wanted = set(itertools.compress([*trace.inputs, *trace.states], wants))
+        wanted |= {n for n, (kind, _) in enumerate(trace.buffers) if kind == program.VECTOR}
+        for step in trace.steps:
+            reads = {step[x] >> 32 for x in "abc" if x in step} | {step.get("state")}
+            if "stage" in step:  # It gives every gradient.
+                wanted |= reads - {step.get("state")}
+            if step.get("learns") or reads & wanted:
+                wanted.add(step["out"] >> 32)
+        return frozenset(wanted)
+
+    def fits(self, given: Given) -> bool:
+        """The kernels read by address, so nothing else may reach them."""
+        trace, rows, count = self._trace, given.offsets.item(-1), len(given.offsets) - 1
+        shapes = [(rows, *shape) for shape in trace.inputs.values()]
+        shapes += [(count, *shape) for shape in trace.states.values()]
+        shapes += [value.shape for value, _ in trace.derived]
+        return (
+            rows > 0
+            and shapes == [x.shape for x in (*given.rows, *given.states, *given.derived)]
+            and all(given.logs[k].rows.shape[1:] == (n,) for k, n in trace.log_widths.items())
+        )
+
+    def forward(self, given: Given, keep: bool = True) -> tuple[list[Floats], Values]:
+        """Without `keep`, the values cannot serve `backward`."""
+        trace, count = self._trace, given.offsets.item(-1)
+        arrays, weights = Arrays(len(trace.buffers) + 1), self._addresses
+        for number, x in zip(trace.inputs, given.rows, strict=True):
+            arrays[number] = as_floats(x).reshape(count, -1)
+        for number, x in zip(trace.states, given.states, strict=True):
+            arrays[number] = as_floats(x)
+        if keep and self._kept:
+            arrays[-1] = np.empty(count * self._kept, np.float32)
+        values = Values(arrays, weights, given.offsets, given.starts, given.logs)
+        if given.derived:
+            derived = values.saved[self] = list(map(as_floats, given.derived))
+            values.weights = weights.copy()
+            values.weights[self._derived] = [x.ctypes.data for x in derived]
+        for stage in self._stages:
+            stage.forward(values)
+        results = [
+            arrays[n].reshape(shape) for n, shape in zip(self._results, self._shapes, strict=True)
+        ]
+        return results + [arrays[number + 1] for number in trace.states], values
+
+    def backward(
+        self, values: Values, slopes: Sequence[Floats], wants: tuple[bool, ...]
+    ) -> tuple[list[Any], Floats]:
+        """The gradient of each input and state that `wants` one, and one for `split`.
+
+        It writes over `slopes`, which may leave out those of the states.
+        """
+        trace, arrays = self._trace, values.arrays
+        darrays, numbers = Arrays(len(trace.buffers) + 1), [*trace.inputs, *trace.states]
+        ends = [*self._results, *(number + 1 for number in trace.states)]
+        for number, slope in itertools.zip_longest(ends, slopes):
+            like = arrays[number]
+            darrays[number] = np.zeros_like(like) if slope is None else slope.reshape(like.shape)
+        flat = np.zeros(self._places[-1], np.float32)
+        found = Slopes(darrays, flat, self._places, self._wanted(wants))
+        for stage in reversed(self._stages):
+            stage.backward(values, found)
+        return [
+            darrays[n] if wanted else None for n, wanted in zip(numbers, wants, strict=True)
+        ], flat
+
+    def split(self, flat: Floats) -> list[Floats]:
+        """The gradient of each derived value, and then of each of `weights`."""
+        return [flat[start:end].reshape(shape) for start, end, shape in self._spans]
+
+    def __call__(self, given: Given) -> Sequence[Tensor]:
+        """From tensors, as one node of autograd's graph."""
+        if not torch.is_grad_enabled():
+            return tensors(*self.forward(given, keep=False)[0])
+        return _Node.apply(self, given, *given.rows, *given.states, *given.derived, *self.weights)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, traced: Pass, given: Given, *inputs: Tensor) -> tuple[Tensor, ...]:
+        results, ctx.values = traced.forward(given)
+        ctx.traced, ctx.count = traced, len(given.rows) + len(given.states)
+        kept = ctx.values.arrays[-1]
+        ctx.save_for_backward(*inputs, None if kept is None else torch.from_numpy(kept))
+        # Copies, since the backward pass reads the results and the caller may change them.
+        return tensors(*map(np.copy, results))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, wants = ctx.saved_tensors[:-1], ctx.needs_input_grad[2:]
+        own = [np.array(x.numpy(), order="C") for x in slopes]
+        found, flat = ctx.traced.backward(ctx.values, own, wants[: ctx.count])
+        found += ctx.traced.split(flat)
+        pairs = zip(found, inputs, strict=True)
+        return (
+            None,
+            None,
+            *(dx if dx is None else torch.from_numpy(dx).view(x.shape) for dx, x in pairs),
+        )
