@@ -32,6 +32,7 @@ class Learner(nn.Module, ABC):
             `max_grad_norm` and `losses`.
         episodes: the trainer adds each iteration's tape here before `update`.
         segment_steps: how often the collector is to keep the state, if not only at its cuts.
+        recalls: how many of the memory's outputs a tape is to record at most, evenly spaced.
     """
 
     #: Whether its tapes come from `read`, and not from playing.
@@ -41,6 +42,7 @@ class Learner(nn.Module, ABC):
     #: Whether training also takes random actions, at a rate that each episode draws.
     explores: ClassVar[bool] = False
     segment_steps: int | None = None
+    recalls = 0
 
     @staticmethod
     def heads(settings: Settings, actions: Actions) -> dict[str, int]:

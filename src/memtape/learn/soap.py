@@ -7,6 +7,7 @@ Adam's moments are kept in those bases, and its step is turned back. Vectors get
 import math
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
 from memtape.learn.adam import Adam
-from memtape.ops.kernels import soap
+from memtape.ops.kernels import soap, threads
 from memtape.ops.kernels.jit import Indices, on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.99), 1e-7
@@ -39,6 +40,9 @@ class Soap(Adam):
             if parameter.ndim > 1 and min(parameter.flatten(1).shape) > 1:
                 self.matrices.append(_Matrix(start, parameter.flatten(1)))
             start += parameter.numel()
+        sides = [one.shape.numel() * sum(one.shape[i] for i in one.axes) for one in self.matrices]
+        #: The multiply-adds of turning the matrices before each.
+        self._work = np.cumsum([0, *sides])
 
     def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         norm = float(torch.linalg.vector_norm(gradient))
@@ -51,16 +55,20 @@ class Soap(Adam):
         for matrix in self.matrices if steps % _RENEW == 0 or steps in _EARLY else ():
             matrix.renew(self.mean, self.square)
         self._turn(gradient, False)
-        self.mean.lerp_(gradient, 1 - _BETAS[0])
-        self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
-        if steps % _RENEW == 0:  # Unused moments would fade into denormals, which are very slow.
-            for moment in (self.mean, self.square):
-                moment.masked_fill_(moment.abs() < 1e-30, 0)
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
-        change = self.mean / self.square.sqrt().add_(_EPSILON * second)
+        change = self._change(gradient, _EPSILON * second)
         self._turn(change, True)
         self.weights.sub_(change, alpha=lr * second / first)
         return norm
+
+    def _change(self, gradient: Tensor, epsilon: float) -> Tensor:
+        """Update the moments, and give Adam's step. It uses `gradient` up."""
+        if on_kernels(gradient):
+            soap.adapt(gradient.numpy(), *self._arrays[1:3], *_BETAS, epsilon)
+            return gradient
+        self.mean.lerp_(gradient, 1 - _BETAS[0])
+        self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
+        return self.mean / self.square.sqrt().add_(epsilon)
 
     def _observe(self, gradient: Tensor) -> None:
         if on_kernels(gradient):
@@ -70,8 +78,10 @@ class Soap(Adam):
 
     def _turn(self, flat: Tensor, back: bool) -> None:
         if on_kernels(flat):
-            return soap.turn(flat.numpy(), self._table("basis"), back)
-        for matrix in self.matrices:
+            table = self._table("basis")
+            parts = threads.split(self._work, int(self._work[-1]))
+            threads.run([partial(soap.turn, flat.numpy(), table[part], back) for part in parts])
+        for matrix in () if on_kernels(flat) else self.matrices:
             matrix.turn(flat, back)
 
     def _table(self, name: str) -> Indices:

@@ -142,6 +142,7 @@ class StepTrace(Trace):
 
     def finish(self) -> None:
         """Give each buffer and each packed matrix its place."""
+        self.prune()
         kinds, widths = np.array(self.buffers).T
         rows = np.where(kinds < program.VECTOR, step.BLOCK, 1)
         starts = np.append(0, (-(-rows * widths // WIDTH) * WIDTH).cumsum())

@@ -1,7 +1,7 @@
 """Recording what a function does to each row, as instructions for `kernels/program.py`."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -33,6 +33,8 @@ class Trace:
         self.vectors: list[tuple[Any, int, int]] = []
         self._filled: dict[tuple[float, int], Indices] = {}
         self._joined: dict[bytes, Indices] = {}
+        #: For a column: its constant value, or the three columns that `multiply_add` made it from.
+        self._known: dict[int, Any] = {}
 
     def _emit(self, op: int, out: Indices, a: Indices, **fields: Any) -> None:
         """Each operand is one run of columns."""
@@ -48,13 +50,33 @@ class Trace:
     def multiply_add(self, a: Any, b: Any, c: Any) -> "Rows":
         shape = np.broadcast_shapes(*(_row_shape(x) for x in (a, b, c)))
         out = self.new(program.SCRATCH, shape)
-        columns = np.stack([x.ravel() for x in (out, *(self._spread(x, shape) for x in (a, b, c)))])
+        terms = list(map(self._fold, *(self._spread(x, shape).ravel().tolist() for x in (a, b, c))))
+        self._known.update(zip(out.ravel().tolist(), terms, strict=True))
+        columns = np.vstack([out.ravel(), np.transpose(terms)])
         # One instruction for each run in which every operand's columns follow one another.
         cuts = np.flatnonzero((np.diff(columns) != 1).any(0)) + 1
         for start, stop in itertools.pairwise([0, *cuts, out.size]):
             result, x, y, z = columns[:, start:stop]
             self._emit(program.MULTIPLY_ADD, result, x, b=y, c=z)
         return Rows(self, out)
+
+    def _fold(self, a: int, b: int, c: int) -> tuple[int, int, int]:
+        """The operands of `a * b + c` that take in an earlier instruction, which may then go."""
+        first, factor, last = map(self._known.get, (a, b, c))
+        if factor == 1 and type(first) is tuple and 0 in (last, self._known.get(first[2])):
+            return *first[:2], first[2] if last == 0 else c
+        if factor == 1 and type(last) is tuple and self._known.get(last[2]) == 0:
+            return *last[:2], a
+        return a, b, c
+
+    def prune(self, needed: Iterable[int] = ()) -> None:
+        """Drop each `multiply_add` whose buffer is neither read nor `needed`."""
+        read, steps = set(needed), []
+        for step in reversed(self.steps):
+            if step["op"] != program.MULTIPLY_ADD or step["out"] >> 32 in read:
+                read.update(step[x] >> 32 for x in "abc" if x in step)
+                steps.append(step)
+        self.steps = steps[::-1]
 
     def product(self, x: "Rows", matrices: Tensor, bias: Any = 0) -> "Rows":
         """`x: [N, heads, I]` times `matrices: [heads, I, O]`."""
@@ -126,6 +148,7 @@ class Trace:
         if key not in self._filled:
             self._filled[key] = self.new(program.CONSTANT, key[1:])
             self.vectors += [(c, 0, len(self.constants)) for c in self._filled[key]]
+            self._known.update(dict.fromkeys(self._filled[key].tolist(), key[0]))
             self.constants.append(key[0])
         return self._filled[key].reshape(shape)
 

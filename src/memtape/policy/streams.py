@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from memtape.ops.kernels.jit import Floats, host, on_kernels
+from memtape.ops.kernels.jit import Floats, as_floats, host, on_kernels
 from memtape.policy.distribution import require_finite
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.fused.step import FusedStep
@@ -28,13 +28,20 @@ class Step(NamedTuple):
     actions: Floats
 
 
+def evenly(rows: Floats, most: int) -> Floats:
+    """At `most` so many columns, evenly spaced."""
+    return rows[:, :: -(-rows.shape[1] // most) or 1].copy()
+
+
 class Streams:
     """A *stream* is one agent's episode. It lives in a numbered slot, which is used again after it.
 
-    Call these methods under `torch.no_grad()`.
+    Call these methods under `torch.no_grad()`. With `recalls`, a step's outputs include at most so
+    many of the memory's, as `recalled`.
     """
 
-    def __init__(self, policy: Policy, generator: np.random.Generator) -> None:
+    def __init__(self, policy: Policy, generator: np.random.Generator, recalls: int = 0) -> None:
+        self._recalls = recalls
         self.policy, self.generator, self._device = policy, generator, policy.device
         self.state: Tree = None
         #: For each slot: the step that it takes next, and its previous action and reward.
@@ -83,7 +90,7 @@ class Streams:
             self._step = self._fused = None
             return
         if self._step is None or self._step.parts.changed():
-            self._step = FusedStep(self.policy)
+            self._step = FusedStep(self.policy, self._recalls > 0)
         self._fused = None if self._step.traced else FusedPolicy.of(self.policy)
         if self._step.traced:
             self._step.refresh()
@@ -131,6 +138,8 @@ class Streams:
         else:
             outputs, choices = self._advance(slots, inputs, shown, reads)
             require_finite(outputs)
+        if self._recalls:
+            outputs["recalled"] = evenly(outputs["recalled"], self._recalls)
         own, generator = outputs["parameters"], None if greedy or self.explore else self.generator
         actions, features, outputs["parameters"] = policy.sample(
             policy.actions, own, legal, generator
@@ -168,10 +177,12 @@ class Streams:
         if self._fused is not None:
             recalled, after = self.policy.recall(*call)
             self.state = after if everyone else put(whole, slots, after)
-            return self._fused.outputs(recalled), segments._choices
+            kept = {"recalled": as_floats(recalled[0])} if self._recalls else {}
+            return self._fused.outputs(recalled) | kept, segments._choices
         output = self.policy(*call)
         self.state = output.state if everyone else put(whole, slots, output.state)
         outputs = {"parameters": output.parameters, **output.heads}
+        outputs |= {"recalled": output.recalled.float()} if self._recalls else {}
         if not output.parameters.is_cpu:  # One copy, since each waits for the device.
             widths = [x.shape[1] for x in outputs.values()]
             parts = torch.cat(list(outputs.values()), 1).cpu().split(widths, 1)

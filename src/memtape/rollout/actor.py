@@ -29,6 +29,7 @@ class Actor:
     takes_turns: whether a stream can still await its reward when the rollout is cut.
     segment_steps: the most steps in a segment, after which the state is kept again.
     explores: whether to take random actions too. Only episodes with none count as `finished`.
+    recalls: as for `Streams`.
     greedy, forget: as for `Streams.act`.
 
     Attributes:
@@ -44,11 +45,12 @@ class Actor:
         records: bool = False,
         takes_turns: bool = False,
         segment_steps: int | None = None,
+        recalls: int = 0,
         explores: bool = False,
         greedy: bool = False,
         forget: bool = False,
     ) -> None:
-        self.streams = Streams(policy, generator)
+        self.streams = Streams(policy, generator, recalls)
         self._exploration = self.streams.explore = Exploration(generator) if explores else None
         self.finished: list[Finished] = []
         self.reads: list[Reads] | None = None

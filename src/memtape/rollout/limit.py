@@ -8,7 +8,7 @@ from torch import Tensor
 from memtape.errors import Error
 from memtape.rollout.actor import Actor
 from memtape.settings.sections import RolloutSettings
-from memtape.state.tree import count_bytes, named_leaves
+from memtape.state.tree import count_bytes, leaf_bytes, named_leaves
 from memtape.tape.episodes import Episodes
 
 #: The tape is measured again after this many ticks or bytes.
@@ -39,9 +39,9 @@ class Limits:
             snapshots += actor.snapshot_bytes
         context = sum(own.context_bytes for own in self._episodes) if self._episodes else 0
         if self._grows or slots != self._slots:
-            states = [actor.streams.state for actor in self._actors]
-            self._live = count_bytes(states)
-            self._grows = not all(isinstance(leaf, Tensor) for leaf in optree.tree_leaves(states))
+            leaves = optree.tree_leaves([actor.streams.state for actor in self._actors])
+            self._live = sum(map(leaf_bytes, leaves))
+            self._grows = not all(isinstance(leaf, Tensor) for leaf in leaves)
         growth = max(self._live - before, 0) if slots == self._slots else 0
         self._slots = slots
         self.used = self._live + snapshots + context

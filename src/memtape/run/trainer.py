@@ -162,6 +162,7 @@ class Trainer:
                     records=name in self.learners,
                     takes_turns=waits,
                     segment_steps=getattr(self.learners.get(name), "segment_steps", None),
+                    recalls=getattr(self.learners.get(name), "recalls", 0),
                     explores=name in self.learners and self.learners[name].explores,
                 )
                 for name, policy in self.policies.items()

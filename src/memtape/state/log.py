@@ -17,7 +17,7 @@ from memtape.state.indexing import (
     take,
 )
 from memtape.state.leaf import Leaf
-from memtape.state.pool import Pool, reserve
+from memtape.state.pool import Pool, locate, reserve, row_bytes
 from memtape.state.ragged import Ragged
 
 _LEAST_CAPACITY = 16
@@ -144,8 +144,8 @@ class Log(Leaf):
         self._commit()
         log = self._extend(None, self.lengths + 1)
         pool = log._pool = self._pool or Pool(like)
-        places, counts = log._reserve(pool, len(found[0])), self.lengths - log.first
-        found[0], found[1] = (places - counts) * like.nbytes + pool.rows.data_ptr(), counts
+        places = log._reserve(pool, len(self.lengths))
+        locate(places, self.lengths, log.first, pool.rows.data_ptr(), pool.row_bytes, found)
         return log
 
     def _restart(self, episodes: Indices) -> Self:
@@ -234,10 +234,10 @@ class Log(Leaf):
         return log
 
     def _bytes(self) -> int:
-        like = self._like()
-        if like is None:
-            return 0
-        return sum((self.lengths - self.first).tolist()) * like.shape[1:].numel() * like.itemsize
+        rows = sum(self.lengths.tolist()) - sum(self.first.tolist())
+        if self._pool is not None:
+            return rows * self._pool.row_bytes
+        return 0 if self._pending is None else rows * row_bytes(self._pending)
 
     def _contents(self) -> Any:
         first = self._next_first()

@@ -12,6 +12,10 @@ from memtape.state.indexing import Indices, has_array, offsets_of, ranges, send,
 _CHUNK = 1 << 16  # Rows copied at a time, which bounds the temporary memory.
 
 
+def row_bytes(rows: Tensor) -> int:
+    return rows.shape[1:].numel() * rows.itemsize
+
+
 class Block:
     """Keeps one episode's rows alive. They are freed when no log holds the block any more."""
 
@@ -27,6 +31,7 @@ class Pool:
 
     def __init__(self, like: Tensor) -> None:
         self._store(like.new_empty(0, *like.shape[1:]))
+        self.row_bytes = row_bytes(like)
         self.table = np.zeros((4, 0), np.int64)
         self.origin, self.low, self.tip, self.end = self.table
         self._blocks: list[Any] = []  # A weak reference, or None, for each number.
@@ -112,3 +117,13 @@ def reserve(
             places[n] = origin[numbers[i]] + position
             n += 1
     return complete
+
+
+@kernel
+def locate(
+    places: Indices, lengths: Indices, first: Indices, start: int, size: int, found: Indices
+) -> None:
+    """Fill `found` with the address and the count of the rows that end before `places`."""
+    for i in range(len(places)):
+        found[1, i] = lengths[i] - first[i]
+        found[0, i] = start + size * (places[i] - found[1, i])

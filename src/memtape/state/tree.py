@@ -79,15 +79,16 @@ def put(tree: Tree, episodes: Indices, new: Tree) -> Tree:
 
 def count_bytes(tree: Tree, *, snapshot: bool = False) -> int:
     """The size of `tree`; for a `snapshot`, without what it shares with the live state."""
+    return sum(leaf_bytes(leaf, snapshot) for leaf in optree.tree_leaves(tree))
 
-    def leaf_bytes(leaf: Any) -> int:
-        if isinstance(leaf, Leaf):
-            return 0 if snapshot and leaf._shared else leaf._bytes()
-        if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
-            return leaf._nnz() * (8 * leaf.ndim + leaf.itemsize)
-        return getattr(leaf, "nbytes", 0)
 
-    return sum(map(leaf_bytes, optree.tree_leaves(tree)))
+def leaf_bytes(leaf: Any, snapshot: bool = False) -> int:
+    if isinstance(leaf, Tensor):
+        dense = leaf.layout is torch.strided
+        return leaf.nbytes if dense else leaf._nnz() * (8 * leaf.ndim + leaf.itemsize)
+    if isinstance(leaf, Leaf):
+        return 0 if snapshot and leaf._shared else leaf._bytes()
+    return getattr(leaf, "nbytes", 0)
 
 
 def named_leaves(tree: Tree, root: str = "state") -> Iterator[tuple[str, Any]]:

@@ -13,10 +13,11 @@ from memtape.learn.returns import Doubles
 from memtape.learn.team import Team
 from memtape.policy.distribution import score
 from memtape.policy.policy import Policy
-from memtape.tape.episodes import Episodes
+from memtape.policy.streams import evenly
+from memtape.tape.tape import Tape
 
 #: The parts of a rollout that are compared, and the most features that they are compared on.
-_PARTS, _FEATURES = 32, 64
+_PARTS, FEATURES = 32, 64
 #: The newest iteration's share in the averages, and the standard errors that chance may explain.
 _RATE, _CHANCE = 0.1, 2.0
 #: Noise averages out over iterations, so a signal counts this many times: in the policy's
@@ -26,8 +27,6 @@ _TRUST = np.array([[2.0], [12.0]])
 _LEAST = 0.1
 #: The most that luck makes of a term, over the first; and the deviations of a rare surprise.
 _LUCK, _RARE = 4.0, 3.0
-#: About this many steps are encoded at a time.
-_STEPS = 2048
 
 
 class Blend(nn.Module):
@@ -112,19 +111,14 @@ def team_moments(rows: Doubles, team: Team) -> tuple[Doubles, Doubles]:
     return mean, np.maximum(second / np.maximum(count, 1) - mean**2, 0)
 
 
-@torch.no_grad()
-def features_of(episodes: Episodes, policy: Policy, team: Team) -> np.ndarray:
-    """Evenly spaced outputs of the memory for each step, standardised, and a constant."""
-    width, lengths = policy.actor.memory.output_size, episodes.lengths
-    stride = -(-width // _FEATURES)
-    rows = np.ones((-(-width // stride) + 1, lengths.sum()), np.float32)
-    groups = lengths.cumsum() // _STEPS
-    for group in np.unique(groups):
-        batch = episodes.batch(np.flatnonzero(groups == group), policy.initial_state, context=False)
-        rows[:-1, batch.rows] = policy.replay(batch).recalled[:, ::stride].T.float().cpu().numpy()
-    mean, variance = team_moments(rows[:-1].astype(np.float64), team)
-    rows[:-1] = (rows[:-1] - mean[:, None]) / (np.sqrt(variance[:, None]) + 1e-3)
-    return rows.T
+def features_of(tape: Tape | None, policy: Policy, team: Team) -> np.ndarray:
+    """The memory's recorded outputs for each step, standardised, and a constant."""
+    none = np.zeros((0, policy.actor.memory.output_size), np.float32)
+    recalled = evenly(none, FEATURES) if tape is None else tape.columns["outputs"]["recalled"]
+    mean, variance = team_moments(recalled.T.astype(np.float64), team)
+    rows = np.ones((len(recalled), len(mean) + 1), np.float32)
+    rows[:, :-1] = (recalled - mean) / (np.sqrt(variance) + 1e-3)
+    return rows
 
 
 def _slopes(policy: Policy, parameters: Tensor, actions: Tensor) -> np.ndarray:

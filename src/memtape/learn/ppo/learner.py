@@ -13,7 +13,7 @@ from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, Trends, scheduled
 from memtape.learn.minibatches import plan
 from memtape.learn.ppo.fused import FusedObjective
-from memtape.learn.ppo.horizons import Blend
+from memtape.learn.ppo.horizons import FEATURES, Blend
 from memtape.learn.ppo.loss import MEASURES, Weights
 from memtape.learn.ppo.novelty import Novelty
 from memtape.learn.ppo.objective import Objective
@@ -43,6 +43,7 @@ class PPO(Learner):
         self.blend = Blend([*ppo.horizons, ppo.gamma]) if ppo.horizons else None
         self.time_limit = TimeLimit() if ppo.time_limit == "auto" else None
         self.novelty = Novelty(ppo.novelty_until) if ppo.novelty_until else None
+        self.recalls = FEATURES if self.blend or self.novelty else 0
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:

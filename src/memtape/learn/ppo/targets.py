@@ -59,7 +59,7 @@ def prepare(
     mean, variance = team_moments(np.stack([errors[0], targets[0]]), team)
     explained = float(1 - variance[0] / variance[1]) if variance[1] > 0 else 0.0
     advantage = advantages[0]
-    features: Any = features_of(episodes, policy, team) if blend or novelty else None
+    features: Any = features_of(tape, policy, team) if blend or novelty else None
     if blend is not None:
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
         advantage = blend.update(rising, features, policy, found, team)

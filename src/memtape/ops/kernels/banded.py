@@ -30,7 +30,7 @@ from memtape.ops.kernels.simd import (
     total,
 )
 
-_BLOCK = 24  # Queries; a block computes this many scores beyond the window.
+_BLOCK = WIDTH  # Queries; a block computes this many scores beyond the window.
 
 
 def attend(

@@ -47,7 +47,7 @@ STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
 #: to a buffer's slopes, from zero if it is to `clear` them.
 BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "skip", "clear")])
 EPSILON = 1e-5
-_BLOCK = 96
+_BLOCK = 48
 _MATRIX = types.float32[:, :]
 
 

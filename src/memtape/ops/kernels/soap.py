@@ -44,3 +44,17 @@ def observe(flat: Floats, table: Indices, decay: float) -> None:
                     for j in range(0, len(x), WIDTH):
                         store(covariance, i, j, flush(load(covariance, i, j) * decay))
                 matmul(x, x.T, covariance, True)
+
+
+@kernel
+def adapt(
+    flat: Floats, mean: Floats, square: Floats, first: float, second: float, epsilon: float
+) -> None:
+    """Add the gradient `flat` to Adam's moments, which decay so, and replace it by their ratio."""
+    for i in range(len(flat)):
+        m = mean[i] + np.float32(1 - first) * (flat[i] - mean[i])
+        v = square[i] + np.float32(1 - second) * (flat[i] * flat[i] - square[i])
+        flat[i] = m / (np.sqrt(v) + np.float32(epsilon))
+        # Unused moments would fade into denormals, which are very slow.
+        mean[i] = np.float32(0) if abs(m) < np.float32(1e-30) else m
+        square[i] = np.float32(0) if v < np.float32(1e-30) else v

@@ -32,13 +32,16 @@ _NO_BANDS = np.empty((0, 2, 0), np.int64)
 class FusedStep:
     """An encoder or a head that cannot be traced is called as a module, before or after it.
 
+    Args:
+        recalls: whether the actor's memory's output is among the outputs, as `recalled`.
+
     Attributes:
         parts: what it was traced from.
         traced: whether the memories could be traced. If not, it cannot be called.
         calls_modules: whether a step runs anything that PyTorch's modes would change.
     """
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, recalls: bool = False) -> None:
         self._policy, self.parts, self.traced = policy, Parts(policy), False
         self.calls_modules = bool(policy.history)
         self._features: list[FeatureKernel] = []
@@ -49,10 +52,10 @@ class FusedStep:
         trunks = policy.trunks().values()
         if not hooked(policy, *trunks) and all(Parts(trunk.memory).traceable for trunk in trunks):
             with tracing():
-                self._record()
+                self._record(recalls)
                 self.traced = True
 
-    def _record(self) -> None:
+    def _record(self, recalls: bool) -> None:
         policy = self._policy
         self._trace = StepTrace(self.parts.tensors)
         trace: Any = self._trace
@@ -81,6 +84,9 @@ class FusedStep:
             if not is_dense(head):
                 self._called[name], self.calls_modules = (head, size), True
             trace.give(x if name in self._called else head(x))
+        if recalls:
+            self._names.append("recalled")
+            trace.give(recalled[0])
         trace.finish()
 
     def _start(self, leaf: int) -> Tensor:
