@@ -43,6 +43,7 @@ def run_each(
     *,
     cores: int = 1,
     limit: float = _HUNG_SECONDS,
+    variables: Mapping[str, str] = {},
 ) -> list[Measurement]:
     """Call `runner` once for each of `calls`, all in one new process.
 
@@ -54,7 +55,7 @@ def run_each(
     with tempfile.TemporaryDirectory(prefix="bench", ignore_cleanup_errors=True) as folder:
         scratch = Path(folder)
         reply, log = scratch / "reply.json", scratch / "log.txt"
-        variables = _variables(module, cores, scratch)
+        variables = {**_variables(module, cores, scratch), **variables}
         request = {"runner": runner, "calls": calls, "reply": str(reply)}
         with log.open("w") as output:
             launched = time.monotonic()

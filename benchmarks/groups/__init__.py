@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks.groups import attention, graph, horizon, release, solve, w1
+from benchmarks.groups import attention, cores, graph, horizon, release, solve, w1
 from benchmarks.measurement import Measurements
 
 
@@ -21,6 +21,7 @@ class Group(Protocol):
 GROUPS: dict[str, Group] = {
     "w1": w1,
     "release": release,
+    "cores": cores,
     "solve": solve,
     "graph": graph,
     "horizon": horizon,

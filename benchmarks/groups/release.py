@@ -1,22 +1,26 @@
 """This source beside the first release, and a changed model beside the default one."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks.measurement import Measurement, Measurements
+from benchmarks import launch
+from benchmarks.measurement import Measurement, Measurements, pooled
 from benchmarks.paths import ROOT
-from benchmarks.report.markdown import paragraph, spread, table, times
+from benchmarks.report.markdown import mib, paragraph, spread, table, times
 
 RELEASE = "465bc8f"
 CHANGES = ["own encoder", "extra loss", "learned start"]
 MEMORIES = ["gru", "mingru", "lru", "ffm", "graph", "attention"]
 AGENTS = ["act lstm", "act attention", "act graph"]
-WARM_UPS, ROUNDS = 2, 21
+CACHES = ["cold", "warm"]
+WARM_UPS, ROUNDS, STARTS = 2, 21, 3
 
 
 def measure(names: Sequence[str] = ("default", *CHANGES, *MEMORIES, *AGENTS)) -> Measurements:
@@ -28,7 +32,20 @@ def measure(names: Sequence[str] = ("default", *CHANGES, *MEMORIES, *AGENTS)) ->
                     print(name, file=process.stdin, flush=True)
                     rate = float(process.stdout.readline())
                     samples.setdefault(f"{version}/{name}", []).append(rate)
-    return {key: Measurement(samples=own[WARM_UPS:], peak_mib=0) for key, own in samples.items()}
+    rates = {key: Measurement(samples=own[WARM_UPS:], peak_mib=0) for key, own in samples.items()}
+    return rates | _starts({"now": ROOT / "src", "release": _release_source()})
+
+
+def _starts(sources: dict[str, Path]) -> Measurements:
+    """Seconds from launch to the first update, without a kernel cache and then with it."""
+    found: dict[str, list[Measurement]] = {}
+    for _, (version, source) in itertools.product(range(STARTS), sources.items()):
+        with tempfile.TemporaryDirectory() as cache:
+            variables = {"PYTHONPATH": str(source), "NUMBA_CACHE_DIR": cache}
+            for name in CACHES:
+                start = launch.run_each("memtape_turns:first_update", [{}], variables=variables)
+                found.setdefault(f"{version}/{name}", []).extend(start)
+    return {key: pooled(own) for key, own in found.items()}
 
 
 def _release_source() -> Path:
@@ -88,6 +105,14 @@ def section(measured: Measurements, images: Path) -> list[str]:
         ]
         for name in AGENTS
     ]
+    starts = [
+        [
+            name.capitalize(),
+            *(f"{measured[f'{v}/{name}'].median:.1f}" for v in ("now", "release")),
+            *(mib(measured[f"{v}/{name}"].peak_mib) for v in ("now", "release")),
+        ]
+        for name in CACHES
+    ]
     return [
         "## Other models, and the first release",
         paragraph(f"""
@@ -100,4 +125,6 @@ def section(measured: Measurements, images: Path) -> list[str]:
         table(["Model", "Steps/s", "Over the default", f"Over {RELEASE}"], rows),
         "One call of `agent.act`, in episodes of 200 steps, timed in the same rounds:",
         table(["Memory", "Microseconds", f"Speed over {RELEASE}"], agents),
+        f"From launch to the default's first update, as the median of {STARTS} starts in turn:",
+        table(["Kernel cache", "Seconds", f"In {RELEASE}", "Peak MiB", f"In {RELEASE}"], starts),
     ]

@@ -19,8 +19,9 @@ PLAIN = "memtape lstm, plain"
 BUILT_IN = "memtape lstm, built-in"
 GRU = "memtape gru, built-in"
 SB3, RLLIB, JAX = "sb3-contrib", "RLlib", "JAX"
-LIBRARIES = (PLAIN, BUILT_IN, GRU, SB3, RLLIB, JAX)
-TWO_CORES, LONG_ROLLOUT = "two cores", "ten times the rollout"
+JAX_GRAD, JAX_BY_HAND = "JAX, jax.grad", "JAX, backward by hand"
+LIBRARIES = (PLAIN, BUILT_IN, GRU, SB3, RLLIB, JAX_GRAD, JAX_BY_HAND)
+LONG_ROLLOUT = "ten times the rollout"
 
 MEMTAPE_RUNNER = "memtape_ppo:w1"
 MEMTAPE_ARGS: dict[str, dict[str, Any]] = {
@@ -30,7 +31,6 @@ MEMTAPE_ARGS: dict[str, dict[str, Any]] = {
 }
 # The peers' fastest settings; the README lists what was tried.
 RLLIB_MAX_SEQ_LEN = {"short": 8, "long": 32}
-JAX_UNROLL = 1
 
 
 def measure() -> Measurements:
@@ -56,12 +56,11 @@ def _measure_case(size: int, episodes: str) -> Measurements:
     runs = {
         SB3: lambda: launch.run("sb3:w1", **case),
         PLAIN: lambda: memtape(PLAIN),
-        JAX: lambda: launch.run("jax_ppo:w1", **case, unroll=JAX_UNROLL),
+        JAX_GRAD: lambda: launch.run("jax_ppo:w1", **case, by_hand=False),
         BUILT_IN: lambda: memtape(BUILT_IN),
+        JAX_BY_HAND: lambda: launch.run("jax_ppo:w1", **case, by_hand=True),
         GRU: lambda: memtape(GRU),
     }
-    if episodes == "short" and len(launch.usable_cores()) > 1:
-        runs[TWO_CORES] = lambda: memtape(BUILT_IN, cores=2)
     # A small model is timed for so short a while that one disturbance could cover all its repeats.
     quick = episodes == "short" and size == SIZES[0]
     rounds = [{name: run() for name, run in runs.items()} for _ in range(ROUNDS if quick else 1)]
@@ -73,9 +72,13 @@ def _measure_case(size: int, episodes: str) -> Measurements:
 
 
 def ratios(measured: Measurements, ours: str, other: str, size: int) -> list[float]:
-    """Our speed over the other's, with short episodes and with long ones."""
-    keys = ((_key(ours, size, own), _key(other, size, own)) for own in EPISODES)
-    return [measured[a].median / measured[b].median for a, b in keys]
+    """Our speed over the other's, with short episodes and long ones. `JAX` is the faster one."""
+    others = (JAX_GRAD, JAX_BY_HAND) if other == JAX else (other,)
+    return [
+        measured[_key(ours, size, own)].median
+        / max(measured[_key(name, size, own)].median for name in others)
+        for own in EPISODES
+    ]
 
 
 def summary(measured: Measurements) -> list[tuple[str, str]]:
@@ -83,7 +86,7 @@ def summary(measured: Measurements) -> list[tuple[str, str]]:
     for what, ours, other in (
         ("plain environments, speed over sb3-contrib", PLAIN, SB3),
         ("plain environments, speed over RLlib", PLAIN, RLLIB),
-        ("built-in environment, speed over JAX", BUILT_IN, JAX),
+        ("built-in environment, speed over the faster JAX", BUILT_IN, JAX),
         ("`gru`, speed over `lstm`", GRU, BUILT_IN),
     ):
         for size in SIZES:
@@ -122,7 +125,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
         paragraph(f"""
             "Plain" is the list of Gymnasium environments that sb3-contrib and RLlib also step, and
             "built-in" is memtape's vector environment. The JAX peer compiles its environment,
-            rollout and updates into one program, with gradients from `jax.grad`. RLlib has its
+            rollout and updates into one program, in two forms: with gradients from `jax.grad`,
+            and with the recurrence's backward pass written by hand. RLlib has its
             fastest `max_seq_len`: {RLLIB_MAX_SEQ_LEN["short"]} for short episodes and
             {RLLIB_MAX_SEQ_LEN["long"]} for long ones. Its memory leaves out Ray's daemons.
         """),
@@ -138,7 +142,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
             f"### H = {size}, {episodes} episodes",
             _case_table(measured, size, episodes, gflops=max(best.values())),
         ]
-    return blocks + _second_core(measured)
+    return blocks
 
 
 def _case_table(measured: Measurements, size: int, episodes: str, gflops: float) -> str:
@@ -151,21 +155,6 @@ def _case_table(measured: Measurements, size: int, episodes: str, gflops: float)
         seen = "none ended" if length is None else f"{length:.0f}"
         rows.append([name, spread(m), f"{share:.0%}", mib(m.peak_mib), seen])
     return table(["Library", "Steps/s", "Share of the limit", "Peak MiB", "Mean episode"], rows)
-
-
-def _second_core(measured: Measurements) -> list[str]:
-    rows = []
-    for size in SIZES:
-        one, two = measured[_key(BUILT_IN, size)], measured.get(_key(TWO_CORES, size))
-        if two is not None:
-            rows.append([str(size), spread(one), spread(two), number(two.median / one.median)])
-    if not rows:
-        return []
-    return [
-        "### The second core",
-        "Steps per second of `lstm` on the built-in environment, with default thread settings.",
-        table(["H", "One core", "Two cores", "Ratio"], rows),
-    ]
 
 
 def _key(name: str, size: int, episodes: str = "short") -> str:

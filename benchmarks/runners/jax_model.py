@@ -56,6 +56,51 @@ def lstm_step(weights: Weights, state: State, projected: Array, first: Array) ->
     return jax.nn.sigmoid(read) * jnp.tanh(cell), cell
 
 
+def scan_lstm(hidden: Array, state: State, projected: Array, first: Array) -> Array:
+    """Every step's output, for `jax.grad` to differentiate."""
+
+    def step(state: State, inputs: tuple[Array, Array]) -> tuple[State, Array]:
+        state = lstm_step({"hidden": hidden}, state, *inputs)
+        return state, state[0]
+
+    return jax.lax.scan(step, state, (projected, first))[1]
+
+
+def _forward(hidden: Array, state: State, projected: Array, first: Array) -> tuple[Array, Any]:
+    def step(state: State, inputs: tuple[Array, Array]) -> tuple[State, Any]:
+        keep = ~inputs[1][:, None]
+        h, c = state[0] * keep, state[1] * keep
+        i, f, g, o = jnp.split(inputs[0] + h @ hidden, 4, axis=-1)
+        i, f, g, o = jax.nn.sigmoid(i), jax.nn.sigmoid(f), jnp.tanh(g), jax.nn.sigmoid(o)
+        cell = f * c + i * g
+        bounded = jnp.tanh(cell)
+        return (o * bounded, cell), (h, (keep, c, i, f, g, o, bounded))
+
+    _, (before, gates) = jax.lax.scan(step, state, (projected, first))
+    return gates[-2] * gates[-1], (hidden, before, gates)
+
+
+def _backward(kept: Any, dout: Array) -> tuple[Any, ...]:
+    hidden, before, gates = kept
+    turned = jax.lax.optimization_barrier(hidden.T)  # Or XLA would transpose it at every step.
+
+    def step(carry: State, inputs: Any) -> tuple[State, Array]:
+        dh, (keep, c, i, f, g, o, bounded) = carry[0] + inputs[0], inputs[1]
+        dc = carry[1] + dh * o * (1 - bounded * bounded)
+        parts = dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g * g)
+        dgates = jnp.concatenate([*parts, dh * bounded * o * (1 - o)], axis=-1)
+        return (dgates @ turned * keep, dc * f * keep), dgates
+
+    zeros = jnp.zeros_like(dout[0])
+    dstate, dgates = jax.lax.scan(step, (zeros, zeros), (dout, gates), reverse=True)
+    return jnp.einsum("tbh,tbg->hg", before, dgates), dstate, dgates, None
+
+
+#: The same with a backward pass by hand, which finds the weights' gradient in one product.
+scan_lstm_by_hand = jax.custom_vjp(scan_lstm)
+scan_lstm_by_hand.defvjp(_forward, _backward)
+
+
 def heads(weights: Weights, hidden: Array) -> tuple[Array, Array]:
     """The log-odds of pushing right, and the value."""
     out = hidden @ weights["heads"] + weights["heads_bias"]

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement
 from benchmarks.paths import JAX_CACHE
-from benchmarks.runners import jax_scan, meter
+from benchmarks.runners import jax_model, jax_scan, meter
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_compilation_cache_dir", str(JAX_CACHE))
@@ -41,11 +41,26 @@ class Iterations:
         return statistics.fmean(self._lengths) if self._lengths else math.nan
 
 
-def w1(size: int, terminate: bool, unroll: int) -> Measurement:
+def w1(size: int, terminate: bool, by_hand: bool) -> Measurement:
     """Steps per second on W1."""
-    settings = jax_scan.Settings(size=size, lr=w.FROZEN_LR, unroll=unroll, terminate=terminate)
+    settings = jax_scan.Settings(size=size, lr=w.FROZEN_LR, by_hand=by_hand, terminate=terminate)
     iterate = Iterations(settings, seed=0)
-    return meter.training_rate(iterate, iterate.episode_steps)
+    measured = meter.training_rate(iterate, iterate.episode_steps)
+    if by_hand:
+        _require_same_gradient()
+    return measured
+
+
+def _require_same_gradient() -> None:
+    rng = np.random.default_rng(0)
+    shapes = (5, 20), (3, 5), (3, 5), (7, 3, 20), (7, 3, 5)
+    hidden, h, c, projected, slope = (rng.standard_normal(shape, np.float32) for shape in shapes)
+    first = rng.random((7, 3)) < 0.3
+    found = [
+        jax.vjp(functools.partial(scan, first=first), hidden, (h, c), projected)[1](slope)
+        for scan in (jax_model.scan_lstm, jax_model.scan_lstm_by_hand)
+    ]
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), *found)
 
 
 def solve(seed: int) -> Measurement:
@@ -60,14 +75,13 @@ def solve(seed: int) -> Measurement:
         gae_lambda=0.98,
         encoder=False,
         previous_action=True,
-        unroll=1,
     )
     return _solve(settings, seed)
 
 
 def solve_by_default(seed: int) -> Measurement:
     """The same, with the model and settings that are memtape's defaults."""
-    return _solve(jax_scan.Settings(size=64, lr=3e-3, unroll=1, previous_action=True), seed)
+    return _solve(jax_scan.Settings(size=64, lr=3e-3, previous_action=True), seed)
 
 
 def _solve(settings: jax_scan.Settings, seed: int) -> Measurement:

@@ -23,7 +23,8 @@ REWARD = 0.03
 class Settings:
     size: int
     lr: float
-    unroll: int
+    #: Whether the recurrence has its own backward pass, and not that of `jax.grad`.
+    by_hand: bool = False
     envs: int = W1_ENVS
     steps: int = W1_STEPS
     terminate: bool = True
@@ -104,7 +105,7 @@ def iteration(settings: Settings, run: Run, noise: Noise) -> tuple[Run, Array]:
         weights, adam = carry
         state = jax.tree.map(lambda leaf: leaf[envs], run.world.state)
         columns = jax.tree.map(lambda column: column[:, envs], (rollout, advantage))
-        grads = jax.grad(_loss)(weights, state, *columns, settings.unroll)
+        grads = jax.grad(_loss)(weights, state, *columns, settings.by_hand)
         return model.adam_step(weights, adam, grads, lr), None
 
     (weights, adam), _ = jax.lax.scan(update, (run.weights, run.adam), noise.order)
@@ -157,14 +158,10 @@ def _advantages(rollout: Rollout, last_value: Array, gae_lambda: float) -> Array
 
 
 def _loss(
-    weights: model.Weights, state: model.State, rollout: Rollout, advantage: Array, unroll: int
+    weights: model.Weights, state: model.State, rollout: Rollout, advantage: Array, by_hand: bool
 ) -> Array:
-    def step(state: model.State, inputs: tuple[Array, Array]) -> tuple[model.State, Array]:
-        state = model.lstm_step(weights, state, *inputs)
-        return state, state[0]
-
-    inputs = model.project(weights, rollout.features), rollout.first
-    _, hidden = jax.lax.scan(step, state, inputs, unroll=unroll)
+    scan = model.scan_lstm_by_hand if by_hand else model.scan_lstm
+    hidden = scan(weights["hidden"], state, model.project(weights, rollout.features), rollout.first)
     odds, value = model.heads(weights, hidden)
     ratio = jnp.exp(_log_prob(odds, rollout.right) - rollout.log_prob)
     scaled = (advantage - advantage.mean()) / (advantage.std() + 1e-8)

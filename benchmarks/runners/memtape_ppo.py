@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from typing import Any
 
 import memtape as mt
 from benchmarks import workloads as w
@@ -47,6 +48,25 @@ def w1(
     iterate = Iterations(ppo, w.W1_ENVS * rollout_steps)
     # CartPole pays 1 a step, so its return is the episode's length.
     return meter.training_rate(iterate, lambda: iterate.mean_return)
+
+
+def two_cores(kind: str | None, size: int) -> Measurement:
+    """Steps per second with the default threads over those with one. No `kind` is `mt.Auto`."""
+
+    def build(**threads: Any) -> mt.Run:
+        if kind is None:
+            return mt.Auto("popgym:popgym-RepeatPreviousMedium-v0", **threads)
+        model = {"encoder": [w.W1_ENCODER], "previous_action": False}
+        rollout, memory = {"envs": w.W1_ENVS, "steps": w.W1_STEPS}, {"kind": kind, "size": size}
+        return mt.PPO(CARTPOLE, memory=memory, model=model, rollout=rollout, ppo=UPDATES, **threads)
+
+    def rate(run: mt.Run) -> float:
+        before, start = run.result.steps, time.perf_counter()
+        return (run.iterate()["steps"] - before) / (time.perf_counter() - start)
+
+    two, one = build(), build(threads=1)
+    ratios = [rate(two) / rate(one) for _ in range(17)]
+    return Measurement(samples=ratios[2:], peak_mib=meter.peak_mib())
 
 
 def solve(seed: int) -> Measurement:

@@ -14,6 +14,8 @@ import torch
 
 import memtape as mt
 from benchmarks import workloads as w
+from benchmarks.measurement import Measurement
+from benchmarks.runners import meter
 
 
 class OwnEncoder(mt.Encoder):
@@ -78,6 +80,11 @@ def acting(name: str) -> Callable[[], int]:
         return len([agent.act(observation) for observation in observations])
 
     return play
+
+
+def first_update() -> Measurement:
+    """Seconds from launch to the end of the default's first iteration."""
+    return meter.solved(training("default")())
 
 
 def main() -> None:

@@ -20,9 +20,8 @@ np.empty(31 << 20, np.uint8)
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, and cache it on disk where that is possible."""
-    compiled = numba.njit(nogil=True, error_model="numpy", fastmath={"contract", "reassoc"})(
-        function
-    )
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    compiled = numba.njit(fastmath={"contract", "reassoc"}, **options)(function)
     with contextlib.suppress(Exception):  # No source to read, or no folder to write to.
         # Numba notices edits only in a kernel's own file, so entries are named after the others.
         function.__qualname__ += "_" + _digest(function.__module__)[:12]

@@ -1,5 +1,7 @@
 """The fused paths against plain PyTorch, on whole iterations."""
 
+import threading
+
 import pytest
 import torch
 from support.compare import assert_all_close
@@ -8,8 +10,9 @@ from support.worlds import Flat
 
 import memtape as mt
 from memtape.learn.adam import Adam
-from memtape.ops.kernels import jit
+from memtape.ops.kernels import jit, threads
 from memtape.ops.passes import Pass
+from memtape.policy.fused.policy import FusedPolicy
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 
@@ -80,14 +83,16 @@ def trainer(**settings):
     return Trainer(resolve({"env": Flat, "rollout": {"envs": 3, "steps": 20}} | settings))
 
 
+@pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("settings", MODELS, ids=str)
-def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
+def test_fused_iterations_act_and_learn_as_plain_ones(settings, count, monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_WORK", 1)
     gradients, fused_calls, step = [], [], Adam.step
     monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
     monkeypatch.setattr(Pass, "backward", counting(Pass.backward, fused_calls))
 
     def results():
-        run, found = trainer(**settings), []
+        run, found = trainer(**settings, threads=count), []
         for _ in range(2):
             (tape,) = collect(run)
             columns = ("parameters", "value", "action")
@@ -103,7 +108,50 @@ def test_fused_iterations_act_and_learn_as_plain_ones(settings, monkeypatch):
     assert len(fused_calls) >= 2 * 11
 
 
-@pytest.mark.parametrize("memory", ["lstm", "gru+gru"])
+KINDS = ["none", "lstm", "gru+gru", "mingru", "lru", "ffm", "attention", "graph", "hybrid"]
+
+
+@pytest.mark.parametrize("memory", KINDS)
+def test_threads_share_a_minibatch_and_a_seed_gives_one_run(memory, monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_WORK", 1)
+    callers, run_part = set(), FusedPolicy.run
+    monkeypatch.setattr(
+        FusedPolicy, "run", lambda *args: callers.add(threading.get_ident()) or run_part(*args)
+    )
+
+    def weights():
+        run = trainer(memory=memory, threads=2, ppo={"minibatches": 1})
+        run.iterate(), run.iterate()
+        return run.learners["default"].adam.weights
+
+    assert torch.equal(weights(), weights())
+    assert len(callers) == 2
+
+
+@pytest.mark.parametrize("memory", KINDS)
+def test_a_trunks_output_may_be_changed_in_place(memory):
+    run = trainer(memory=memory)
+    policy = run.policies["default"]
+    batch = whole_batch(*collect(run), policy)
+
+    def gradient(square):
+        (recalled,), _ = policy.recall(batch.inputs, batch.segments, batch.state)
+        return torch.autograd.grad(square(recalled).sum(), list(policy.actor.parameters()))
+
+    assert_all_close(gradient(lambda x: x.mul_(3).square()), gradient(lambda x: (3 * x).square()))
+
+
+@pytest.mark.parametrize("memory", KINDS[1:])
+def test_another_batchs_state_never_reaches_the_kernels(memory):
+    run = trainer(memory=memory)
+    policy = run.policies["default"]
+    batch = whole_batch(*collect(run), policy)
+    state = policy.initial_state(len(batch.segments) + 1)
+    with pytest.raises(ValueError):
+        policy(batch.inputs, batch.segments, state)
+
+
+@pytest.mark.parametrize("memory", KINDS)
 def test_a_second_backward_pass_gives_the_same_gradient(memory):
     run = trainer(memory=memory)
     policy = run.policies["default"]

@@ -102,8 +102,9 @@ def test_kernels_hold_on_a_cpu_without_avx(tmp_path):
     plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     files = [Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "fuse", "public")]
     files += [Path(__file__).parents[1] / "policy" / "test_fused_step.py"]
+    files += [Path(__file__).parents[1] / "learn" / f"test_{n}.py" for n in ("fused", "soap")]
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-k", "not plain or fuse", *files],
+        [sys.executable, "-m", "pytest", "-q", "-k", "not plain or fuse or soap", *files],
         env=os.environ | plain_cpu | {"NUMBA_CACHE_DIR": str(tmp_path)},
         check=True,
     )

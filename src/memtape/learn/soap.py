@@ -7,7 +7,6 @@ Adam's moments are kept in those bases, and its step is turned back. Vectors get
 import math
 import warnings
 from collections.abc import Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
 from memtape.learn.adam import Adam
-from memtape.ops.kernels import soap, threads
+from memtape.ops.kernels import soap
 from memtape.ops.kernels.jit import Indices, on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.99), 1e-7
@@ -40,9 +39,6 @@ class Soap(Adam):
             if parameter.ndim > 1 and min(parameter.flatten(1).shape) > 1:
                 self.matrices.append(_Matrix(start, parameter.flatten(1)))
             start += parameter.numel()
-        sides = [one.shape.numel() * sum(one.shape[i] for i in one.axes) for one in self.matrices]
-        #: The multiply-adds of turning the matrices before each.
-        self._work = np.cumsum([0, *sides])
 
     def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         norm = float(torch.linalg.vector_norm(gradient))
@@ -78,10 +74,8 @@ class Soap(Adam):
 
     def _turn(self, flat: Tensor, back: bool) -> None:
         if on_kernels(flat):
-            table = self._table("basis")
-            parts = threads.split(self._work, int(self._work[-1]))
-            threads.run([partial(soap.turn, flat.numpy(), table[part], back) for part in parts])
-        for matrix in () if on_kernels(flat) else self.matrices:
+            return soap.turn(flat.numpy(), self._table("basis"), back)
+        for matrix in self.matrices:
             matrix.turn(flat, back)
 
     def _table(self, name: str) -> Indices:

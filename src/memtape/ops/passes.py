@@ -22,6 +22,8 @@ from memtape.ops.trace import Rows, State, Trace, TracedLog
 
 #: In place of an instruction: the stage that runs there.
 _STAGE = -1
+#: The rows that attention is taken to read, when its work is estimated.
+_USUAL_READS = 100
 
 
 class PassTrace(Trace):
@@ -102,7 +104,8 @@ class PassTrace(Trace):
         ):
             raise NotImplementedError
         fields = Layer(kind, weights), number, state.number
-        make = functools.partial(stages.Recurrence, *fields, places=list(map(self._find, weights)))
+        places, work = list(map(self._find, weights)), sum(map(Tensor.numel, weights))
+        make = functools.partial(stages.Recurrence, *fields, places=places, work=work)
         return self._stage(make, (size,), number, state=state.number, learns=True), state
 
     def attend(self, queries: Rows, rows: Rows, size: Any, log: TracedLog) -> tuple[Rows, Any]:
@@ -111,9 +114,9 @@ class PassTrace(Trace):
         if rows.columns.shape != (width,) or not isinstance(size, int):
             raise NotImplementedError
         reads, self.log_widths[log.number] = (self.stored(queries), self.stored(rows)), width
-        make = functools.partial(
-            stages.Attention, *reads, heads=heads, size=size, log=log.number, window=log.window
-        )
+        work = heads * (width + size) * min((log.window or _USUAL_READS) + 16, _USUAL_READS)
+        fields = {"heads": heads, "size": size, "log": log.number, "window": log.window}
+        make = functools.partial(stages.Attention, *reads, work=work, **fields)
         return self._stage(make, (heads, size), *reads), log
 
     def neighbours(self, x: Rows, log: TracedLog, hops: Indices) -> tuple[Rows, Any]:
@@ -148,7 +151,7 @@ class Pass:
 
     Attributes:
         weights: those that learn, but for the derived ones.
-        work: the multiply-adds for one row, going forward.
+        work: as for a `Stage`.
     """
 
     def __init__(self, trace: PassTrace, results: Sequence[Rows]) -> None:
@@ -171,8 +174,8 @@ class Pass:
         self._spans = [
             (*self._places[k : k + 2], trace.weights[k - 1].shape) for k in (*self._derived, *own)
         ]
-        self.work = sum(x.numel() for x in self.weights)
         self._stages = self._cut()
+        self.work = sum(stage.work for stage in self._stages)
         self._wanted = functools.cache(self._spread_wants)
 
     def _cut(self) -> list[stages.Stage]:
@@ -206,9 +209,9 @@ class Pass:
         wanted = set(itertools.compress([*trace.inputs, *trace.states], wants))
         wanted |= {n for n, (kind, _) in enumerate(trace.buffers) if kind == program.VECTOR}
         for step in trace.steps:
-            reads = {step[x] >> 32 for x in "abc" if x in step} | {step.get("state")}
+            reads = {step[x] >> 32 for x in "abc" if x in step} | {step.get("state", -1)}
             if "stage" in step:  # It gives every gradient.
-                wanted |= reads - {step.get("state")}
+                wanted |= reads - {step.get("state", -1)}
             if step.get("learns") or reads & wanted:
                 wanted.add(step["out"] >> 32)
         return frozenset(wanted)

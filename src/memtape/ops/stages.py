@@ -15,6 +15,8 @@ from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.recurrent import Layer
 
 _OPERANDS = "a", "b", "c"
+#: A pointwise operation on a column takes as long as so many multiply-adds of a product.
+_POINTWISE = 16
 
 
 class Stored(NamedTuple):
@@ -68,6 +70,10 @@ class Slopes(NamedTuple):
 
 
 class Stage(Protocol):
+    @property
+    def work(self) -> int:
+        """About the time that a row takes going forward, counted in multiply-adds."""
+
     def forward(self, values: Values) -> None: ...
 
     def backward(self, values: Values, slopes: Slopes) -> None: ...
@@ -96,7 +102,8 @@ class Program:
         self._written = [(n, width) for n, width in stored if n in written]
         self._last_read = [(n, width) for n, width in stored if n not in later]
         self._states = [step["state"] for step in steps if step["op"] == program.SCAN]
-        self._work = sum(s["width"] * s["depth"] for s in steps if s["op"] == program.DENSE)
+        depths = (step["depth"] if step["op"] == program.DENSE else 0 for step in steps)
+        self.work = sum(s["width"] * (n + _POINTWISE) for s, n in zip(steps, depths, strict=True))
         self._code = program.encode(steps), self._buffers, self._vectors
         self._backward_code = functools.cache(self._wanting)
 
@@ -150,10 +157,10 @@ class Program:
     def _parts(self, offsets: Indices) -> list[tuple[int, int]]:
         """The rows of each thread."""
         count = offsets.item(-1)
-        if threads.worth(count * self._work) == 1:
+        if threads.worth(count * self.work) == 1:
             return [(0, count)]
         cuts = offsets if self._states else np.arange(count + 1)
-        return [(cuts[p.start], cuts[p.stop]) for p in threads.split(cuts, count * self._work)]
+        return [(cuts[p.start], cuts[p.stop]) for p in threads.split(cuts, count * self.work)]
 
 
 @dataclass(eq=False)
@@ -165,6 +172,7 @@ class Recurrence:
     state: int
     out: int
     places: list[tuple[int, int]]
+    work: int
 
     def forward(self, values: Values) -> None:
         arrays = values.arrays
@@ -194,6 +202,7 @@ class Attention:
     size: int
     log: int
     window: int | None
+    work: int
 
     def forward(self, values: Values) -> None:
         arrays, count = values.arrays, values.offsets[-1]
@@ -217,6 +226,7 @@ class Neighbours:
     out: int
     log: int
     hops: Indices
+    work = 0
 
     def forward(self, values: Values) -> None:
         old, _, high = values.logs[self.log]

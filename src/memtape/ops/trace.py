@@ -60,7 +60,7 @@ class Trace:
             self._emit(program.MULTIPLY_ADD, result, x, b=y, c=z)
         return Rows(self, out)
 
-    def _fold(self, a: int, b: int, c: int) -> tuple[int, int, int]:
+    def _fold(self, a: int, b: int, c: int) -> tuple[int, ...]:
         """The operands of `a * b + c` that take in an earlier instruction, which may then go."""
         first, factor, last = map(self._known.get, (a, b, c))
         if factor == 1 and type(first) is tuple and 0 in (last, self._known.get(first[2])):

@@ -16,6 +16,7 @@ from memtape.learn.ppo.taken import Taken
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import Floats, Indices, as_floats, tensors
 from memtape.ops.kernels.score import score_backward, score_forward
+from memtape.ops.passes import Given
 from memtape.policy.distribution import ILLEGAL, add_barrier_slopes
 from memtape.policy.fused.policy import Backward, Forward, FusedPolicy
 from memtape.policy.policy import Output
@@ -68,12 +69,13 @@ class FusedObjective(Objective):
         else:
             batch, derived = taken.batch, [trunk.derive() for trunk in fused.trunks.values()]
 
-            def run(chosen: Indices) -> _Part:
-                given, rows, scored = taken.select(chosen, derived)
+            def run(given: list[Given], rows: Indices, scored: Indices | None) -> _Part:
                 return self._part(fused.run(given), rows, scored, steps, first, batch)
 
-            shares = taken.share(self._chosen, 3 * fused.work)
-            parts = threads.run([functools.partial(run, chosen) for chosen in shares])
+            # A backward pass takes twice a forward one, but Python, between them, is not shared.
+            shares = taken.share(self._chosen, 2 * fused.work)
+            picked = [taken.select(chosen, derived) for chosen in shares]
+            parts = threads.run([functools.partial(run, *one) for one in picked])
         gradients = fused.gradients([part.backward for part in parts], self.learner.adam.trained)
         for i, more in enumerate(parts[0].extra):
             gradients[i] = gradients[i] if more is None else gradients[i] + more

@@ -12,6 +12,7 @@ from memtape.learn.returns import Doubles
 from memtape.learn.returns import advantages as estimate
 from memtape.learn.team import Team
 from memtape.policy.distribution import score
+from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Policy
 from memtape.settings.ppo import PPOSettings
 from memtape.state.indexing import send
@@ -89,7 +90,10 @@ def bootstraps(tape: Tape, policy: Policy) -> np.ndarray:
     if tape.following is not None:
         rows, inputs, state, _ = tape.following
         segments = Segments(np.ones_like(rows), tape.columns["step"][rows] + 1, keep_state=False)
-        values[rows] = policy(inputs, segments, state).heads["value"].cpu().numpy()
+        if (fused := FusedPolicy.of(policy)) is None:
+            values[rows] = policy(inputs, segments, state).heads["value"].cpu().numpy()
+        else:  # The modules' own kernel then need not be compiled.
+            values[rows] = fused.outputs(policy.recall(inputs, segments, state)[0])["value"]
     return values
 
 

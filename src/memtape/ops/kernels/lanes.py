@@ -4,6 +4,7 @@ Segments become *lanes*, longest first, and rows are visited by time and then by
 alive at a time are then the first few, so each step is one dense product with no padding.
 """
 
+import numba
 import numpy as np
 
 from memtape.compiler import kernel
@@ -52,14 +53,15 @@ def scatter(source: Floats, rows: Indices, target: Floats) -> None:
         copy_row(source, i, target, rows[i])
 
 
-@inline
+# Compiled apart, these two would each optimise the products once more.
+@numba.njit(inline="always")
 def weight_gradient(inputs: Floats, dgates: Floats) -> Floats:
     dweight = np.empty((inputs.shape[1], dgates.shape[1]), np.float32)
     matmul(inputs.T, dgates, dweight, False)
     return dweight
 
 
-@inline
+@numba.njit(inline="always")
 def input_gradient(weight: Floats, dgates: Floats, rows: Indices, dx: Floats) -> None:
     """Fill `rows` of `dx`, with one product for all steps."""
     visited = np.empty((len(rows), len(weight)), np.float32)

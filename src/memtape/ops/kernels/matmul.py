@@ -13,7 +13,7 @@ import numpy as np
 from numba import types
 
 from memtape.ops.kernels.jit import Floats
-from memtape.ops.kernels.simd import WIDTH, inline, load, make_tile, splat, store, transpose
+from memtape.ops.kernels.simd import INNER, WIDTH, inline, load, make_tile, splat, store, transpose
 
 _ROW_BLOCK, _DEPTH_BLOCK, _COLUMN_BLOCK = 96, 256, 512
 _MATRIX = types.float32[:, :]
@@ -35,7 +35,7 @@ def routine(*signature: Any) -> Any:
     """Compiled once, for any strides, and only when a kernel that calls it is compiled."""
 
     def decorate(function: Any) -> Any:
-        compiled = numba.njit(error_model="numpy", no_cpython_wrapper=True)(function)
+        compiled = numba.njit(**INNER)(function)
         # Without this private method, Numba compiles for each layout, which only takes longer.
         if template := getattr(compiled, "get_call_template", None):
             compiled.get_call_template = lambda args, kws: template(signature, kws)

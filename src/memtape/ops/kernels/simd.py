@@ -21,7 +21,9 @@ _INTS = ir.VectorType(ir.IntType(32), WIDTH)
 _I32 = ir.IntType(32)
 _ZEROS = ir.Constant(_FLOATS, None)
 
-inline: Any = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True)
+#: For what only kernels call. Entries from Python and from C would take long to compile.
+INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+inline: Any = numba.njit(forceinline=True, **INNER)
 
 
 class _VectorType(types.Type):
