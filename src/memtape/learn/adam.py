@@ -73,10 +73,11 @@ class Adam(nn.Module):
         return self._descend(gradient, lr, max_norm)
 
     def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
-        steps = self.steps.item() + 1
+        fused = on_kernels(self.weights)
+        steps = (self._arrays[3] if fused else self.steps).item() + 1
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
         rate, epsilon = lr * second / first, _EPSILON * second
-        if on_kernels(gradient):
+        if fused:
             return _step(*self._arrays, gradient.numpy(), max_norm, rate, epsilon)
         norm = float(torch.linalg.vector_norm(gradient))
         if math.isfinite(norm):

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 
 from memtape.ops import stages
 from memtape.ops.kernels import program
-from memtape.ops.kernels.jit import Floats, Indices, as_floats, tensors
+from memtape.ops.kernels.jit import Floats, Indices, address_of, as_floats, tensors
 from memtape.ops.kernels.recurrent import Layer
 from memtape.ops.stages import Arrays, Slopes, Stored, Values
 from memtape.ops.trace import Rows, State, Trace, TracedLog
@@ -237,12 +237,12 @@ class Pass:
         for number, x in zip(trace.states, given.states, strict=True):
             arrays[number] = as_floats(x)
         if keep and self._kept:
-            arrays[-1] = np.empty(count * self._kept, np.float32)
+            arrays.make(-1, count, self._kept)
         values = Values(arrays, weights, given.offsets, given.starts, given.logs)
         if given.derived:
             derived = values.saved[self] = list(map(as_floats, given.derived))
             values.weights = weights.copy()
-            values.weights[self._derived] = [x.ctypes.data for x in derived]
+            values.weights[self._derived] = list(map(address_of, derived))
         for stage in self._stages:
             stage.forward(values)
         results = [
@@ -261,8 +261,8 @@ class Pass:
         darrays, numbers = Arrays(len(trace.buffers) + 1), [*trace.inputs, *trace.states]
         ends = [*self._results, *(number + 1 for number in trace.states)]
         for number, slope in itertools.zip_longest(ends, slopes):
-            like = arrays[number]
-            darrays[number] = np.zeros_like(like) if slope is None else slope.reshape(like.shape)
+            shape = arrays[number].shape
+            darrays[number] = np.zeros(shape, np.float32) if slope is None else slope.reshape(shape)
         flat = np.zeros(self._places[-1], np.float32)
         found = Slopes(darrays, flat, self._places, self._wanted(wants))
         for stage in reversed(self._stages):

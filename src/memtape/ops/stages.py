@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from memtape.ops.kernels import banded, edges, program, threads
-from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.jit import Floats, Indices, address_of
 from memtape.ops.kernels.recurrent import Layer
+from memtape.ops.kernels.simd import WIDTH
 
 _OPERANDS = "a", "b", "c"
 #: A pointwise operation on a column takes as long as so many multiply-adds of a product.
@@ -38,7 +39,14 @@ class Arrays:
         return self._arrays[number]
 
     def __setitem__(self, number: int, array: Floats) -> None:
-        self._arrays[number], self.addresses[number] = array, array.ctypes.data
+        self._arrays[number], self.addresses[number] = array, address_of(array)
+
+    def make(self, number: int, rows: int, width: int) -> None:
+        """An empty one, of which no vector straddles two cache lines."""
+        space = np.empty(rows * width + WIDTH, np.float32)
+        address = address_of(space)
+        self._arrays[number] = np.ndarray((rows, width), np.float32, space, -address % 64)
+        self.addresses[number] = address + -address % 64
 
     def add(self, number: int, array: Floats) -> None:
         if self._arrays[number] is None:
@@ -92,7 +100,7 @@ class Program:
         used = sorted({step[x] >> 32 for step in steps for x in ("out", *_OPERANDS) if x in step})
         self._buffers = np.zeros_like(buffers)
         self._buffers[used] = buffers[used]
-        widths = -(-self._buffers["width"] // 16) * 16
+        widths = -(-self._buffers["width"] // WIDTH) * WIDTH
         self._buffers["offset"] = widths.cumsum() - widths
         self._vectors = vectors[np.isin(vectors[:, 0] >> 32, used)]
         stored = [
@@ -110,25 +118,25 @@ class Program:
     def forward(self, values: Values) -> None:
         arrays, offsets = values.arrays, values.offsets
         for number, width in self._written:
-            arrays[number] = np.empty((offsets[-1], width), np.float32)
+            arrays.make(number, offsets.item(-1), width)
         for number in self._states:
             arrays[number + 1] = np.empty_like(arrays[number])
-        run = functools.partial(
-            program.forward, *self._code, values.weights, arrays.addresses, offsets
+        given = *self._code, values.weights, arrays.addresses, offsets
+        threads.run(
+            [functools.partial(program.forward, *given, *part) for part in self._parts(offsets)]
         )
-        threads.run([functools.partial(run, *part) for part in self._parts(offsets)])
 
     def backward(self, values: Values, slopes: Slopes) -> None:
         offsets, darrays = values.offsets, slopes.arrays
         for number, width in self._last_read:
             if number in slopes.wanted:
-                darrays[number] = np.empty((offsets[-1], width), np.float32)
+                darrays.make(number, offsets.item(-1), width)
         for number in self._states:
             darrays[number] = np.empty_like(values.arrays[number])
         given = *self._backward_code(slopes.wanted), values.weights, values.arrays.addresses
 
         def run(flat: Floats, start: int, stop: int) -> None:
-            dweights = flat.ctypes.data + 4 * slopes.places
+            dweights = address_of(flat) + 4 * slopes.places
             program.backward(*given, offsets, start, stop, dweights, darrays.addresses)
 
         parts = self._parts(offsets)

@@ -17,7 +17,7 @@ from memtape.state.columns import BadRow
 #: The logit of an illegal action.
 ILLEGAL = -1e9
 #: The barrier's floor, as a share of an even probability.
-_FLOOR = 0.002
+FLOOR = 0.002
 _NO_NOISE, _NO_MASK = np.zeros((0, 0)), np.zeros((0, 0), bool)
 
 
@@ -131,28 +131,6 @@ def barrier(actions: Actions, parameters: Tensor) -> Tensor:
     ):
         legal = (logits != ILLEGAL).to(logits.dtype)
         count = legal.sum(1, keepdim=True)
-        below = (_FLOOR / count).log() - logits.log_softmax(1)
+        below = (FLOOR / count).log() - logits.log_softmax(1)
         terms.append((torch.nn.functional.softplus(below) * (legal / count)).sum(1))
     return sum(terms[1:], terms[0])
-
-
-@kernel
-def add_barrier_slopes(
-    parameters: Floats, stored: Floats, slopes: Floats, offsets: Indices, weight: float, out: Floats
-) -> None:
-    """Add `weight` times the gradient of `barrier`. `slopes` are the log-probability's."""
-    for n in range(len(out)):
-        for k in range(len(offsets) - 1):
-            low, high = offsets[k], offsets[k + 1]
-            logits, own, into = parameters[n, low:high], slopes[n, low:high], out[n, low:high]
-            chosen, count, lifts = int(stored[n, k]), 0, np.float32(0)
-            for j in range(len(own)):
-                count += logits[j] != ILLEGAL
-            floor, share = np.float32(_FLOOR / count), np.float32(weight / count)
-            for j in range(len(own)):
-                lift = floor / (floor + (np.float32(j == chosen) - own[j]))
-                lift = share * lift if logits[j] != ILLEGAL else np.float32(0)
-                into[j] -= lift
-                lifts += lift
-            for j in range(len(own)):
-                into[j] += lifts * (np.float32(j == chosen) - own[j])

@@ -164,7 +164,9 @@ class Actor:
         going = np.flatnonzero(steps[report.waiting])
         if len(going):
             self._interrupt(report.waiting[going], "cut", select(report.observations, going))
-        held = np.setdiff1d(np.flatnonzero(steps), report.waiting)
+        unpaid = steps > 0
+        unpaid[report.waiting] = False
+        held = np.flatnonzero(unpaid)
         held_state = select(self._before, held) if len(held) else None
         tape, self._recorder = self._recorder.finish(self._rows[held], held_state)
         self._rows[held] = np.arange(len(held))

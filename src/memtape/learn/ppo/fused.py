@@ -10,14 +10,13 @@ from torch import Tensor
 
 from memtape.learn.extra import extra_loss
 from memtape.learn.learner import Learner
-from memtape.learn.ppo.loss import fused_loss
 from memtape.learn.ppo.objective import Objective
+from memtape.learn.ppo.slopes import loss_slopes
 from memtape.learn.ppo.taken import Taken
 from memtape.ops.kernels import threads
-from memtape.ops.kernels.jit import Floats, Indices, as_floats, tensors
-from memtape.ops.kernels.score import score_backward, score_forward
+from memtape.ops.kernels.jit import Floats, Indices, as_floats, host, tensors
 from memtape.ops.passes import Given
-from memtape.policy.distribution import ILLEGAL, add_barrier_slopes
+from memtape.policy.distribution import FLOOR
 from memtape.policy.fused.policy import Backward, Forward, FusedPolicy
 from memtape.policy.policy import Output
 from memtape.tape.episodes import Batch
@@ -29,7 +28,8 @@ class _Part(NamedTuple):
     rows: Indices
     backward: Backward
     sums: np.ndarray
-    gaps: Floats
+    #: As the pulls, only from a first minibatch without context.
+    gaps: Any
     #: From users' terms, for each weight or for none.
     extra: list[Any]
     #: The squared pulls on the memory's output, of the value head and of the rest.
@@ -48,12 +48,14 @@ class FusedObjective(Objective):
         return FusedPolicy.of(self.policy)
 
     @functools.cached_property
-    def _columns(self) -> dict[str, Floats]:
-        """`targets` as arrays, with the three that `fused_loss` reads as rows of one."""
-        columns = {name: x.contiguous().numpy() for name, x in self.targets.items()}
-        return columns | {
-            "recorded": np.stack([columns[k] for k in ("log_prob", "advantage", "target")])
-        }
+    def _columns(self) -> tuple[Any, ...]:
+        """As `loss_slopes` takes them."""
+        own, tape = self.targets, self.learner.episodes.tape
+        assert tape is not None
+        recorded = np.stack([host(own[name]) for name in ("log_prob", "advantage", "target")])
+        none = torch.empty(0, 0)
+        blend = (host(own.get(name, none)) for name in ("targets", "value_shares"))
+        return host(own["action"]), np.ascontiguousarray(tape.columns["legal"]), recorded, *blend
 
     @functools.cached_property
     def _taken(self) -> Taken | None:
@@ -81,8 +83,8 @@ class FusedObjective(Objective):
             gradients[i] = gradients[i] if more is None else gradients[i] + more
         if first:
             self._note(batch, parts)
-        sums = sum(part.sums for part in parts)
-        return torch.from_numpy(np.concatenate([*gradients, sums], None, dtype=np.float32))
+        sums = functools.reduce(np.add, [part.sums for part in parts]).astype(np.float32)
+        return torch.from_numpy(np.concatenate([*(x.ravel() for x in gradients), sums]))
 
     def _note(self, batch: Batch, parts: list[_Part]) -> None:
         """What the first minibatch shows."""
@@ -102,40 +104,26 @@ class FusedObjective(Objective):
         self, forward: Forward, rows: Indices, scored: Any, steps: int, first: bool, batch: Batch
     ) -> _Part:
         """`scored` are the places of the tape's `rows` among those encoded, or None for all."""
-        actions, columns, fused = self.policy.actions, self._columns, self._fused
-        parameters, values = (x if scored is None else x[scored] for x in forward.outputs)
-        legal = batch.tape.columns["legal"]
-        illegal = ~legal[rows] if legal.size else None
-        if illegal is not None:
-            parameters[:, : actions.logits][illegal] = ILLEGAL
-        stored, recorded = columns["action"].take(rows, 0), [*columns["recorded"].take(rows, 1)]
-        log_prob, entropy, slopes = score_forward(parameters, stored, actions.offsets)
-        blended = "value_shares" in columns
-        weights = self.weights._replace(value=0.0) if blended else self.weights
-        longest = np.ascontiguousarray(values[:, 0])
-        sums, dloss = fused_loss(log_prob, entropy, longest, *recorded, *weights)
-        dloss *= np.float32(1) / np.float32(steps)  # As autograd rounds it.
-        dheads: list[Any] = [score_backward(*dloss[:2], slopes), dloss[2].reshape(-1, 1), None]
-        if blended:
-            errors = values - columns["targets"].take(rows, 0)
-            weighed = errors * columns["value_shares"].take(rows, 0) * self.weights.value
-            sums[-1] += np.vdot(errors, weighed)
-            dheads[1] = weighed * (2 / steps)
-        if self.barrier:  # Its value is left out of the loss, which only has to be finite.
-            given = parameters, stored, slopes[0], actions.offsets, self.barrier / steps
-            add_barrier_slopes(*given, dheads[0])
+        actions, fused = self.policy.actions, self._fused
+        outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
+        weights = tuple(map(float, (*self.weights, self.barrier, FLOOR)))
+        given = rows, self._columns, actions.offsets, weights, steps
+        sums, *dheads, gaps = loss_slopes(*outputs, *given)
+        dheads.append(None)  # The memory's output has a slope of its own only from users' terms.
         extra: list[Any] = []
         if self.learner.losses:
             recalled = as_floats(forward.recalled)
             recalled = recalled if scored is None else recalled[scored]
-            loss, extra = self._extra(batch, steps, recorded[1:], parameters, values, recalled)
+            loss, extra = self._extra(
+                batch, steps, [*self._columns[2][1:, rows]], *outputs, recalled
+            )
             sums[-1] += loss
             dheads = [
                 own if more is None else more.copy() if own is None else own + more
                 for own, more in zip(dheads, extra, strict=False)
             ]
-            if illegal is not None:
-                dheads[0][:, : actions.logits][illegal] = 0
+            if self._columns[1].size:
+                dheads[0][:, : actions.logits][~batch["legal"]] = 0
         if scored is not None:
             dheads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in dheads]
         watched, pulls = first and scored is None, None
@@ -144,8 +132,7 @@ class FusedObjective(Objective):
         backward = fused.backward(forward, dheads[:2], dheads[2], watched)
         if watched:
             pulls = np.array([np.vdot(x, x) for x in (value, backward.pull - value)])
-        gaps: Any = log_prob - recorded[0] if watched else None
-        return _Part(rows, backward, sums, gaps, extra[3:], pulls)
+        return _Part(rows, backward, sums, gaps if watched else None, extra[3:], pulls)
 
     def _extra(
         self, batch: Batch, steps: int, targets: list[Floats], *outputs: Floats

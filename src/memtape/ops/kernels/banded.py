@@ -78,7 +78,7 @@ class Band:
         self._shape, new, parts = rows.shape, _grouped(rows), [slice(0, len(low))]
         asked = _by_group(queries, new.shape[1])
         self._arrays = asked, new, np.empty((*asked.shape[:3], size), np.float32)
-        if threads.worth(1 << 62) > 1:
+        if threads.count() > 1:
             read = np.minimum(high - low + np.diff(offsets) // 2, window) + 1
             parts = threads.split(offsets, int(read @ np.diff(offsets)) * queries[0].size)
         self._parts = [

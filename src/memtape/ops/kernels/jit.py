@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import ctypes
 import functools
 import os
 import threading
@@ -94,6 +95,11 @@ def exact_cudnn() -> Iterator[None]:
 def host(x: Tensor) -> Any:
     """`x` as a contiguous array, the one layout that kernels are compiled for."""
     return (x if x.is_contiguous() else x.contiguous()).numpy(force=True)
+
+
+def address_of(x: Any) -> int:
+    """Of a contiguous array, or 0 for an empty one. `x.ctypes` is written in Python, and slower."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(x)) if x.size else 0
 
 
 def as_floats(x: Tensor | Floats) -> Floats:

@@ -11,11 +11,14 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
+from numpy.lib.stride_tricks import as_strided
 
 from memtape.ops.kernels.jit import Floats
 from memtape.ops.kernels.simd import INNER, WIDTH, inline, load, make_tile, splat, store, transpose
 
 _ROW_BLOCK, _DEPTH_BLOCK, _COLUMN_BLOCK = 96, 256, 512
+#: For so few rows, reading panels where they lie costs less than copying them.
+_FEW_ROWS = 128
 _MATRIX = types.float32[:, :]
 _PANELS = types.float32[:, :, :]
 
@@ -116,7 +119,12 @@ def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
     for j in range(0, b.shape[1], _COLUMN_BLOCK):
         right = j + _COLUMN_BLOCK
         for k in range(0, max(len(b), 1), _DEPTH_BLOCK):
-            panels = pack(b[k : k + _DEPTH_BLOCK, j:right])
+            block = b[k : k + _DEPTH_BLOCK, j:right]
+            shape = block.shape[1] // WIDTH, len(block), WIDTH
+            if len(a) <= _FEW_ROWS and b.strides[1] == 4 and block.shape[1] % WIDTH == 0:
+                panels = as_strided(block, shape, (4 * WIDTH, b.strides[0], 4))
+            else:
+                panels = pack(block)
             multiply(a[:, k : k + _DEPTH_BLOCK], panels, out[:, j:right], add or k > 0)
 
 

@@ -47,7 +47,6 @@ STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
 #: to a buffer's slopes, from zero if it is to `clear` them.
 BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "skip", "clear")])
 EPSILON = 1e-5
-_BLOCK = 48
 _MATRIX = types.float32[:, :]
 
 
@@ -83,13 +82,19 @@ def _matrix(weights: Indices, step: Any) -> Floats:
 
 
 @inline
+def _block(buffers: Any) -> int:
+    """The rows of a block, whose values and slopes are to fit in the second-level cache."""
+    return 48 if buffers[-1].offset > 512 else 192
+
+
+@inline
 def _locate(buffers: Any, arrays: Indices, scratch: Floats, count: int, first: int) -> Indices:
     """Each buffer's address and row stride, for the block at row `first` of `count`."""
     places = np.empty((len(buffers), 2), np.int64)
     start = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
     for i in range(len(buffers)):
         buffer = buffers[i]
-        places[i, 0] = start + 4 * buffer.offset * min(count, _BLOCK)
+        places[i, 0] = start + 4 * buffer.offset * min(count, _block(buffers))
         places[i, 1] = buffer.width if buffer.kind < VECTOR else 0
         if buffer.kind == STORED and arrays[i]:
             places[i, 0] = arrays[i] + 4 * first * buffer.width
@@ -101,7 +106,7 @@ def _locate(buffers: Any, arrays: Indices, scratch: Floats, count: int, first: i
 @inline
 def _scratch(buffers: Any, count: int) -> Floats:
     columns = buffers[-1].offset + buffers[-1].width
-    return np.empty(columns * min(count, _BLOCK) + WIDTH, np.float32)
+    return np.empty(columns * min(count, _block(buffers)) + WIDTH, np.float32)
 
 
 @inline
@@ -259,10 +264,10 @@ def forward(
     stop: int,
 ) -> None:
     """The rows from `start` to `stop`. The array for kept values may have the address 0."""
-    count = offsets[-1]
+    count, block = offsets[-1], _block(buffers)
     scratch, packed = _scratch(buffers, count), []
-    for first in range(start, stop, _BLOCK):
-        places, rows = _locate(buffers, arrays, scratch, count, first), min(stop - first, _BLOCK)
+    for first in range(start, stop, block):
+        places, rows = _locate(buffers, arrays, scratch, count, first), min(stop - first, block)
         if first == start:
             _fill(vectors, weights, places)
         products = 0
@@ -278,7 +283,7 @@ def forward(
                     packed.append(pack(_matrix(weights, step)))
                 multiply(a, packed[products], out, False)
                 activate(out, b, step.activation)
-                if stop - start > _BLOCK:
+                if stop - start > block:
                     products += 1
                 else:  # The next panels then take the place of these in the cache.
                     packed.pop()
@@ -298,10 +303,10 @@ def backward(
     darrays: Indices,
 ) -> None:
     """Adds to the weights' gradients, and to those rows of the stored buffers' slopes."""
-    count = offsets[-1]
+    count, block = offsets[-1], _block(buffers)
     scratch, dscratch, packed = _scratch(buffers, count), _scratch(buffers, count), []
-    for last in range(stop, start, -_BLOCK):
-        first = max(last - _BLOCK, start)
+    for last in range(stop, start, -block):
+        first = max(last - block, start)
         places, rows = _locate(buffers, arrays, scratch, count, first), last - first
         slopes = _locate(buffers, darrays, dscratch, count, first)
         if last == stop:

@@ -164,6 +164,37 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
     return types.none(source, i, j, target, k), _emitter(emit)
 
 
+def _store_sums(builder: Any, sums: dict[Any, Any], out: Any, add: Any) -> None:
+    """Each is keyed by its row and its panel."""
+    places = [
+        _whole(builder, builder.gep(_address(builder, out, r), [builder.mul(c, c.type(WIDTH))]))
+        for r, c in sums
+    ]
+    with builder.if_then(add):
+        for place, own in zip(places, sums.values(), strict=True):
+            builder.store(builder.fadd(builder.load(own), builder.load(place, align=4)), own)
+    for place, own in zip(places, sums.values(), strict=True):
+        builder.store(builder.load(own), place, align=4)
+
+
+def _store_last_sums(
+    builder: Any, sums: list[Any], count: int, out: Any, i: Any, p: Any, add: Any
+) -> None:
+    """Where the rows end. A loop over a copy compiles far sooner than a masked store for each."""
+    copy = cgutils.alloca_once(builder, _FLOATS, size=len(sums))
+    for n, value in enumerate(sums):
+        builder.store(builder.load(value), builder.gep(copy, [_I32(n)]))
+    with cgutils.for_range(builder, i.type(len(sums))) as loop:
+        r, c = builder.udiv(loop.index, i.type(count)), builder.urem(loop.index, i.type(count))
+        place = out, builder.add(i, r), builder.mul(builder.add(p, c), i.type(WIDTH))
+        value = builder.load(builder.gep(copy, [loop.index]))
+        with builder.if_else(add) as (then, otherwise):
+            with then:
+                _store(builder, *place, builder.fadd(value, _load(builder, *place)))
+            with otherwise:
+                _store(builder, *place, value)
+
+
 def make_tile(rows: int, count: int) -> Any:
     """Multiplies `rows` rows of `a` by `count` panels, with every sum in a register."""
 
@@ -180,19 +211,13 @@ def make_tile(rows: int, count: int) -> Any:
                     product = builder.fmul(vector, factor, flags=["contract"])
                     value = builder.fadd(builder.load(sums[r, c]), product, flags=["contract"])
                     builder.store(value, sums[r, c])
-        # A loop over a copy compiles far sooner than a masked store for each sum.
-        copy = cgutils.alloca_once(builder, _FLOATS, size=len(sums))
-        for n, value in enumerate(sums.values()):
-            builder.store(builder.load(value), builder.gep(copy, [_I32(n)]))
-        with cgutils.for_range(builder, i.type(len(sums))) as loop:
-            r, c = builder.udiv(loop.index, i.type(count)), builder.urem(loop.index, i.type(count))
-            place = out, builder.add(i, r), builder.mul(builder.add(p, c), i.type(WIDTH))
-            value = builder.load(builder.gep(copy, [loop.index]))
-            with builder.if_else(add) as (then, otherwise):
-                with then:
-                    _store(builder, *place, builder.fadd(value, _load(builder, *place)))
-                with otherwise:
-                    _store(builder, *place, value)
+        end = builder.mul(builder.add(p, i.type(count)), i.type(WIDTH))
+        fits = builder.icmp_signed("<=", end, builder.extract_value(out.shape, 1))
+        with builder.if_else(fits, likely=True) as (then, otherwise):
+            with then:
+                _store_sums(builder, sums, out, add)
+            with otherwise:
+                _store_last_sums(builder, list(sums.values()), count, out, i, p, add)
 
     @intrinsic
     def tile(_: Any, a: Any, i: Any, panels: Any, p: Any, out: Any, add: Any) -> Any:

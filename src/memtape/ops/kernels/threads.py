@@ -30,9 +30,9 @@ def available_cores() -> int:
 
 
 @contextlib.contextmanager
-def use(count: int) -> Iterator[None]:
-    """Let kernels use up to `count` threads inside the block, for calls from this thread."""
-    before = _count.set(count)
+def use(most: int) -> Iterator[None]:
+    """Let kernels use up to `most` threads inside the block, for calls from this thread."""
+    before = _count.set(most)
     try:
         yield
     finally:
@@ -43,6 +43,10 @@ def use(count: int) -> Iterator[None]:
 def _pool(_process: int, workers: int) -> ThreadPoolExecutor:
     """Keyed by process, since a fork does not inherit threads."""
     return ThreadPoolExecutor(workers, "memtape")
+
+
+def count() -> int:
+    return _count.get()
 
 
 def worth(work: int) -> int:
