@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import subprocess
@@ -84,7 +85,8 @@ def run_each(
         results = [Measurement(**fields) for fields in json.loads(reply.read_text())]
     print(
         f"  {time.monotonic() - launched:5.1f} s  {runner} {_describe(calls)}: "
-        f"{results[-1].median:.6g}, {results[-1].peak_mib:.0f} MiB",
+        f"{results[-1].median if results[-1].samples else math.nan:.6g}, "
+        f"{results[-1].peak_mib:.0f} MiB",
         flush=True,
     )
     return results

@@ -23,6 +23,9 @@ W2_WINDOW = 500
 
 HORIZON_ROLLOUT_STEPS = 128
 
+# The steps of a rollout in POPGym's own baselines.
+POPGYM_BATCH = 65_536
+
 SOLVED_RETURN = 475
 SOLVED_EPISODES = 100
 

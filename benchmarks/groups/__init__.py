@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks.groups import attention, cores, graph, horizon, release, solve, w1
+from benchmarks.groups import attention, cores, graph, horizon, popgym, release, solve, w1
 from benchmarks.measurement import Measurements
 
 
@@ -23,6 +23,7 @@ GROUPS: dict[str, Group] = {
     "release": release,
     "cores": cores,
     "solve": solve,
+    "popgym": popgym,
     "graph": graph,
     "horizon": horizon,
     "attention": attention,

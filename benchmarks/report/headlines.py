@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from benchmarks.groups import attention, horizon, solve, w1
+from benchmarks.groups import attention, horizon, popgym, solve, w1
 from benchmarks.paths import README
 from benchmarks.report import page
 from benchmarks.report.markdown import between, paragraph, table, times
@@ -44,6 +44,7 @@ def _speed(runs: Mapping[str, Results]) -> str:
     own, jax = (solve.seconds(measured["solve"], name) for name in ("memtape", "JAX"))
     growth = [horizon.growth(measured["horizon"], edges) for edges in horizon.EDGES]
     rows += [
+        *map(list, popgym.summary(measured["popgym"]) if "popgym" in measured else ()),
         ["PPO with attention over 500 steps", f"{times(ours / rllib)} RLlib's GTrXL"],
         ["From launch to a solved stateless CartPole", f"{own:.1f} s, and {jax:.1f} s with JAX"],
         [

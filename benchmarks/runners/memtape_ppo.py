@@ -8,7 +8,7 @@ from typing import Any
 import memtape as mt
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement
-from benchmarks.runners import meter
+from benchmarks.runners import meter, race
 from benchmarks.runners.envs import Noise, stateless_cartpole
 
 CARTPOLE = "memtape/StatelessCartPole-v0"
@@ -84,6 +84,12 @@ def _solve(ppo: mt.PPO) -> Measurement:
     if result.mean_return is None or result.mean_return < w.SOLVED_RETURN:
         raise RuntimeError(f"the run ended at a mean return of {result.mean_return}")
     return meter.solved(result.steps)
+
+
+def popgym(task: str, goal: float, cap: float, seed: int) -> Measurement:
+    """CPU seconds until `mt.Auto` reaches `goal`."""
+    make = functools.partial(race.scored, task)
+    return race.race(lambda: mt.Auto(make, seed=seed).train(10**9), goal, cap)
 
 
 def attention() -> Measurement:

@@ -1,6 +1,7 @@
 # mypy: disable-error-code="import-not-found, import-untyped"
 """RLlib's PPO, sampling and learning in one process, which is its fastest form on one core."""
 
+import itertools
 import math
 import statistics
 from collections import deque
@@ -18,7 +19,7 @@ from ray.tune.registry import register_env
 from benchmarks import loopback
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement
-from benchmarks.runners import meter
+from benchmarks.runners import meter, race
 from benchmarks.runners.envs import Noise, stateless_cartpole
 
 # Kept here because RLlib's own mean need not span the last 100 episodes, and global because
@@ -61,6 +62,28 @@ def solve(seed: int) -> Measurement:
     while not _episode_steps() >= w.SOLVED_RETURN:
         steps = iterate()
     return meter.solved(steps)
+
+
+def popgym(task: str, goal: float, cap: float, seed: int, longest: int) -> Measurement:
+    """CPU seconds until `goal`, with the settings of POPGym's baselines and an LSTM."""
+    defaults = PPOConfig()
+    model = DefaultModelConfig(
+        fcnet_hiddens=[128],
+        head_fcnet_hiddens=[128],
+        vf_share_layers=True,
+        use_lstm=True,
+        lstm_cell_size=256,
+        max_seq_len=longest,
+    )
+    config = (
+        _config(lambda: race.as_published(task), 16, w.POPGYM_BATCH // 16)
+        .training(minibatch_size=8192, num_epochs=30, lr=5e-5, use_kl_loss=True)
+        .training(grad_clip=defaults.grad_clip, vf_loss_coeff=1.0)
+        .rl_module(model_config=model)
+        .debugging(seed=seed)
+    )
+    iterate = Iterations(config)
+    return race.race(lambda: all(iterate() for _ in itertools.count()), goal, cap)
 
 
 def attention(max_seq_len: int) -> Measurement:

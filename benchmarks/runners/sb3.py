@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormali
 
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement
-from benchmarks.runners import meter
+from benchmarks.runners import meter, race
 from benchmarks.runners.envs import stateless_cartpole
 
 BATCH = w.W1_ENVS * w.W1_STEPS
@@ -46,6 +46,26 @@ def solve(seed: int) -> Measurement:
     ):
         model.learn(BATCH, reset_num_timesteps=False)
     return meter.solved(model.num_timesteps)
+
+
+def popgym(task: str, goal: float, cap: float, seed: int) -> Measurement:
+    """CPU seconds until `goal`, with the RL Zoo's settings for CartPole without velocities."""
+    torch.distributions.Distribution.set_default_validate_args(False)
+    model = RecurrentPPO(
+        "MlpLstmPolicy",
+        VecNormalize(DummyVecEnv([functools.partial(race.as_published, task)] * 8), gamma=0.98),
+        learning_rate=lambda left: 1e-3 * left,
+        clip_range=lambda left: 0.2 * left,
+        n_steps=32,
+        batch_size=256,
+        n_epochs=20,
+        gamma=0.98,
+        gae_lambda=0.8,
+        seed=seed,
+        device="cpu",
+        policy_kwargs={"lstm_hidden_size": 64, "optimizer_kwargs": {"eps": 1e-5, "fused": True}},
+    )
+    return race.race(lambda: model.learn(100_000), goal, cap)
 
 
 def _envs(terminate: bool) -> Any:

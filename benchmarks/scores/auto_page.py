@@ -2,6 +2,7 @@
 
 import statistics
 from pathlib import Path
+from typing import Any
 
 from benchmarks.report.markdown import between, paragraph, table
 from benchmarks.scores import auto, plan
@@ -43,27 +44,48 @@ def _whole(results: Results) -> dict[tuple[str, int, int], float]:
     return {key: statistics.fmean(s.values()) for key, s in suites if len(s) == len(PUBLISHED)}
 
 
+def _by_stage(values: dict[tuple[str, int, int], Any]) -> dict[tuple[str, int], dict[int, Any]]:
+    found: dict[tuple[str, int], dict[int, Any]] = {}
+    for (name, steps, seed), value in values.items():
+        found.setdefault((name, steps), {})[seed] = value
+    return found
+
+
 def means(results: Results) -> str:
     rows = [
-        [f"{_NAMES[name]}, seed {seed}", _short(steps), f"**{mean:.3f}**"]
-        for (name, steps, seed), mean in _whole(results).items()
+        [
+            _NAMES[name],
+            _short(steps),
+            f"**{statistics.fmean(seeds.values()):.3f}**",
+            ", ".join(f"seed {seed}: {mean:.3f}" for seed, mean in seeds.items()),
+        ]
+        for (name, steps), seeds in _by_stage(_whole(results)).items()
     ]
-    rows += [[f"Published: {name}", "15M", f"{mean}"] for name, mean in PUBLISHED_MEANS.items()]
-    return table(["Learner", "Steps", "Mean return on POPGym's 39 tasks"], rows)
+    rows += [[f"Published: {name}", "15M", f"{mean}", ""] for name, mean in PUBLISHED_MEANS.items()]
+    return table(["Learner", "Steps", "Mean return on POPGym's 39 tasks", "By seed"], rows)
 
 
 def _popgym(results: Results) -> str:
-    suites = _suites(results)
+    """A cell has each seed. The stages between the first and 1M are only in the means."""
+    stages = _by_stage(_suites(results))
+    stages = {key: own for key, own in stages.items() if not STAGES[0] < key[1] < 1_000_000}
+
+    def cell(task: str, seeds: dict[int, dict[str, float]]) -> str:
+        return ", ".join(f"{own[task]:.2f}" if task in own else "–" for own in seeds.values())
+
     rows = [
         [
             task,
-            *(f"{scores[task]:.2f}" if task in scores else "" for scores in suites.values()),
+            *(cell(task, seeds) for seeds in stages.values()),
             own["ppo_gru"],
             own["best"] and f"{own['best']} ({own['source']})",
         ]
         for task, own in PUBLISHED.items()
     ]
-    ours = [f"{_NAMES[name]}, {_short(steps)}, seed {seed}" for name, steps, seed in suites]
+    ours = [
+        f"{_NAMES[name]}, {_short(steps)}, seed {' and '.join(map(str, seeds))}"
+        for (name, steps), seeds in stages.items()
+    ]
     return table(["Task", *ours, "PPO with a GRU, 15M", "Best known"], rows)
 
 

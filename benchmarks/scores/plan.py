@@ -22,6 +22,7 @@ _OTHERS: dict[str, dict[str, Any]] = {
     "StatelessCartPole": {"env": "memtape/StatelessCartPole-v0", "until_return": 475},
     "MiniGrid-MemoryS11": {
         "env": "minigrid:MiniGrid-MemoryS11-v0",
+        "env_args": {"agent_view_size": 3},  # As the published score has it.
         "model": {"drop_keys": ["mission"]},
     },
 } | {name: {"env": name} for name in (*ORDINARY, "MountainCar-v0")}
@@ -42,7 +43,10 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
         {"rollout": {"envs": 16, "overrun": 0}, "ppo": {"context": 0}},
         ["CueRecall300"],
     ),
-    "always bootstrap": ({"ppo": {"time_limit": "bootstrap"}}, ["BattleshipEasy"]),
+    "always bootstrap": (
+        {"ppo": {"time_limit": "bootstrap"}},
+        ["BattleshipEasy", "ConcentrationEasy", "PositionOnlyPendulumEasy", "MountainCar-v0"],
+    ),
 }
 ABLATION_STEPS, ABLATION_SEEDS = 300_000, (1, 2)
 

@@ -1,4 +1,4 @@
-"""The tasks that have a preset of their own, and their published scores."""
+"""The tasks that are scored with other settings than `auto`, and their published scores."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -32,30 +32,13 @@ class Entry:
 
 
 TASKS = (
-    Task("RepeatFirstEasy", "popgym-repeat-first-easy", 1.0, "a"),
-    Task("RepeatPreviousEasy", "popgym-repeat-previous-easy", 1.0, "a"),
-    Task("RepeatPreviousMedium", "popgym-repeat-previous-medium", 0.789, "a"),
-    Task("RepeatPreviousHard", "popgym-repeat-previous-hard", 0.91, "b"),
-    Task("PositionOnlyCartPoleHard", "popgym-cartpole-hard", 1.0, "b", episodes=200),
-    Task("PositionOnlyPendulumEasy", "popgym-pendulum-easy", 0.913, "a"),
-    # Seeds 0 to 2 had a part in choosing this preset.
-    Task("CountRecallEasy", "popgym-count-recall-easy", 0.509, "a", seeds=(3, 4, 5)),
-    Task("AutoencodeEasy", "popgym-autoencode-easy", -0.283, "a"),
-    Task("MineSweeperEasy", "popgym-minesweeper-easy", 0.693, "a", episodes=2000),
     Task("MiniGrid-MemoryS11", "minigrid-memory-s11", 0.96, "c", episodes=200),
     Task("T-Maze, length 100", "t-maze", episodes=100),
     Task("Cue recall, length 10,000", "cue-recall", episodes=96, seeds=(0,)),
 )
 
-#: POPGym's other Easy tasks, with the best of the 13 memories in Morad et al. 2023.
+#: POPGym's Easy tasks that are not among the 39, with the best of the 13 memories in Morad et al. 2023.
 UNTUNED = {
-    "PositionOnlyCartPoleEasy": 1.0,
-    "NoisyPositionOnlyCartPoleEasy": 0.995,
-    "NoisyPositionOnlyPendulumEasy": 0.894,
-    "HigherLowerEasy": 0.529,
-    "ConcentrationEasy": 0.253,
-    "BattleshipEasy": -0.226,
-    "MultiarmedBanditEasy": 0.631,
     "LabyrinthEscapeEasy": 0.961,
     "LabyrinthExploreEasy": 0.968,
 }

@@ -37,7 +37,10 @@ class FFM(Memory):
             Dense(input_size, traces),
             Dense(input_size, traces, "sigmoid"),
         )
-        self.real = nn.Buffer(torch.tensor([1.0, 0.0]).repeat(_CONTEXTS), persistent=False)
+        # A small product copies a trace to each context's real part sooner than a broadcast does.
+        group = math.gcd(traces, 8)
+        real = torch.eye(group).kron(torch.tensor([[1.0, 0.0] * _CONTEXTS]))
+        self.copies = nn.Buffer(real.repeat(traces // group, 1, 1), persistent=False)
         self.mix = Dense(2 * traces * _CONTEXTS, size)
         self.skip, self.output_gate = Dense(input_size, size), Dense(input_size, size, "sigmoid")
 
@@ -45,8 +48,8 @@ class FFM(Memory):
         return self.alpha.new_zeros(episodes, len(self.alpha) * _CONTEXTS, 2)
 
     def write(self, x: Tensor) -> Tensor:
-        u = (self.value(x) * self.input_gate(x)).unflatten(1, (-1, 1))
-        return (u * self.real).flatten(1).unflatten(1, (-1, 2))
+        u = (self.value(x) * self.input_gate(x)).unflatten(1, self.copies.shape[:2])
+        return torch.einsum("nhi,hio->nho", u, self.copies).flatten(1).unflatten(1, (-1, 2))
 
     def read(self, h: Tensor, x: Tensor) -> Tensor:
         z = nn.functional.layer_norm(self.mix(h.flatten(1)), (self.output_size,))
