@@ -37,7 +37,7 @@ TASKS = (
     Task("Cue recall, length 10,000", "cue-recall", episodes=96, seeds=(0,)),
 )
 
-#: POPGym's Easy tasks that are not among the 39, with the best of the 13 memories in Morad et al. 2023.
+#: POPGym's Easy tasks beside the 39, with the best of the 13 memories in Morad et al. 2023.
 UNTUNED = {
     "LabyrinthEscapeEasy": 0.961,
     "LabyrinthExploreEasy": 0.968,

@@ -15,6 +15,7 @@ from memtape.memory.export.carry import Carry, Views
 from memtape.memory.lru import scan_pairs
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
+from memtape.ops.kernels.jit import no_autocast
 from memtape.ops.trace import of_weights
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -55,6 +56,7 @@ class FFM(Memory):
         z = nn.functional.layer_norm(self.mix(h.flatten(1)), (self.output_size,))
         return torch.lerp(self.skip(x), z, self.output_gate(x))
 
+    @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         return self._run(x, segments, state, decay=of_weights(self._decay, segments))
 

@@ -267,9 +267,8 @@ class Pass:
         found = Slopes(darrays, flat, self._places, self._wanted(wants))
         for stage in reversed(self._stages):
             stage.backward(values, found)
-        return [
-            darrays[n] if wanted else None for n, wanted in zip(numbers, wants, strict=True)
-        ], flat
+        pairs = zip(numbers, wants, strict=True)
+        return [darrays[number] if wanted else None for number, wanted in pairs], flat
 
     def split(self, flat: Floats) -> list[Floats]:
         """The gradient of each derived value, and then of each of `weights`."""

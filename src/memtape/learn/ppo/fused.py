@@ -28,12 +28,12 @@ class _Part(NamedTuple):
     rows: Indices
     backward: Backward
     sums: np.ndarray
-    #: As the pulls, only from a first minibatch without context.
-    gaps: Any
     #: From users' terms, for each weight or for none.
     extra: list[Any]
-    #: The squared pulls on the memory's output, of the value head and of the rest.
-    pulls: Any
+    #: Only from a first minibatch without context: the gaps in log-probability, and the squared
+    #: pulls on the memory's output, of the value head and of the rest.
+    gaps: Any = None
+    pulls: Any = None
 
 
 class FusedObjective(Objective):
@@ -65,9 +65,8 @@ class FusedObjective(Objective):
         fused, taken = self._fused, self._taken
         if taken is None:
             batch = self._batch()
-            parts = [
-                self._part(fused.forward(batch), batch.rows, batch.scored, steps, first, batch)
-            ]
+            forward = fused.forward(batch)
+            parts = [self._part(forward, batch.rows, batch.scored, steps, first, batch)]
         else:
             batch, derived = taken.batch, [trunk.derive() for trunk in fused.trunks.values()]
 
@@ -91,11 +90,8 @@ class FusedObjective(Objective):
         if any(part.gaps is None for part in parts):
             self._gaps_without_context()
             return
-        rows, gaps = (
-            np.concatenate([p.rows for p in parts]),
-            np.concatenate([p.gaps for p in parts]),
-        )
-        self.gaps = dataclasses.replace(batch, rows=rows), gaps
+        seen = dataclasses.replace(batch, rows=np.concatenate([part.rows for part in parts]))
+        self.gaps = seen, np.concatenate([part.gaps for part in parts])
         learns = any(weights.requires_grad for weights in self.policy.actor.parameters())
         if self.policy.critic is None and learns:
             self._weigh_pulls(*torch.from_numpy(np.sqrt(sum(part.pulls for part in parts))))
@@ -114,9 +110,8 @@ class FusedObjective(Objective):
         if self.learner.losses:
             recalled = as_floats(forward.recalled)
             recalled = recalled if scored is None else recalled[scored]
-            loss, extra = self._extra(
-                batch, steps, [*self._columns[2][1:, rows]], *outputs, recalled
-            )
+            targets = [*self._columns[2][1:].take(rows, 1)]
+            loss, extra = self._extra(batch, steps, targets, *outputs, recalled)
             sums[-1] += loss
             dheads = [
                 own if more is None else more.copy() if own is None else own + more
@@ -126,13 +121,12 @@ class FusedObjective(Objective):
                 dheads[0][:, : actions.logits][~batch["legal"]] = 0
         if scored is not None:
             dheads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in dheads]
-        watched, pulls = first and scored is None, None
-        if watched:
-            value = fused.pull(forward, [0 * dheads[0], dheads[1].copy()])[0][0]
-        backward = fused.backward(forward, dheads[:2], dheads[2], watched)
-        if watched:
-            pulls = np.array([np.vdot(x, x) for x in (value, backward.pull - value)])
-        return _Part(rows, backward, sums, gaps if watched else None, extra[3:], pulls)
+        if not first or scored is not None:
+            return _Part(rows, fused.backward(forward, dheads[:2], dheads[2]), sums, extra[3:])
+        value = fused.pull(forward, [0 * dheads[0], dheads[1].copy()])[0][0]
+        backward = fused.backward(forward, dheads[:2], dheads[2], keep_pull=True)
+        pulls = np.array([np.vdot(x, x) for x in (value, backward.pull - value)])
+        return _Part(rows, backward, sums, extra[3:], gaps, pulls)
 
     def _extra(
         self, batch: Batch, steps: int, targets: list[Floats], *outputs: Floats

@@ -18,9 +18,7 @@ _MOST_ROWS = 4
 
 
 class Taken:
-    """Attributes:
-    batch: every segment of the tape.
-    """
+    """`batch` has every segment of the tape."""
 
     def __init__(self, batch: Batch, given: list[Given]) -> None:
         self.batch = batch
@@ -62,11 +60,8 @@ class Taken:
             return given, self.batch.rows[encoded], None
         lengths = tape.lengths[chosen]
         rows = ranges(tape.offsets[chosen], lengths)
-        return (
-            given,
-            rows,
-            ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None,
-        )
+        scored = ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None
+        return given, rows, scored
 
 
 @kernel
