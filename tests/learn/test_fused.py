@@ -2,6 +2,7 @@
 
 import threading
 
+import optree
 import pytest
 import torch
 from support.compare import assert_all_close
@@ -37,6 +38,12 @@ class Own(mt.Encoder):
         return self.linear(features).sin()
 
 
+class Seeing(Own):
+    def forward(self, features, observation, views):
+        seen = sum(x.reshape(len(x), -1).sum(1) for x in optree.tree_leaves(observation))
+        return super().forward(features, observation, views) * seen[:, None].cos()
+
+
 class Small(mt.Loss):
     def __init__(self, memory_size):
         super().__init__()
@@ -66,6 +73,9 @@ MODELS = [
     {"memory": "stack+lstm"},
     {"memory": "mingru", "model": {"critic": "separate", "critic_memory": "lstm"}},
     {"memory": "graph", "model": {"encoder": Own}},
+    {"memory": "hybrid", "model": {"encoder": Seeing}, "ppo": {"context": 4}},
+    {"memory": "stack+gru", "model": {"encoder": Seeing}},
+    {"memory": "stack+gru", "model": {"activation": "gelu"}},
     {"memory": {"kind": "graph", "edges": ["back:3", "first"], "aggregate": "mean", "size": 5}},
     {"memory": {"kind": "attention", "window": 3, "layers": 2, "size": 6}},
     {"memory": "lru+ffm", "ppo": {"bptt_steps": 3}},

@@ -19,7 +19,7 @@ from torch import Tensor
 from memtape.errors import Error
 from memtape.learn.replay import Gradient, Replay
 from memtape.ops.kernels.jit import Floats
-from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.fused.policy import FusedGradient, FusedPolicy
 from memtape.policy.policy import Output
 from memtape.policy.sampler import Sampler
 from memtape.settings.sections import Settings
@@ -80,9 +80,13 @@ class DQN(Replay):
         """Where the model allows, the gradient is found by hand, which saves a quarter."""
         self.adam.gather()
         fused = None if self.losses else FusedPolicy.of(self.policy)
-        return self.gradient if fused is None else functools.partial(self._by_hand, fused)
+        if fused is None:
+            return self.gradient
+        return functools.partial(self._by_hand, fused, FusedGradient(fused, self.adam.trained))
 
-    def _by_hand(self, fused: FusedPolicy, batch: Batch, size: float) -> Gradient:
+    def _by_hand(
+        self, fused: FusedPolicy, flat: FusedGradient, batch: Batch, size: float
+    ) -> Gradient:
         with self.as_target():
             target = fused.forward(batch).outputs
         forward = fused.forward(batch)
@@ -92,7 +96,6 @@ class DQN(Replay):
         values = (values[:, 0] + np.einsum("na,na->n", advantages, weights))[batch.rows]
         errors = np.square(values - returns)
         slopes[batch.rows, 0] = (values - returns) * (2 / size)
-        backward = fused.backward(forward, [slopes * weights, slopes])
-        parts = fused.gradients([backward], self.adam.trained)
-        gradient = torch.from_numpy(np.concatenate(parts, None))
+        backward = flat.backward(forward, [slopes * weights, slopes])
+        gradient = torch.from_numpy(flat.total([backward]))
         return gradient, float(errors.sum()) / size, np.stack([errors, values])

@@ -5,8 +5,8 @@ For a small model, PyTorch's cost for each call outweighs the arithmetic.
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -135,15 +135,12 @@ class Given(NamedTuple):
     logs: Sequence[Stored] = ()
     derived: Sequence[Any] = ()
 
-    def select(self, chosen: Indices, rows: Indices, offsets: Indices) -> Self:
+    def select(self, chosen: Indices, rows: Indices, offsets: Indices, derived: Any) -> "Given":
         """Of arrays: the segments `chosen`, which have these `rows` and are to have `offsets`."""
-        return self._replace(
-            rows=[x.take(rows, 0) for x in self.rows],
-            offsets=offsets,
-            starts=self.starts[chosen],
-            states=[x.take(chosen, 0) for x in self.states],
-            logs=[Stored(old, low[chosen], high[chosen]) for old, low, high in self.logs],
-        )
+        states = [x.take(chosen, 0) for x in self.states]
+        logs = [Stored(old, low[chosen], high[chosen]) for old, low, high in self.logs]
+        own = [x.take(rows, 0) for x in self.rows]
+        return Given(own, offsets, self.starts[chosen], states, logs, derived)
 
 
 class Pass:
@@ -165,15 +162,11 @@ class Pass:
         self._shapes = [(-1, *rows.columns.shape) for rows in results]
         self._constants = torch.tensor(trace.constants, dtype=torch.float32, device="cpu")
         self._addresses = np.array([x.data_ptr() for x in (self._constants, *trace.weights)])
-        places = {id(x): 1 + k for k, x in enumerate(trace.weights)}
-        self._derived = [places[id(value)] for value, _ in trace.derived]
-        own = [k for k in places.values() if k not in self._derived]
-        own = [k for k in own if trace.learns(trace.weights[k - 1])]
-        self.weights = [trace.weights[k - 1] for k in own]
-        self._places = np.cumsum([0, 0, *(x.numel() for x in trace.weights)])
-        self._spans = [
-            (*self._places[k : k + 2], trace.weights[k - 1].shape) for k in (*self._derived, *own)
-        ]
+        known = {id(x): 1 + k for k, x in enumerate(trace.weights)}
+        self._derived = [known.pop(id(value)) for value, _ in trace.derived]
+        self._own = [k for k in known.values() if trace.learns(trace.weights[k - 1])]
+        self.weights = [trace.weights[k - 1] for k in self._own]
+        self.layout = self.lay_out({}, 0)
         self._stages = self._cut()
         self.work = sum(stage.work for stage in self._stages)
         self._wanted = functools.cache(self._spread_wants)
@@ -250,12 +243,30 @@ class Pass:
         ]
         return results + [arrays[number + 1] for number in trace.states], values
 
-    def backward(
-        self, values: Values, slopes: Sequence[Floats], wants: tuple[bool, ...]
-    ) -> tuple[list[Any], Floats]:
-        """The gradient of each input and state that `wants` one, and one for `split`.
+    def lay_out(self, starts: Mapping[int, int], size: int) -> tuple[Indices, int]:
+        """Where each gradient begins in a flat array, and the size that this then needs.
 
-        It writes over `slopes`, which may leave out those of the states.
+        `starts` has the places of some weights, by their `id`. The others follow after `size`.
+        """
+        places = np.zeros(1 + len(self._trace.weights), np.int64)
+        for k in (*self._derived, *self._own):
+            weight = self._trace.weights[k - 1]
+            places[k] = starts.get(id(weight), size)
+            size += weight.numel() * (id(weight) not in starts)
+        return places, size
+
+    def backward(
+        self,
+        values: Values,
+        slopes: Sequence[Floats],
+        wants: tuple[bool, ...],
+        flat: Floats,
+        places: Indices,
+    ) -> list[Any]:
+        """The gradient of each input and state that `wants` one, and of each derived value.
+
+        It adds those of the weights to `flat`, at the `places` from `lay_out`. It writes over
+        `slopes`, which may leave out those of the states.
         """
         trace, arrays = self._trace, values.arrays
         darrays, numbers = Arrays(len(trace.buffers) + 1), [*trace.inputs, *trace.states]
@@ -263,16 +274,15 @@ class Pass:
         for number, slope in itertools.zip_longest(ends, slopes):
             shape = arrays[number].shape
             darrays[number] = np.zeros(shape, np.float32) if slope is None else slope.reshape(shape)
-        flat = np.zeros(self._places[-1], np.float32)
-        found = Slopes(darrays, flat, self._places, self._wanted(wants))
+        found = Slopes(darrays, flat, places, self._wanted(wants))
         for stage in reversed(self._stages):
             stage.backward(values, found)
         pairs = zip(numbers, wants, strict=True)
-        return [darrays[number] if wanted else None for number, wanted in pairs], flat
+        inputs = [darrays[number] if wanted else None for number, wanted in pairs]
+        return inputs + self._cut_out(flat, places, self._derived)
 
-    def split(self, flat: Floats) -> list[Floats]:
-        """The gradient of each derived value, and then of each of `weights`."""
-        return [flat[start:end].reshape(shape) for start, end, shape in self._spans]
+    def _cut_out(self, flat: Floats, places: Indices, numbers: list[int]) -> list[Floats]:
+        return [flat[places[k] :][: self._trace.weights[k - 1].numel()] for k in numbers]
 
     def __call__(self, given: Given) -> Sequence[Tensor]:
         """From tensors, as one node of autograd's graph."""
@@ -296,8 +306,10 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
         inputs, wants = ctx.saved_tensors[:-1], ctx.needs_input_grad[2:]
         own = [np.array(x.numpy(), order="C") for x in slopes]
-        found, flat = ctx.traced.backward(ctx.values, own, wants[: ctx.count])
-        found += ctx.traced.split(flat)
+        traced, (places, size) = ctx.traced, ctx.traced.layout
+        flat = np.zeros(size, np.float32)
+        found = traced.backward(ctx.values, own, wants[: ctx.count], flat, places)
+        found += traced._cut_out(flat, places, traced._own)
         pairs = zip(found, inputs, strict=True)
         return (
             None,

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from memtape.learn.extra import extra_loss
 from memtape.learn.learner import Learner
+from memtape.learn.ppo.loss import MEASURES
 from memtape.learn.ppo.objective import Objective
 from memtape.learn.ppo.slopes import loss_slopes
-from memtape.learn.ppo.taken import Taken
+from memtape.learn.ppo.taken import Picked, Taken
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import Floats, Indices, as_floats, host, tensors
-from memtape.ops.passes import Given
 from memtape.policy.distribution import FLOOR
-from memtape.policy.fused.policy import Backward, Forward, FusedPolicy
+from memtape.policy.fused.policy import Backward, Forward, FusedGradient, FusedPolicy
 from memtape.policy.policy import Output
 from memtape.tape.episodes import Batch
 
@@ -48,6 +48,10 @@ class FusedObjective(Objective):
         return FusedPolicy.of(self.policy)
 
     @functools.cached_property
+    def _flat(self) -> FusedGradient:
+        return FusedGradient(self._fused, self.learner.adam.trained, len(MEASURES) + 1)
+
+    @functools.cached_property
     def _columns(self) -> tuple[Any, ...]:
         """As `loss_slopes` takes them."""
         own, tape = self.targets, self.learner.episodes.tape
@@ -68,22 +72,21 @@ class FusedObjective(Objective):
             forward = fused.forward(batch)
             parts = [self._part(forward, batch.rows, batch.scored, steps, first, batch)]
         else:
-            batch, derived = taken.batch, [trunk.derive() for trunk in fused.trunks.values()]
+            batch = taken.batch
 
-            def run(given: list[Given], rows: Indices, scored: Indices | None) -> _Part:
-                return self._part(fused.run(given), rows, scored, steps, first, batch)
+            def run(own: Picked) -> _Part:
+                return self._part(fused.run(own.given), own.rows, own.scored, steps, first, batch)
 
-            # A backward pass takes twice a forward one, but Python, between them, is not shared.
-            shares = taken.share(self._chosen, 2 * fused.work)
-            picked = [taken.select(chosen, derived) for chosen in shares]
-            parts = threads.run([functools.partial(run, *one) for one in picked])
-        gradients = fused.gradients([part.backward for part in parts], self.learner.adam.trained)
-        for i, more in enumerate(parts[0].extra):
-            gradients[i] = gradients[i] if more is None else gradients[i] + more
+            parts = threads.run([functools.partial(run, own) for own in taken.share(self._chosen)])
+        flat, start = self._flat.total([part.backward for part in parts]), 0
+        for weight, more in zip(self.learner.adam.trained, parts[0].extra, strict=False):
+            if more is not None:
+                flat[start : start + more.size] += more.ravel()
+            start += weight.numel()
         if first:
             self._note(batch, parts)
-        sums = functools.reduce(np.add, [part.sums for part in parts]).astype(np.float32)
-        return torch.from_numpy(np.concatenate([*(x.ravel() for x in gradients), sums]))
+        flat[-len(MEASURES) - 1 :] = functools.reduce(np.add, [part.sums for part in parts])
+        return torch.from_numpy(flat)
 
     def _note(self, batch: Batch, parts: list[_Part]) -> None:
         """What the first minibatch shows."""
@@ -100,7 +103,7 @@ class FusedObjective(Objective):
         self, forward: Forward, rows: Indices, scored: Any, steps: int, first: bool, batch: Batch
     ) -> _Part:
         """`scored` are the places of the tape's `rows` among those encoded, or None for all."""
-        actions, fused = self.policy.actions, self._fused
+        actions, flat = self.policy.actions, self._flat
         outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
         weights = tuple(map(float, (*self.weights, self.barrier, FLOOR)))
         given = rows, self._columns, actions.offsets, weights, steps
@@ -122,9 +125,9 @@ class FusedObjective(Objective):
         if scored is not None:
             dheads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in dheads]
         if not first or scored is not None:
-            return _Part(rows, fused.backward(forward, dheads[:2], dheads[2]), sums, extra[3:])
-        value = fused.pull(forward, [0 * dheads[0], dheads[1].copy()])[0][0]
-        backward = fused.backward(forward, dheads[:2], dheads[2], keep_pull=True)
+            return _Part(rows, flat.backward(forward, dheads[:2], dheads[2]), sums, extra[3:])
+        value = flat.pull(forward, [0 * dheads[0], dheads[1].copy()])[0]
+        backward = flat.backward(forward, dheads[:2], dheads[2], keep_pull=True)
         pulls = np.array([np.vdot(x, x) for x in (value, backward.pull - value)])
         return _Part(rows, backward, sums, extra[3:], gaps, pulls)
 

@@ -1,67 +1,95 @@
 """What the fused trunks read, found once for a whole tape, so that a minibatch only picks rows."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from memtape.compiler import kernel
 from memtape.learn.learner import Learner
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import as_floats
 from memtape.ops.passes import Given
+from memtape.policy.encoder import Encoder
 from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.fused.trunk import FusedTrunk
+from memtape.policy.policy import Policy
+from memtape.policy.trunk import Trunk
 from memtape.state.indexing import Indices, offsets_of, ranges
+from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 
 #: Each segment has its own copy of its context, so this bounds the rows for each step of the tape.
 _MOST_ROWS = 4
 
 
+class Picked(NamedTuple):
+    """What each trunk reads, the rows of the tape, and their places if there is context."""
+
+    given: list[Given]
+    rows: Indices
+    scored: Indices | None
+
+
 class Taken:
     """`batch` has every segment of the tape."""
 
-    def __init__(self, batch: Batch, given: list[Given]) -> None:
-        self.batch = batch
+    def __init__(self, fused: FusedPolicy, policy: Policy, batch: Batch) -> None:
+        self.batch, self._fused = batch, fused
         self._given = [
             own._replace(rows=[*map(as_floats, own.rows)], states=[*map(as_floats, own.states)])
-            for own in given
+            for own in fused.take(batch, FusedTrunk.gather)
         ]
+        trunks = enumerate(zip(fused.trunks.values(), policy.trunks().values(), strict=True))
+        #: The trunks whose encoders are called as modules, by their number.
+        self._called = {k: trunk for k, (own, trunk) in trunks if not own.encodes}
         #: Where each of the tape's segments is in the batch.
         self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
 
     @classmethod
     def of(cls, fused: FusedPolicy, learner: Learner) -> Self | None:
-        """None if an update changes what the trunks read."""
+        """None if an update changes more of what the trunks read than their encoders' outputs."""
         episodes, policy = learner.episodes, learner.policy
-        trunks = zip(fused.trunks.values(), policy.trunks().values(), strict=False)
-        if not fused.trunks or not all(own.is_whole(trunk) for own, trunk in trunks):
+        if not fused.trunks or not all(map(_is_fixed, policy.trunks().values())):
             return None
         if episodes.context and episodes.encoded_steps() > _MOST_ROWS * episodes.lengths.sum():
             return None
-        batch = episodes.batch(np.arange(len(episodes.lengths)), policy.initial_state)
-        return cls(batch, fused.take(batch))
+        every = np.arange(len(episodes.lengths))
+        return cls(fused, policy, episodes.batch(every, policy.initial_state))
 
-    def share(self, chosen: Indices, work: int) -> list[Indices]:
-        """The segments of each thread, where a row takes `work` multiply-adds."""
-        if threads.count() == 1:
-            return [chosen]
-        offsets = offsets_of(self.batch.segments.lengths[self._places[chosen]])
-        return [chosen[part] for part in threads.split(offsets, work * offsets.item(-1))]
+    def share(self, chosen: Indices) -> list[Picked]:
+        """The minibatch of the segments `chosen`, as a part for each thread."""
+        derived, parts = [trunk.derive() for trunk in self._fused.trunks.values()], [slice(None)]
+        if threads.count() > 1 and not self._called:  # A module sees its minibatch whole.
+            offsets = offsets_of(self.batch.segments.lengths[self._places[chosen]])
+            # A backward pass takes twice a forward one, but Python, between them, is not shared.
+            parts = threads.split(offsets, 2 * self._fused.work * offsets.item(-1))
+        return [self._pick(chosen[part], derived) for part in parts]
 
-    def select(self, chosen: Indices, derived: Any) -> tuple[list[Given], Indices, Indices | None]:
-        """What each trunk reads, the rows of the tape, and their places if there is context."""
-        tape, segments, places = self.batch.tape, self.batch.segments, self._places[chosen]
-        offsets, encoded = _rows_of(places, segments.offsets)
+    def _pick(self, chosen: Indices, derived: Any) -> Picked:
+        batch, places = self.batch, self._places[chosen]
+        offsets, encoded = _rows_of(places, batch.segments.offsets)
         given = [
-            own._replace(derived=values).select(places, encoded, offsets)
+            own.select(places, encoded, offsets, values)
             for own, values in zip(self._given, derived, strict=True)
         ]
-        if self.batch.scored is None:
-            return given, self.batch.rows[encoded], None
-        lengths = tape.lengths[chosen]
-        rows = ranges(tape.offsets[chosen], lengths)
+        for k, trunk in self._called.items():
+            rows: Any = given[k].rows
+            inputs = select(batch.inputs, encoded)
+            rows[0] = trunk.apply_encoder(torch.from_numpy(rows[0]), inputs, {})
+        if batch.scored is None:
+            return Picked(given, batch.rows[encoded], None)
+        lengths = batch.tape.lengths[chosen]
+        rows = ranges(batch.tape.offsets[chosen], lengths)
         scored = ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None
-        return given, rows, scored
+        return Picked(given, rows, scored)
+
+
+def _is_fixed(trunk: Trunk) -> bool:
+    if trunk.embedders or any(getattr(part, "learned_start", False) for part in trunk.modules()):
+        return False
+    reads_history = trunk.stack is not None or getattr(trunk.encoder, "views", None)
+    return not (reads_history and isinstance(trunk.encoder, Encoder))
 
 
 @kernel

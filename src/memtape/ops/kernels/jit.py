@@ -106,7 +106,7 @@ def as_floats(x: Tensor | Floats) -> Floats:
     """A user's module may give another precision."""
     if isinstance(x, np.ndarray):
         return x
-    return host(x if x.dtype is torch.float32 else x.float())
+    return np.ascontiguousarray((x if x.dtype is torch.float32 else x.float()).numpy(force=True))
 
 
 _ARRAYS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list[int], Any]] = (

@@ -1,6 +1,7 @@
 """A policy's passes one after the other, forward and backward, without autograd."""
 
 import functools
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -34,8 +35,7 @@ class Forward(NamedTuple):
 
 
 class Backward(NamedTuple):
-    #: For each pass, the flat gradient of its weights.
-    flats: list[Floats]
+    flat: Floats
     #: Each tensor that a pass read and that autograd made, with its slope.
     ends: list[tuple[Tensor, Floats]]
     #: The slope of the actor's memory's output, if it was asked for.
@@ -43,7 +43,7 @@ class Backward(NamedTuple):
 
 
 class FusedPolicy:
-    """`run` and `backward` call no module, so threads may call them at once.
+    """`run` calls no module, so threads may call it at once.
 
     Attributes:
         trunks: by their key in the policy's state; none if they have to be called as modules.
@@ -51,8 +51,8 @@ class FusedPolicy:
 
     def __init__(self, policy: Policy, trunks: dict[str, FusedTrunk], heads: Pass) -> None:
         self._policy, self.trunks, self._heads = policy, trunks, heads
-        self._passes = [*(trunk.traced for trunk in trunks.values()), heads]
-        self.work = sum(one.work for one in self._passes)
+        self.passes = [*(trunk.traced for trunk in trunks.values()), heads]
+        self.work = sum(one.work for one in self.passes)
 
     @classmethod
     def of(cls, policy: Policy) -> Self | None:
@@ -76,13 +76,13 @@ class FusedPolicy:
         names = "parameters", *self._policy.heads
         return dict(zip(names, self._heads.forward(given, keep=False)[0], strict=True))
 
-    def take(self, batch: Batch) -> list[Given]:
-        """What each fused trunk reads."""
+    def take(self, batch: Batch, take: Any = FusedTrunk.take) -> list[Given]:
+        """What each fused trunk reads, or else what it gathers."""
         policy, segments, found = self._policy, batch.segments, []
         read, _ = policy.reader(batch.inputs, segments, batch.state)
         for (key, trunk), fused in zip(policy.trunks().items(), self.trunks.values(), strict=True):
             inputs = trunk.read_views(batch.inputs, segments, policy.scaler, read)
-            found.append(fused.take(trunk, inputs, segments, batch.state[key], policy.scaler))
+            found.append(take(fused, trunk, inputs, segments, batch.state[key], policy.scaler))
         return found
 
     def forward(self, batch: Batch) -> Forward:
@@ -93,7 +93,7 @@ class FusedPolicy:
 
     def run(self, given: list[Given]) -> Forward:
         """As `forward`, from what `take` gives."""
-        found = [one.forward(own) for one, own in zip(self._passes, given, strict=False)]
+        found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
         recalled, values = [results[0] for results, _ in found], [own for _, own in found]
         return self._finish(recalled, given[0].offsets, given, values)
 
@@ -103,10 +103,27 @@ class FusedPolicy:
         outputs, own = self._heads.forward(last := Given(recalled, offsets))
         return Forward(outputs, [*given, last], [*values, own])
 
-    def pull(self, forward: Forward, dheads: Sequence[Floats]) -> tuple[list[Floats], Floats]:
-        """The slope of each trunk's output, and the heads' flat gradient."""
+
+class FusedGradient:
+    """The gradient of `weights` as one flat array, which ends with `spare` zeros."""
+
+    def __init__(self, fused: FusedPolicy, weights: Sequence[Tensor], spare: int = 0) -> None:
+        ends = [0, *itertools.accumulate(map(Tensor.numel, weights))]
+        starts = dict(zip(map(id, weights), ends, strict=False))
+        self._passes, self._places = fused.passes, []
+        self._used = self._size = ends[-1] + spare
+        for one in fused.passes:
+            places, self._size = one.lay_out(starts, self._size)
+            self._places.append(places)
+        traced = {id(weight) for one in fused.passes for weight in one.weights}
+        #: Those that only autograd can reach, each with its start.
+        self._others = {x: starts[id(x)] for x in weights if id(x) not in traced}
+
+    def pull(self, forward: Forward, dheads: Sequence[Floats], flat: Any = None) -> list[Floats]:
+        """The slope of each trunk's output. It adds the heads' gradient to any `flat`."""
+        flat = np.zeros(self._size, np.float32) if flat is None else flat
         wants = (True,) * len(forward.given[-1].rows)
-        return self._heads.backward(forward.values[-1], dheads, wants)
+        return self._passes[-1].backward(forward.values[-1], dheads, wants, flat, self._places[-1])
 
     def backward(
         self,
@@ -115,41 +132,46 @@ class FusedPolicy:
         drecalled: Floats | None = None,
         keep_pull: bool = False,
     ) -> Backward:
-        slopes, last = self.pull(forward, dheads)
+        """It calls no module, so threads may call it at once."""
+        flat = np.zeros(self._size, np.float32)
+        slopes = self.pull(forward, dheads, flat)
         if drecalled is not None:
             slopes[0] += drecalled
-        pull, flats = slopes[0].copy() if keep_pull else None, []
+        pull = slopes[0].copy() if keep_pull else None
         ends = list(zip(forward.given[-1].rows, slopes, strict=True))
-        for one, given, values, slope in zip(
-            self._passes[:-1], forward.given, forward.values, slopes, strict=False
-        ):
-            read = [*given.rows, *given.states]
-            found, flat = one.backward(values, [slope], tuple(map(_wants, read)))
-            flats.append(flat)
-            ends += zip(read, found, strict=True)
-            ends += zip(given.derived, one.split(flat), strict=False) if given.derived else ()
-        return Backward([*flats, last], [end for end in ends if _wants(end[0])], pull)
+        for k, (given, slope) in enumerate(zip(forward.given[:-1], slopes, strict=False)):
+            wants = tuple(map(_wants, (*given.rows, *given.states)))
+            found = self._passes[k].backward(
+                forward.values[k], [slope], wants, flat, self._places[k]
+            )
+            ends += zip((*given.rows, *given.states, *given.derived), found, strict=True)
+        return Backward(flat, [end for end in ends if _wants(end[0])], pull)
 
-    def gradients(self, parts: Sequence[Backward], weights: Sequence[Tensor]) -> list[Floats]:
-        """Of each of `weights`, summed over the `parts`."""
-        found: dict[int, Floats] = {}
-        for k, one in enumerate(self._passes):
-            own = one.split(functools.reduce(np.add, [part.flats[k] for part in parts]))
-            for weight, gradient in zip(reversed(one.weights), reversed(own), strict=False):
-                key = id(weight)
-                found[key] = found[key] + gradient if key in found else gradient
-        if others := [x for x in weights if id(x) not in found]:
-            # Handing autograd the slopes themselves would have it import SymPy.
-            terms = [
-                x.float().flatten().dot(torch.from_numpy(slope.ravel()))
-                for part in parts
-                for x, slope in part.ends
-            ]
-            rest: Any = map(torch.zeros_like, others)
-            if terms:
-                rest = torch.autograd.grad(terms, others, materialize_grads=True)
-            found.update(zip(map(id, others), (x.to_dense().numpy() for x in rest), strict=True))
-        return [found[id(x)] for x in weights]
+    def total(self, parts: Sequence[Backward]) -> Floats:
+        flat = functools.reduce(np.add, [part.flat for part in parts])[: self._used]
+        ends = [end for part in parts for end in part.ends]
+        if ends and self._others:
+            ends_at, slopes = zip(*ends, strict=True)
+            seed = _Seed.apply(slopes, *ends_at)
+            found = torch.autograd.grad(seed, list(self._others), allow_unused=True)
+            for start, gradient in zip(self._others.values(), found, strict=True):
+                if gradient is not None:
+                    flat[start : start + gradient.numel()] = gradient.to_dense().numpy().ravel()
+        return flat
+
+
+class _Seed(torch.autograd.Function):
+    """A number with given slopes. Handed the slopes themselves, autograd would import SymPy."""
+
+    @staticmethod
+    def forward(ctx: Any, slopes: Sequence[Floats], *ends: Tensor) -> Tensor:
+        pairs = zip(slopes, ends, strict=True)
+        ctx.slopes = [torch.from_numpy(slope.reshape(x.shape)) for slope, x in pairs]
+        return torch.from_numpy(np.zeros((), np.float32))
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.slopes
 
 
 def _wants(x: Any) -> bool:

@@ -126,22 +126,22 @@ class FusedStep:
             )
             return trunk.encoder(features)
 
-        self.calls_modules = True
+        self.calls_modules, embeds, size = True, bool(trunk.embedders), trunk.encoded_size
 
         def encode(given: Floats, first: int, inputs: Columns, _: Any) -> None:
-            inputs = stacked(inputs)
+            inputs = inputs if trunk.stack is None else stacked(inputs)
             tensors = {
                 k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in inputs.items()
             }
-            if trunk.embedders:
+            if embeds:
                 x = trunk.encode(tensors, {}, self._policy.scaler)
             else:
                 features = np.zeros((len(given), trunk.features.size), np.float32)
                 write(features, 0, inputs)
                 x = trunk.apply_encoder(torch.from_numpy(features), tensors, {})
-            given[:, first : first + trunk.encoded_size] = as_floats(x)
+            given[:, first : first + size] = as_floats(x)
 
-        return self._trace.take(trunk.encoded_size, encode)
+        return self._trace.take(size, encode)
 
     def refresh(self) -> None:
         """Take the weights and the scaler's statistics as they are now."""

@@ -28,7 +28,7 @@ _KNOWN: weakref.WeakKeyDictionary[nn.Module, "FusedTrunk"] = weakref.WeakKeyDict
 
 
 class FusedTrunk:
-    """An encoder that cannot be traced is called as a module, before the pass."""
+    """Unless it `encodes`, the encoder is called as a module before the pass."""
 
     traced: Pass
 
@@ -51,8 +51,8 @@ class FusedTrunk:
 
     def _record(self, trunk: "Trunk") -> None:
         trace, memory = PassTrace(self._parts.tensors), trunk.memory
-        self._encodes = len(self._modules) > 1
-        if not (width := trunk.input_size if self._encodes else trunk.encoded_size):
+        self.encodes = len(self._modules) > 1
+        if not (width := trunk.input_size if self.encodes else trunk.encoded_size):
             raise NotImplementedError
         x: Any = trace.input((width,))
         sizes = view_sizes(memory.views, trunk.observations, trunk.actions.feature_size)
@@ -68,7 +68,7 @@ class FusedTrunk:
             leaves[i] = TracedLog(number, leaves[i].window)
         stand_in: Any = trace
         y: Any = call(
-            memory, trunk.encoder(x) if self._encodes else x, stand_in, self._form.unflatten(leaves)
+            memory, trunk.encoder(x) if self.encodes else x, stand_in, self._form.unflatten(leaves)
         )[0]
         self._trace, self.traced = trace, Pass(trace, [y])
 
@@ -76,27 +76,34 @@ class FusedTrunk:
         self, trunk: "Trunk", inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
     ) -> Given:
         """What the pass reads, as tensors. Autograd has whatever made them."""
+        given = self.gather(trunk, inputs, segments, state, scaler)
+        if not self.encodes:
+            x = trunk.apply_encoder(given.rows[0], inputs, segments.views)
+            given = given._replace(rows=[x, *given.rows[1:]])
+        if not self.traced.fits(given):
+            raise _other_state(segments)
+        return given
+
+    def gather(
+        self, trunk: "Trunk", inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
+    ) -> Given:
+        """As `take`, but the first rows are the encoder's input whether or not it is traced."""
         trace, leaves = self._trace, self._form.flatten_up_to(state)
-        x = trunk.encoder_input(inputs, scaler)
-        rows = [x if self._encodes else trunk.apply_encoder(x, inputs, segments.views)]
-        rows += [segments.views[name] for name in trace.views]
+        if any(not np.array_equal(leaves[i].lengths, segments.starts) for i in self._logs):
+            raise _other_state(segments)
+        rows = [trunk.encoder_input(inputs, scaler), *(segments.views[x] for x in trace.views)]
         rows += [function(segments.steps) for function in trace.step_functions]
         logs = [_stored(leaves[i], trace.log_widths[k]) for k, i in enumerate(self._logs)]
         states = [leaves[i] for i in self._tensors]
-        given = Given(rows, segments.offsets, segments.starts, states, logs, self.derive())
-        late = any(np.count_nonzero(leaves[i].lengths != segments.starts) for i in self._logs)
-        if late or not self.traced.fits(given):
-            raise ValueError(f"the state does not belong to {segments}; pass the one that does")
-        return given
-
-    def is_whole(self, trunk: "Trunk") -> bool:
-        """Whether no weight and no module of a user comes before the pass."""
-        learned_start = any(getattr(part, "learned_start", False) for part in trunk.modules())
-        return self._encodes and not trunk.embedders and not learned_start
+        return Given(rows, segments.offsets, segments.starts, states, logs, self.derive())
 
     def derive(self) -> list[Tensor]:
         """What the pass reads that follows from the weights alone."""
         return [function() for _, function in self._trace.derived]
+
+
+def _other_state(segments: Segments) -> ValueError:
+    return ValueError(f"the state does not belong to {segments}; pass the one that does")
 
 
 def _stored(log: Log, width: int) -> Stored:
