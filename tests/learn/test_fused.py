@@ -52,7 +52,9 @@ class Small(mt.Loss):
     def forward(self, batch):
         weights = next(batch.policy.actor.parameters())
         rest = batch.values.mean() + batch.parameters[:, 0].tanh().mean() + weights.square().mean()
-        return self.linear(batch.recalled).square().mean() + rest
+        seen = sum(x.reshape(len(x), -1).sum(1) for x in optree.tree_leaves(batch.observation))
+        by_step = (seen + batch.rewards + torch.from_numpy(batch.segments.steps)).cos()
+        return (self.linear(batch.recalled)[:, 0].square() * by_step).mean() + rest
 
 
 MODELS = [

@@ -13,9 +13,10 @@ from memtape.learn.learner import Learner
 from memtape.learn.ppo.loss import MEASURES
 from memtape.learn.ppo.objective import Objective
 from memtape.learn.ppo.slopes import loss_slopes
-from memtape.learn.ppo.taken import Picked, Taken
+from memtape.learn.ppo.taken import Taken
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import Floats, Indices, as_floats, host, tensors
+from memtape.ops.passes import Given
 from memtape.policy.distribution import FLOOR
 from memtape.policy.fused.policy import Backward, Forward, FusedGradient, FusedPolicy
 from memtape.policy.policy import Output
@@ -25,7 +26,7 @@ from memtape.tape.episodes import Batch
 class _Part(NamedTuple):
     """What some of a minibatch's segments add."""
 
-    rows: Indices
+    batch: Batch
     backward: Backward
     sums: np.ndarray
     #: From users' terms, for each weight or for none.
@@ -63,47 +64,43 @@ class FusedObjective(Objective):
 
     @functools.cached_property
     def _taken(self) -> Taken | None:
-        return None if self.learner.losses else Taken.of(self._fused, self.learner)
+        return Taken.of(self._fused, self.learner)
 
     def _gradient(self, steps: int, first: bool) -> Tensor:
         fused, taken = self._fused, self._taken
+
+        def run(given: list[Given], batch: Batch) -> _Part:
+            return self._part(fused.run(given), batch, steps, first)
+
         if taken is None:
             batch = self._batch()
-            forward = fused.forward(batch)
-            parts = [self._part(forward, batch.rows, batch.scored, steps, first, batch)]
+            parts = [self._part(fused.forward(batch), batch, steps, first)]
         else:
-            batch = taken.batch
-
-            def run(own: Picked) -> _Part:
-                return self._part(fused.run(own.given), own.rows, own.scored, steps, first, batch)
-
-            parts = threads.run([functools.partial(run, own) for own in taken.share(self._chosen)])
+            parts = threads.run([functools.partial(run, *own) for own in taken.share(self._chosen)])
         flat, start = self._flat.total([part.backward for part in parts]), 0
         for weight, more in zip(self.learner.adam.trained, parts[0].extra, strict=False):
             if more is not None:
                 flat[start : start + more.size] += more.ravel()
             start += weight.numel()
         if first:
-            self._note(batch, parts)
+            self._note(parts)
         flat[-len(MEASURES) - 1 :] = functools.reduce(np.add, [part.sums for part in parts])
         return torch.from_numpy(flat)
 
-    def _note(self, batch: Batch, parts: list[_Part]) -> None:
+    def _note(self, parts: list[_Part]) -> None:
         """What the first minibatch shows."""
         if any(part.gaps is None for part in parts):
             self._gaps_without_context()
             return
-        seen = dataclasses.replace(batch, rows=np.concatenate([part.rows for part in parts]))
+        rows = np.concatenate([part.batch.rows for part in parts])
+        seen = dataclasses.replace(parts[0].batch, rows=rows)
         self.gaps = seen, np.concatenate([part.gaps for part in parts])
         learns = any(weights.requires_grad for weights in self.policy.actor.parameters())
         if self.policy.critic is None and learns:
             self._weigh_pulls(*torch.from_numpy(np.sqrt(sum(part.pulls for part in parts))))
 
-    def _part(
-        self, forward: Forward, rows: Indices, scored: Any, steps: int, first: bool, batch: Batch
-    ) -> _Part:
-        """`scored` are the places of the tape's `rows` among those encoded, or None for all."""
-        actions, flat = self.policy.actions, self._flat
+    def _part(self, forward: Forward, batch: Batch, steps: int, first: bool) -> _Part:
+        actions, flat, rows, scored = self.policy.actions, self._flat, batch.rows, batch.scored
         outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
         weights = tuple(map(float, (*self.weights, self.barrier, FLOOR)))
         given = rows, self._columns, actions.offsets, weights, steps
@@ -125,11 +122,11 @@ class FusedObjective(Objective):
         if scored is not None:
             dheads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in dheads]
         if not first or scored is not None:
-            return _Part(rows, flat.backward(forward, dheads[:2], dheads[2]), sums, extra[3:])
+            return _Part(batch, flat.backward(forward, dheads[:2], dheads[2]), sums, extra[3:])
         value = flat.pull(forward, [0 * dheads[0], dheads[1].copy()])[0]
         backward = flat.backward(forward, dheads[:2], dheads[2], keep_pull=True)
         pulls = np.array([np.vdot(x, x) for x in (value, backward.pull - value)])
-        return _Part(rows, backward, sums, extra[3:], gaps, pulls)
+        return _Part(batch, backward, sums, extra[3:], gaps, pulls)
 
     def _extra(
         self, batch: Batch, steps: int, targets: list[Floats], *outputs: Floats

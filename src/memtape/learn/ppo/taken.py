@@ -1,6 +1,6 @@
 """What the fused trunks read, found once for a whole tape, so that a minibatch only picks rows."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,29 +13,21 @@ from memtape.ops.passes import Given
 from memtape.policy.encoder import Encoder
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.fused.trunk import FusedTrunk
-from memtape.policy.policy import Policy
 from memtape.policy.trunk import Trunk
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import select
 from memtape.tape.episodes import Batch
+from memtape.tape.segments import Segments
 
 #: Each segment has its own copy of its context, so this bounds the rows for each step of the tape.
 _MOST_ROWS = 4
 
 
-class Picked(NamedTuple):
-    """What each trunk reads, the rows of the tape, and their places if there is context."""
-
-    given: list[Given]
-    rows: Indices
-    scored: Indices | None
-
-
 class Taken:
     """`batch` has every segment of the tape."""
 
-    def __init__(self, fused: FusedPolicy, policy: Policy, batch: Batch) -> None:
-        self.batch, self._fused = batch, fused
+    def __init__(self, fused: FusedPolicy, learner: Learner, batch: Batch) -> None:
+        self._batch, self._fused, policy = batch, fused, learner.policy
         self._given = [
             own._replace(rows=[*map(as_floats, own.rows)], states=[*map(as_floats, own.states)])
             for own in fused.take(batch, FusedTrunk.gather)
@@ -43,6 +35,8 @@ class Taken:
         trunks = enumerate(zip(fused.trunks.values(), policy.trunks().values(), strict=True))
         #: The trunks whose encoders are called as modules, by their number.
         self._called = {k: trunk for k, (own, trunk) in trunks if not own.encodes}
+        self._has_losses = bool(learner.losses)
+        self._has_modules = self._has_losses or bool(self._called)
         #: Where each of the tape's segments is in the batch.
         self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
 
@@ -55,34 +49,39 @@ class Taken:
         if episodes.context and episodes.encoded_steps() > _MOST_ROWS * episodes.lengths.sum():
             return None
         every = np.arange(len(episodes.lengths))
-        return cls(fused, policy, episodes.batch(every, policy.initial_state))
+        return cls(fused, learner, episodes.batch(every, policy.initial_state))
 
-    def share(self, chosen: Indices) -> list[Picked]:
+    def share(self, chosen: Indices) -> list[tuple[list[Given], Batch]]:
         """The minibatch of the segments `chosen`, as a part for each thread."""
         derived, parts = [trunk.derive() for trunk in self._fused.trunks.values()], [slice(None)]
-        if threads.count() > 1 and not self._called:  # A module sees its minibatch whole.
-            offsets = offsets_of(self.batch.segments.lengths[self._places[chosen]])
+        if threads.count() > 1 and not self._has_modules:  # A module sees its minibatch whole.
+            offsets = offsets_of(self._batch.segments.lengths[self._places[chosen]])
             # A backward pass takes twice a forward one, but Python, between them, is not shared.
             parts = threads.split(offsets, 2 * self._fused.work * offsets.item(-1))
         return [self._pick(chosen[part], derived) for part in parts]
 
-    def _pick(self, chosen: Indices, derived: Any) -> Picked:
-        batch, places = self.batch, self._places[chosen]
-        offsets, encoded = _rows_of(places, batch.segments.offsets)
+    def _pick(self, chosen: Indices, derived: Any) -> tuple[list[Given], Batch]:
+        """The batch has no state. It has inputs and segments only if a module is to see them."""
+        whole, places = self._batch, self._places[chosen]
+        offsets, encoded = _rows_of(places, whole.segments.offsets)
         given = [
             own.select(places, encoded, offsets, values)
             for own, values in zip(self._given, derived, strict=True)
         ]
+        inputs: Any = select(whole.inputs, encoded) if self._has_modules else None
+        segments: Any = None
+        if self._has_losses:
+            segments = Segments(np.diff(offsets), given[0].starts, keep_state=False)
         for k, trunk in self._called.items():
-            rows: Any = given[k].rows
-            inputs = select(batch.inputs, encoded)
-            rows[0] = trunk.apply_encoder(torch.from_numpy(rows[0]), inputs, {})
-        if batch.scored is None:
-            return Picked(given, batch.rows[encoded], None)
-        lengths = batch.tape.lengths[chosen]
-        rows = ranges(batch.tape.offsets[chosen], lengths)
-        scored = ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None
-        return Picked(given, rows, scored)
+            read: Any = given[k].rows
+            read[0] = trunk.apply_encoder(torch.from_numpy(read[0]), inputs, {})
+        lengths, scored = whole.lengths[places], None
+        if whole.scored is None:
+            rows = whole.rows[encoded]
+        else:
+            rows = ranges(whole.tape.offsets[chosen], lengths)
+            scored = ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None
+        return given, Batch(inputs, segments, None, whole.tape, rows, lengths, scored)
 
 
 def _is_fixed(trunk: Trunk) -> bool:

@@ -151,27 +151,17 @@ class FusedGradient:
         flat = functools.reduce(np.add, [part.flat for part in parts])[: self._used]
         ends = [end for part in parts for end in part.ends]
         if ends and self._others:
-            ends_at, slopes = zip(*ends, strict=True)
-            seed = _Seed.apply(slopes, *ends_at)
-            found = torch.autograd.grad(seed, list(self._others), allow_unused=True)
+            outputs = tuple([x for x, _ in ends])
+            slopes = tuple([torch.from_numpy(slope.reshape(x.shape)) for x, slope in ends])
+            # `torch.autograd.grad` would check the slopes in Python, and import SymPy for that.
+            found = torch.autograd.Variable._execution_engine.run_backward(
+                outputs, slopes, False, False, tuple(self._others), True, False
+            )
             for start, gradient in zip(self._others.values(), found, strict=True):
                 if gradient is not None:
-                    flat[start : start + gradient.numel()] = gradient.to_dense().numpy().ravel()
+                    own = (gradient.to_dense() if gradient.is_sparse else gradient).numpy()
+                    flat[start : start + own.size] = own.ravel()
         return flat
-
-
-class _Seed(torch.autograd.Function):
-    """A number with given slopes. Handed the slopes themselves, autograd would import SymPy."""
-
-    @staticmethod
-    def forward(ctx: Any, slopes: Sequence[Floats], *ends: Tensor) -> Tensor:
-        pairs = zip(slopes, ends, strict=True)
-        ctx.slopes = [torch.from_numpy(slope.reshape(x.shape)) for slope, x in pairs]
-        return torch.from_numpy(np.zeros((), np.float32))
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.slopes
 
 
 def _wants(x: Any) -> bool:
