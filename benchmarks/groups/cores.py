@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks import launch
 from benchmarks.measurement import Measurements
-from benchmarks.report.markdown import paragraph, table, times
+from benchmarks.report.markdown import paragraph, table
 
 #: Each model's memory and size on W1, or None for `mt.Auto`.
 MODELS = {
@@ -23,7 +23,8 @@ def measure() -> Measurements:
 
 
 def summary(measured: Measurements) -> list[tuple[str, str]]:
-    return [("Two cores over one", times(*(one.median for one in measured.values())))]
+    ratios = [one.median for one in measured.values()]
+    return [("Two cores over one", f"{min(ratios):.1f}× to {max(ratios):.1f}×")]
 
 
 def section(measured: Measurements, images: Path) -> list[str]:

@@ -19,7 +19,7 @@ TASKS = {
 }
 OURS = "`mt.Auto`"
 RUNNERS = {OURS: "memtape_ppo:popgym", "sb3-contrib": "sb3:popgym", "RLlib": "rllib:popgym"}
-SEEDS, CAP_SECONDS = range(3), 120
+SEEDS, CAP_SECONDS = range(3), 90
 
 
 def measure() -> Measurements:
