@@ -67,11 +67,11 @@ def summary(measured: Measurements) -> list[tuple[str, str]]:
 
 
 def _cell(seeds: list[Measurement]) -> str:
+    each = ", ".join(number(one.median) if one.samples else f"> {CAP_SECONDS}" for one in seeds)
     if (seconds := _seconds(seeds)) < math.inf:
-        each = (number(one.median) if one.samples else f"> {CAP_SECONDS}" for one in seeds)
-        return f"{number(seconds)} ({', '.join(each)})"
+        return f"**{number(seconds)}** ({each})"
     best = max((one for one in seeds if not one.samples), key=lambda one: one.notes["percent"])
-    return f"> {CAP_SECONDS}: {best.notes['percent'] / 100:.2f} at {best.notes['steps'] / 1e3:.0f}k"
+    return f"({each}); {best.notes['percent'] / 100:.2f} at {best.notes['steps'] / 1e3:.0f}k steps"
 
 
 def section(measured: Measurements, images: Path) -> list[str]:
@@ -85,13 +85,15 @@ def section(measured: Measurements, images: Path) -> list[str]:
             The CPU seconds of one process, imports included, until the last {w.SOLVED_EPISODES}
             training episodes average the goal. That is nine tenths of what the published PPO with
             a GRU reaches within 15M steps. A cell has the median of seeds {SEEDS[0]} to
-            {SEEDS[-1]}, and then each. A run is stopped at {CAP_SECONDS} s, and its cell then has
-            the best seed's mean return and steps. Seeds that could not change that are skipped.
+            {SEEDS[-1]}, and then each. A run is stopped at {CAP_SECONDS} s. Where the median is
+            past that, the cell has the best stopped run's mean return, and seeds that could not
+            change the median are skipped.
         """),
         table(["Task", "Goal", *RUNNERS], rows),
         paragraph("""
             The peers have [published settings](../benchmarks/README.md#the-peers-settings), which
-            were not chosen for time on one core. RLlib's are POPGym's own, and were made for a GPU.
+            were not chosen for time on one core. RLlib's are POPGym's own, and were made for a GPU:
+            its first update does not end within the cap.
             `auto` was designed with these tasks in view.
         """),
     ]
