@@ -8,7 +8,7 @@ import torch
 from support.runs import Counter, same_tensors
 
 import memtape as mt
-from memtape.learn.ppo.horizons import Blend, _gradients
+from memtape.learn.ppo.horizons import Blend, _agreements, _gradients
 from memtape.learn.ppo.targets import prepare
 from memtape.learn.team import Team
 from memtape.run.trainer import Trainer
@@ -56,12 +56,26 @@ def test_a_rare_late_surprise_counts_in_full_and_usual_ones_do_not(monkeypatch):
     assert blended[0] * late.std() > 25 and not blended[1:].any()
 
 
-def test_the_parts_add_up_to_the_policy_gradient_of_a_linear_head():
+@pytest.mark.parametrize("steps", [0, 5, 64, 70])
+def test_each_part_has_the_policy_gradient_of_a_linear_head(steps):
     generator = np.random.default_rng(0)
-    terms, slopes, features = (generator.normal(size=(70, n)) for n in (2, 4, 5))
-    head = np.einsum("nk,np,nf->kpf", terms, slopes[:, 1:], features).reshape(2, -1)
-    expected = np.concatenate([terms.T @ slopes[:, :1], head], 1)
-    np.testing.assert_allclose(_gradients(terms, slopes, features).sum(1), expected)
+    columns = [generator.normal(size=(steps, n)) for n in (2, 4, 5)]
+    parts = zip(*(np.array_split(x, 32) for x in columns), strict=True)
+    found = _gradients(*columns).unbind(1)
+    for own, (terms, slopes, features) in zip(found, parts, strict=True):
+        head = np.einsum("nk,np,nf->kpf", terms, slopes[:, 1:], features).reshape(2, -1)
+        np.testing.assert_allclose(own, np.concatenate([terms.T @ slopes[:, :1], head], 1))
+
+
+def test_agreements_are_the_products_between_parts_over_those_within():
+    terms = (torch.randn(4, 32, 7).double() + 0.3) * torch.tensor([1e-3, 1, 0, 50])[:, None, None]
+    found = _agreements(terms)
+    for k, own in enumerate(terms):
+        before = terms[:k].sum(0)
+        for n, (a, b) in enumerate([(own, own), (own, before), (before, before)]):
+            between = (a @ b.T).fill_diagonal_(0) / (a.norm() * b.norm() + 1e-100)
+            expected = torch.stack([between.sum(), 2 * between.square().sum()])
+            torch.testing.assert_close(found[:, n, k], expected)
 
 
 @pytest.mark.parametrize("rule", ["bootstrap", "auto"])

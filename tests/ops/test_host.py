@@ -12,7 +12,7 @@ from numba.core import caching
 from support.compare import outputs_and_gradients
 
 import memtape as mt
-from memtape import compiler
+from memtape.compiler import cache
 from memtape.ops.kernels import jit, threads
 from memtape.settings.memory import KINDS
 
@@ -30,7 +30,7 @@ def fresh(tmp_path, monkeypatch):
     )
 
     def forget():
-        compiler._digest.cache_clear()
+        cache._digest.cache_clear()
         for name in ("memtape.inner", "memtape.outer"):
             sys.modules.pop(name, None)
 
@@ -93,7 +93,7 @@ def test_an_edit_to_what_a_kernel_calls_is_noticed(fresh):
 
 def test_numbas_own_cache_stands_in_if_its_insides_change(fresh, monkeypatch):
     monkeypatch.delattr(caching, "CompileResultCacheImpl")
-    monkeypatch.setattr(compiler, "_cache_class", compiler._cache_class.__wrapped__)
+    monkeypatch.setattr(cache, "_cache_class", cache._cache_class.__wrapped__)
     assert [was_cached(fresh()) for _ in range(2)] == [False, True]
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from memtape.compiler import kernel
+from memtape.compiler.arrays import empty
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.vector import Array, VectorTask
 
@@ -27,7 +28,7 @@ def _spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
 @kernel
 def _advance_carts(physics: Array, actions: Array, limits: Array) -> Array:
     """One Euler step of each row: position, speed, angle, spin. Gives which poles have fallen."""
-    fallen, lever = np.empty(len(physics), np.bool_), _POLE_MASS * _HALF_LENGTH / _MASS
+    fallen, lever = empty(len(physics), np.bool_), _POLE_MASS * _HALF_LENGTH / _MASS
     for i in range(len(physics)):
         x, speed, angle, spin = physics[i, 0], physics[i, 1], physics[i, 2], physics[i, 3]
         sin, cos = math.sin(angle), math.cos(angle)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.compiler import kernel
+from memtape.compiler import vectorized
 from memtape.errors import Error
 from memtape.ops.kernels.jit import Floats, Indices, on_kernels
 
@@ -112,7 +112,7 @@ def following(learner: nn.Module) -> Iterator[None]:
         yield
 
 
-@kernel
+@vectorized
 def _step(
     weights: Floats,
     mean: Floats,

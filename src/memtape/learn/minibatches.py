@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from memtape.compiler import kernel
+from memtape.compiler.arrays import zeros
 from memtape.learn.team import Team
 from memtape.state.indexing import Indices
 
@@ -32,7 +33,7 @@ def deal(lengths: Indices, count: int, generator: np.random.Generator) -> list[I
 @kernel
 def _lightest_first(lengths: Indices, count: int) -> Indices:
     """The minibatch of each segment: the one with the fewest steps so far."""
-    totals, owners = np.zeros(count, np.int64), np.zeros(len(lengths), np.int64)
+    totals, owners = zeros(count, np.int64), zeros(len(lengths), np.int64)
     for i in range(len(lengths)):
         for minibatch in range(count):
             if totals[minibatch] < totals[owners[i]]:

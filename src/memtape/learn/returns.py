@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from memtape.compiler import kernel
+from memtape.compiler.arrays import empty
 from memtape.learn.team import Team
 from memtape.tape.tape import Tape
 
@@ -28,7 +29,7 @@ def advantages(
 
 @kernel
 def discounted_sums(terms: Doubles, last: Any, discount: float) -> Doubles:
-    sums, running = np.empty(len(terms)), 0.0
+    sums, running = empty(len(terms), np.float64), 0.0
     for n in range(len(terms) - 1, -1, -1):
         running = sums[n] = terms[n] + (0.0 if last[n] else discount * running)
     return sums
@@ -40,7 +41,7 @@ def lambda_returns(rewards: Doubles, discounts: Doubles, following: Any, traces:
 
     All are `[N]`. A termination has the discount 0, and a segment's last step the trace 0.
     """
-    returns, running = np.empty(len(rewards), np.float32), 0.0
+    returns, running = empty(len(rewards)), 0.0
     for n in range(len(rewards) - 1, -1, -1):
         later = following[n] + traces[n] * (running - following[n])
         running = returns[n] = rewards[n] + discounts[n] * later

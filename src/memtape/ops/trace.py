@@ -10,6 +10,7 @@ from torch import Tensor
 
 from memtape.ops.kernels import program
 from memtape.ops.kernels.dense import activation_code
+from memtape.ops.kernels.instructions import EPSILON
 from memtape.ops.kernels.jit import Indices
 
 
@@ -104,7 +105,7 @@ class Trace:
         return Rows(self, out)
 
     def normalize(self, x: "Rows", shape: Any, weight: Any, bias: Any, eps: float) -> "Rows":
-        if x.columns.shape != tuple(shape) or eps != program.EPSILON:
+        if x.columns.shape != tuple(shape) or eps != EPSILON:
             raise NotImplementedError
         rows = Rows(self, self.new(program.SCRATCH, shape))
         self._emit(program.NORMALIZE, rows.columns, self._in_one_run(x))

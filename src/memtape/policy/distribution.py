@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from memtape.compiler import kernel
+from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.score import score_actions
 from memtape.spaces.actions import Actions
@@ -69,9 +70,9 @@ def _draw(
     bounds: Floats,
 ) -> Any:
     rows, choices, logits, count = len(given), len(offsets) - 1, offsets[-1], bounds.shape[1]
-    stored = np.zeros((rows, choices + count), np.float32)
-    features, parameters = np.zeros((rows, logits + count), np.float32), np.empty_like(given)
-    masses = np.empty(logits)
+    stored = zeros((rows, choices + count))
+    features, parameters = zeros((rows, logits + count)), empty(given.shape)
+    masses = empty(logits, np.float64)
     for n in range(rows):
         finite = True
         for j in range(given.shape[1]):

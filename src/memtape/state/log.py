@@ -20,7 +20,8 @@ from memtape.state.leaf import Leaf
 from memtape.state.pool import Pool, locate, reserve, row_bytes
 from memtape.state.ragged import Ragged
 
-_LEAST_CAPACITY = 16
+#: A block has room for at least so many rows, and for more while they are small.
+_LEAST_ROWS, _LEAST_BYTES = 16, 1 << 15
 _ARRAYS = "lengths", "first", "_numbers", "_blocks"
 
 
@@ -192,9 +193,10 @@ class Log(Leaf):
     def _move(self, episodes: Indices, pool: Pool) -> None:
         """Give `episodes` blocks of their own in `pool`, with room to double."""
         numbers, blocks = self._numbers.copy(), self._blocks.copy()
+        least = max(_LEAST_ROWS, _LEAST_BYTES // max(pool.row_bytes, 256))
         for i in episodes.tolist():
             first, stored, length = self.first.item(i), self._stored.item(i), self.lengths.item(i)
-            end = first + max(2 * (length - first), _LEAST_CAPACITY)
+            end = first + max(2 * (length - first), least)
             numbers[i], blocks[i] = pool.adopt(self._pool or pool, numbers[i], first, stored, end)
         self._numbers, self._blocks = numbers, blocks
 

@@ -134,26 +134,35 @@ def _gradients(terms: np.ndarray, slopes: np.ndarray, features: np.ndarray) -> T
 
     The first column is in the confidence, and the rest in a linear head over the `features`.
     """
-    found = []
-    columns = (torch.from_numpy(x).tensor_split(_PARTS) for x in (terms, slopes, features))
-    for term, slope, feature in zip(*columns, strict=True):
-        head = (term[:, :, None] * slope[:, None, 1:]).flatten(1).T @ feature
-        found.append(torch.cat([term.T @ slope[:, :1], head.reshape(terms.shape[1], -1)], 1))
-    return torch.stack(found, 1)
+    sizes = (len(terms) + np.arange(_PARTS)[::-1]) // _PARTS
+    held = np.arange(sizes[0]) < sizes[:, None]
+
+    def by_part(rows: np.ndarray) -> Tensor:
+        parts = np.zeros((*held.shape, rows.shape[1]), rows.dtype)
+        parts[held] = rows
+        return torch.from_numpy(parts)
+
+    slope, feature = by_part(slopes), by_part(features)
+    found = slope.new_empty(terms.shape[1], _PARTS, 1 + (slopes.shape[1] - 1) * features.shape[1])
+    for term, own in zip(by_part(terms).split(1, 2), found, strict=True):
+        own[:, 0] = (term * slope[..., :1]).sum((1, 2))
+        own[:, 1:] = (slope[..., 1:].mT @ (term * feature)).flatten(1)
+    return found
 
 
 def _agreements(terms: Tensor) -> Tensor:
-    """Of each term with itself, with the sum of those before it, and of that sum with itself."""
-    before = terms.cumsum(0) - terms
-    pairs = (terms, terms), (terms, before), (before, before)
-    return torch.stack([_agreement(a, b) for a, b in pairs], 1)
+    """Of each term with itself, with the sum of those before it, and of that sum with itself.
 
-
-def _agreement(a: Tensor, b: Tensor) -> Tensor:
-    """The product of two signals over that of their noises, and its variance by chance: `[2, K]`.
-
-    Products between different parts estimate the signal, and those within one the noise.
+    Each is the product of two signals over that of their noises, and its variance by chance:
+    `[2, 3, K]`. Products between different parts estimate the signal, and those within one the
+    noise.
     """
-    noise = (a.square().sum((1, 2)) * b.square().sum((1, 2))).sqrt() + 1e-100
-    between = a @ b.mT / noise[:, None, None] * (1 - torch.eye(a.shape[1]))
-    return torch.stack([between.sum((1, 2)), 2 * between.square().sum((1, 2))])
+    count, parts, _ = terms.shape
+    rows, own = terms.flatten(0, 1), np.eye(count)
+    gram, before = (rows @ rows.T).numpy().reshape(count, parts, count, parts), np.tri(count, k=-1)
+    pairs = np.array([(own, own), (own, before), (before, before)])
+    products = np.tensordot(pairs[:, 0, :, :, None] * pairs[:, 1, :, None], gram, ((2, 3), (0, 2)))
+    sizes = np.einsum("nkpp->nk", products).clip(0) ** 0.5
+    noise = sizes[[0, 0, 2]] * sizes[[0, 2, 2]] + 1e-100
+    between = products / noise[..., None, None] * (1 - np.eye(parts))
+    return torch.from_numpy(np.stack([between.sum((2, 3)), 2 * np.square(between).sum((2, 3))]))

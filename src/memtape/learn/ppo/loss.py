@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.compiler import kernel
+from memtape.compiler import inline, kernel
+from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels.jit import Floats, host, on_kernels
 
 #: What `ppo_loss` measures, each summed over the steps.
@@ -44,7 +45,9 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         *inputs, recorded, weights = args
-        sums, ctx.slopes = fused_loss(*map(host, (*inputs, *recorded)), *weights)
+        sums, ctx.slopes = _fused_loss(
+            tuple(map(host, (*inputs, *recorded))), tuple(map(float, weights))
+        )
         measures = torch.from_numpy(sums[:-1].astype(np.float32))
         ctx.mark_non_differentiable(measures)
         return torch.from_numpy(np.array(sums[-1], np.float32)), measures
@@ -56,19 +59,16 @@ class _Loss(torch.autograd.Function):
 
 
 @kernel
-def fused_loss(
-    log_prob: Floats,
-    entropy: Floats,
-    values: Floats,
-    old: Floats,
-    advantage: Floats,
-    target: Floats,
-    clip: float,
-    value_weight: float,
-    entropy_weight: float,
-) -> Any:
-    """The measures and then the loss, and its slopes `[3, N]` in the first three arguments."""
-    sums, slopes = np.zeros(6), np.empty((3, len(old)), np.float32)
+def _fused_loss(rows: Any, weights: Any) -> Any:
+    return clipped_loss(rows, weights)
+
+
+@inline
+def clipped_loss(rows: tuple[Floats, ...], weights: tuple[float, ...]) -> Any:
+    """The measures and then the loss, and its slopes `[3, N]` in the first three of `rows`."""
+    log_prob, entropy, values, old, advantage, target = rows
+    clip, value_weight, entropy_weight = weights
+    sums, slopes = zeros(6, np.float64), empty((3, len(old)))
     for n in range(len(old)):
         log_ratio, error = log_prob[n] - old[n], values[n] - target[n]
         ratio = np.exp(log_ratio)

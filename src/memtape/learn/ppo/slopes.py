@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpy as np
+from numba import float32, float64
 
-from memtape.compiler import kernel
-from memtape.learn.ppo.loss import fused_loss
+from memtape.compiler import kernel, routine
+from memtape.compiler.arrays import empty, zeros
+from memtape.learn.ppo.loss import clipped_loss
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.score import score_forward
+from memtape.ops.kernels.score import add_scores, through_scores
+from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, total, where_positive
 from memtape.policy.distribution import ILLEGAL
 
 
@@ -33,55 +36,60 @@ def loss_slopes(
     actions, legal, recorded, targets, shares = columns
     clip, value_weight, entropy_weight, barrier, floor = weights
     count, blended = len(rows), len(shares) > 0
-    stored, own = np.empty((count, actions.shape[1]), np.float32), np.empty((4, count), np.float32)
+    stored, own = empty((count, actions.shape[1])), empty((4, count))
     for n in range(count):
+        row = rows[n]
         for j in range(actions.shape[1]):
-            stored[n, j] = actions[rows[n], j]
+            stored[n, j] = actions[row, j]
         for j in range(legal.shape[1]):
-            parameters[n, j] = parameters[n, j] if legal[rows[n], j] else ILLEGAL
+            if not legal[row, j]:
+                parameters[n, j] = ILLEGAL
         for j in range(3):
-            own[j, n] = recorded[j, rows[n]]
+            own[j, n] = recorded[j, row]
         own[3, n] = values[n, 0]
-    log_prob, entropy, slopes = score_forward(parameters, stored, offsets)
+    log_prob, entropy, slopes = zeros(count), zeros(count), empty((2, count, parameters.shape[1]))
+    add_scores(parameters, stored, offsets, log_prob, entropy, slopes)
     given = log_prob, entropy, own[3], own[0], own[1], own[2]
-    unblended = 0.0 if blended else value_weight
-    sums, dloss = fused_loss(*given, clip, unblended, entropy_weight)
-    dparameters, dvalues = (
-        np.empty(parameters.shape, np.float32),
-        np.empty(values.shape, np.float32),
-    )
-    scale = np.float32(1) / np.float32(steps)  # As autograd rounds it.
+    sums, dloss = clipped_loss(given, (clip, 0.0 if blended else value_weight, entropy_weight))
+    dvalues, scale = (
+        empty(values.shape),
+        np.float32(1) / np.float32(steps),
+    )  # As autograd rounds it.
     for n in range(count):
-        dlog_prob, dentropy = dloss[0, n] * scale, dloss[1, n] * scale
-        for j in range(parameters.shape[1]):
-            dparameters[n, j] = dlog_prob * slopes[0, n, j] + dentropy * slopes[1, n, j]
-        for k in range(len(offsets) - 1 if barrier else 0):
-            low, high = offsets[k], offsets[k + 1]
-            choice = parameters[n, low:high], slopes[0, n, low:high], dparameters[n, low:high]
-            _lift(*choice, int(stored[n, k]), barrier / steps, floor)
-        dvalues[n, 0] = dloss[2, n] * scale
+        for j in range(3):
+            dloss[j, n] *= scale
+        dvalues[n, 0] = dloss[2, n]
         for k in range(values.shape[1] if blended else 0):
             error = values[n, k] - targets[rows[n], k]
             weighed = value_weight * shares[rows[n], k] * error
             dvalues[n, k] = 2 * weighed * scale
             sums[-1] += weighed * error
         log_prob[n] -= own[0, n]
+    dparameters = through_scores(dloss[0], dloss[1], slopes)
+    for k in range(len(offsets) - 1 if barrier else 0):
+        choice = slice(offsets[k], offsets[k + 1])
+        logits, dlogits = parameters[:, choice], dparameters[:, choice]
+        _lift(logits, stored[:, k], slopes[0, :, choice], dlogits, barrier / steps, floor)
     return sums, dparameters, dvalues, log_prob
 
 
-@kernel
+@routine(MATRIX, float32[:], MATRIX, MATRIX, float64, float64)
 def _lift(
-    logits: Floats, slopes: Floats, out: Floats, chosen: int, weight: float, least: float
+    logits: Floats, chosen: Floats, slopes: Floats, out: Floats, weight: float, least: float
 ) -> None:
-    """Add the gradient of one choice's `barrier`. `slopes` are those of its log-probability."""
-    count, lifts = 0, np.float32(0)
-    for j in range(len(logits)):
-        count += logits[j] != ILLEGAL
-    floor, share = np.float32(least / count), np.float32(weight / count)
-    for j in range(len(logits)):
-        lift = share * floor / (floor + (np.float32(j == chosen) - slopes[j]))
-        lift = lift if logits[j] != ILLEGAL else np.float32(0)
-        out[j] -= lift
-        lifts += lift
-    for j in range(len(logits)):
-        out[j] += lifts * (np.float32(j == chosen) - slopes[j])
+    """Add the gradient of one choice's `barrier`. It uses up the log-probability's `slopes`."""
+    width = logits.shape[1]
+    legal = empty((1, width))
+    for n in range(len(logits)):
+        slopes[n, np.int64(chosen[n])] -= np.float32(1)  # They are now the probabilities, negated.
+        counts, lifts = splat(0.0), splat(0.0)
+        for j in range(0, width, WIDTH):
+            store(legal, 0, j, where_positive(1.0, load(logits, n, j) - ILLEGAL))
+            counts = counts + load(legal, 0, j)
+        floor, share = least / total(counts), weight / total(counts)
+        for j in range(0, width, WIDTH):
+            lift = load(legal, 0, j) * (share * floor) / (floor - load(slopes, n, j))
+            store(out, n, j, load(out, n, j) - lift)
+            lifts = lifts + lift
+        for j in range(0, width, WIDTH):
+            store(out, n, j, load(out, n, j) - load(slopes, n, j) * total(lifts))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from memtape.compiler import kernel
+from memtape.compiler.arrays import empty, zeros
 from memtape.learn.learner import Learner
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import as_floats
@@ -94,10 +95,10 @@ def _is_fixed(trunk: Trunk) -> bool:
 @kernel
 def _rows_of(chosen: Indices, offsets: Indices) -> tuple[Indices, Indices]:
     """The offsets that the `chosen` segments have by themselves, and their rows."""
-    own = np.zeros(len(chosen) + 1, np.int64)
+    own = zeros(len(chosen) + 1, np.int64)
     for i in range(len(chosen)):
         own[i + 1] = own[i] + offsets[chosen[i] + 1] - offsets[chosen[i]]
-    rows = np.empty(own[-1], np.int64)
+    rows = empty(own[-1], np.int64)
     for i in range(len(chosen)):
         for n in range(own[i], own[i + 1]):
             rows[n] = offsets[chosen[i]] + n - own[i]

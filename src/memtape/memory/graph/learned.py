@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.compiler import kernel
+from memtape.compiler.arrays import empty
 from memtape.memory.graph.rule import Edges, Nodes, Rule, best, edges_of, scored_blocks
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.jit import Floats
@@ -89,7 +90,7 @@ def _run_sets(
     scores: Floats, row_steps: Indices, offsets: Indices, steps: Indices, kept: Floats
 ) -> Indices:
     """Let each row take a free place, or that of the least salient node if it beats it."""
-    found = np.empty((len(scores), steps.shape[1]), np.int64)
+    found = empty((len(scores), steps.shape[1]), np.int64)
     for segment in range(len(steps)):
         for n in range(offsets[segment], offsets[segment + 1]):
             place = 0

@@ -9,22 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import types
+from numba import int64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.compiler import kernel
+from memtape.compiler import inline, kernel, routine
+from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import Floats, Indices, host, tensors
-from memtape.ops.kernels.matmul import copy_row, matmul, multiply, pack, routine
+from memtape.ops.kernels.matmul import copy_row, matmul, multiply, pack
 from memtape.ops.kernels.simd import (
+    MATRIX,
     WIDTH,
-    at_least,
     exp,
     flush,
-    inline,
-    largest,
     load,
+    peak_of,
     splat,
     store,
     total,
@@ -122,17 +122,11 @@ def _dot(a: Floats, i: int, b: Floats, k: int) -> float:
     return total(product)
 
 
-@inline
+@routine(MATRIX, int64, int64, int64)
 def _softmax(scores: Floats, i: int, low: int, high: int) -> None:
     """Turn row `i` into weights over `[low, high)`, and zeros elsewhere."""
     band = scores[:, low:high]
-    whole = (high - low) // WIDTH * WIDTH
-    peaks = splat(band[i, 0])
-    for j in range(0, whole, WIDTH):
-        peaks = at_least(peaks, load(band, i, j))
-    peak = largest(peaks)
-    for j in range(whole, high - low):
-        peak = max(peak, band[i, j])
+    peak = peak_of(band, i)
     for j in range(0, high - low, WIDTH):
         store(band, i, j, exp(load(band, i, j) - peak))
     sums = splat(0.0)
@@ -149,7 +143,7 @@ def _softmax(scores: Floats, i: int, low: int, high: int) -> None:
 
 @inline
 def _table(old: Floats, new: Floats) -> Floats:
-    table = np.empty((len(old) + len(new), new.shape[1]), np.float32)
+    table = empty((len(old) + len(new), new.shape[1]))
     for i in range(len(old)):
         copy_row(old, i, table, i)
     for i in range(len(new)):
@@ -167,7 +161,7 @@ def _weigh(queries: Floats, keys: Floats, first: int, window: int) -> tuple[Floa
     start, right = max(first - window, 0), first + count
     left = start // WIDTH * WIDTH
     panels = keys[left // WIDTH : -(-right // WIDTH)]
-    weights = np.empty((count * heads, len(panels) * WIDTH), np.float32)
+    weights = empty((count * heads, len(panels) * WIDTH))
     multiply(queries.reshape(len(weights), -1), panels, weights, False)
     for i in range(len(weights)):
         n = first + i // heads
@@ -217,11 +211,11 @@ def _backward(
         table = _table(old[low[s] : high[s], g], new[offsets[s] : offsets[s + 1], g])
         keys, key_rows = pack(table[:, -width:].T), pack(table[:, -width:])
         values = keys[:, :size] if width == table.shape[1] else pack(table[:, :size].T)
-        dtable, kept = np.zeros(table.shape, np.float32), high[s] - low[s]
+        dtable, kept = zeros(table.shape), high[s] - low[s]
         for first in range(offsets[s], offsets[s + 1], _BLOCK):
             last, at = min(first + _BLOCK, offsets[s + 1]), kept + first - offsets[s]
             weights, left, start, right = _weigh(queries[g, first:last], keys, at, window)
-            count, dscores = len(weights), np.empty(weights.shape, np.float32)
+            count, dscores = len(weights), empty(weights.shape)
             asked = queries[g, first:last].reshape(count, -1)
             mean, dmean = (
                 out[g, first:last].reshape(count, -1),
@@ -244,14 +238,14 @@ def _backward(
             copy_row(dtable, kept + n - offsets[s], dnew[:, g], n)
 
 
-@routine(*[types.float32[:, :]] * 4)
+@routine(MATRIX, MATRIX, MATRIX, MATRIX)
 def attend_row(queries: Floats, stored: Floats, own: Floats, means: Floats) -> None:
     """The `means` that one step's `queries` read from the `stored` rows and from its `own`.
 
     For one step, packing the rows would cost more than reading them where they lie.
     """
     last, width = len(stored), queries.shape[1]
-    weights, keys = np.empty((len(queries), last + 1), np.float32), stored[:, -width:]
+    weights, keys = empty((len(queries), last + 1)), stored[:, -width:]
     for head in range(len(queries)):
         for i in range(last):
             weights[head, i] = _dot(queries, head, keys, i)
@@ -269,7 +263,7 @@ def _once(
     queries: Floats, new: Floats, size: int, old: Floats, low: Indices, high: Indices
 ) -> Floats:
     count, heads, groups = len(queries), queries.shape[1], new.shape[1]
-    out = np.empty((count, heads, size), np.float32)
+    out = empty((count, heads, size))
     for n in range(count):
         for g in range(groups):
             own = slice(g * heads // groups, (g + 1) * heads // groups)

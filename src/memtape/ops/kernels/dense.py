@@ -2,18 +2,19 @@
 
 from typing import Any, Literal, get_args
 
-import numpy as np
 import torch
+from numba import int64
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from memtape.compiler import kernel
+from memtape.compiler import kernel, routine
+from memtape.compiler.arrays import empty
 from memtape.ops.kernels.jit import Floats, host, no_autocast, on_kernels, parameter_arrays
 from memtape.ops.kernels.matmul import column_sums, matmul
 from memtape.ops.kernels.simd import (
+    MATRIX,
     WIDTH,
     at_least,
-    inline,
     load,
     sigmoid,
     store,
@@ -85,7 +86,7 @@ class _Dense(torch.autograd.Function):
         return wrap(dx) if wanted else None, wrap(dweight), wrap(dbias), None
 
 
-@inline
+@routine(MATRIX, MATRIX, int64)
 def activate(y: Floats, bias: Floats, code: int) -> None:
     """`y = activation(y + bias)`, for `bias: [1, D]`."""
     for i in range(len(y)):
@@ -100,7 +101,7 @@ def activate(y: Floats, bias: Floats, code: int) -> None:
             store(y, i, j, value)
 
 
-@inline
+@routine(MATRIX, MATRIX, MATRIX, int64)
 def through_activation(y: Floats, dy: Floats, dz: Floats, code: int) -> None:
     """Set `dz`, the gradient before the activation that gave `y`."""
     for i in range(len(y)):
@@ -117,9 +118,9 @@ def through_activation(y: Floats, dy: Floats, dz: Floats, code: int) -> None:
 
 @kernel
 def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
-    y = np.empty((len(x), len(weight)), np.float32)
+    y = empty((len(x), len(weight)))
     matmul(x, weight.T, y, False)
-    activate(y, bias.reshape(1, -1), code)
+    activate(y, bias[None], code)
     return y
 
 
@@ -129,11 +130,11 @@ def dense_backward(
 ) -> tuple[Floats, Floats, Floats]:
     dz = dy
     if code:
-        dz = np.empty(dy.shape, np.float32)
+        dz = empty(dy.shape)
         through_activation(y, dy, dz, code)
-    dx = np.empty((len(x) if wants_dx else 0, x.shape[1]), np.float32)
+    dx = empty((len(x) if wants_dx else 0, x.shape[1]))
     if wants_dx:
         matmul(dz, weight, dx, False)
-    dweight = np.empty(weight.shape, np.float32)
+    dweight = empty(weight.shape)
     matmul(dz.T, x, dweight, False)
     return dx, dweight, column_sums(dz)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memtape.compiler import kernel
+from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels
 from memtape.ops.kernels.matmul import copy_row
 from memtape.ops.kernels.simd import WIDTH, load, splat, store, total
@@ -122,7 +123,7 @@ def _backward(
 ) -> tuple[Floats, Floats]:
     size = x.shape[1]
     down, dsums = dout[:, :size], dout[:, size:]
-    dx, dweights = np.empty(x.shape, np.float32), np.empty(len(weights), np.float32)
+    dx, dweights = empty(x.shape), empty(len(weights))
     for i in range(len(x)):
         for j in range(0, size, WIDTH):
             store(dx, i, j, load(down, i, j))
@@ -149,7 +150,7 @@ def hop_sums(
 
     A row of `hops` is how far back an edge goes, or 0 for one to step 0, and its first step.
     """
-    size, out = x.shape[1], np.zeros((len(x), 2 * x.shape[1]), np.float32)
+    size, out = x.shape[1], zeros((len(x), 2 * x.shape[1]))
     own, sums = out[:, :size], out[:, size:]
     for s in range(len(starts)):
         for n in range(offsets[s], offsets[s + 1]):
@@ -168,7 +169,7 @@ def hop_sums(
 @kernel
 def hop_sums_backward(dout: Floats, offsets: Indices, starts: Indices, hops: Indices) -> Floats:
     size = dout.shape[1] // 2
-    dx, down, dsums = np.empty((len(dout), size), np.float32), dout[:, :size], dout[:, size:]
+    dx, down, dsums = empty((len(dout), size)), dout[:, :size], dout[:, size:]
     for s in range(len(starts)):
         for n in range(offsets[s], offsets[s + 1]):
             copy_row(down, n, dx, n)

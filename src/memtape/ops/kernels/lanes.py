@@ -4,13 +4,14 @@ Segments become *lanes*, longest first, and rows are visited by time and then by
 alive at a time are then the first few, so each step is one dense product with no padding.
 """
 
-import numba
 import numpy as np
+from numba import int64
 
-from memtape.compiler import kernel
+from memtape.compiler import inline, kernel, routine
+from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import copy_row, matmul, pack
-from memtape.ops.kernels.simd import inline
+from memtape.ops.kernels.matmul import PANELS, add_row, copy_row, matmul, multiply, pack
+from memtape.ops.kernels.simd import MATRIX
 
 
 def plan(offsets: Indices) -> tuple[Indices, Indices, Indices]:
@@ -21,8 +22,8 @@ def plan(offsets: Indices) -> tuple[Indices, Indices, Indices]:
 @kernel
 def _plan(offsets: Indices, lanes: Indices) -> tuple[Indices, Indices, Indices]:
     longest = offsets[lanes[0] + 1] - offsets[lanes[0]]
-    times = np.zeros(longest + 1, np.int64)
-    rows = np.empty(offsets[-1] - offsets[0], np.int64)
+    times = zeros(longest + 1, np.int64)
+    rows = empty(offsets[-1] - offsets[0], np.int64)
     for t in range(longest):
         visit = times[t]
         for segment in lanes:
@@ -41,7 +42,7 @@ def pack_weight(weight: Floats) -> Floats:
 
 @inline
 def gather(source: Floats, rows: Indices) -> Floats:
-    target = np.empty((len(rows), source.shape[1]), np.float32)
+    target = empty((len(rows), source.shape[1]))
     for i in range(len(rows)):
         copy_row(source, rows[i], target, i)
     return target
@@ -53,17 +54,40 @@ def scatter(source: Floats, rows: Indices, target: Floats) -> None:
         copy_row(source, i, target, rows[i])
 
 
-# Compiled apart, these two would each optimise the products once more.
-@numba.njit(inline="always")
-def weight_gradient(inputs: Floats, dgates: Floats) -> Floats:
-    dweight = np.empty((inputs.shape[1], dgates.shape[1]), np.float32)
-    matmul(inputs.T, dgates, dweight, False)
-    return dweight
+@inline
+def chunk_rows(gates: Floats) -> int:
+    """The visits that are to share the products which wait for no earlier step.
+
+    So few that their gates are still in the cache, and enough to pay for reading the weights.
+    """
+    return max(gates.shape[1] // 2, 128)
 
 
-@numba.njit(inline="always")
-def input_gradient(weight: Floats, dgates: Floats, rows: Indices, dx: Floats) -> None:
-    """Fill `rows` of `dx`, with one product for all steps."""
-    visited = np.empty((len(rows), len(weight)), np.float32)
-    matmul(dgates, weight.T, visited, False)
-    scatter(visited, rows, dx)
+@routine(MATRIX, PANELS, int64[::1], MATRIX, MATRIX, int64, int64)
+def project(
+    x: Floats, panels: Floats, rows: Indices, inputs: Floats, gates: Floats, first: int, last: int
+) -> None:
+    """Fill those visits of `inputs` from `x`, and of `gates` with their product."""
+    for n in range(first, last):
+        copy_row(x, rows[n], inputs, n)
+    multiply(inputs[first:last], panels, gates[first:last], False)
+
+
+@routine(MATRIX, PANELS, int64[::1], MATRIX, int64, int64)
+def project_back(
+    dgates: Floats, panels: Floats, rows: Indices, dx: Floats, first: int, last: int
+) -> None:
+    visited = empty((last - first, dx.shape[1]))
+    multiply(dgates[first:last], panels, visited, False)
+    for n in range(first, last):
+        copy_row(visited, n - first, dx, rows[n])
+
+
+@routine(MATRIX, MATRIX, MATRIX, MATRIX, int64, int64)
+def add_gradients(
+    inputs: Floats, dgates: Floats, dweight: Floats, dbias: Floats, first: int, last: int
+) -> None:
+    """What those visits add to a layer's."""
+    matmul(inputs[first:last].T, dgates[first:last], dweight, True)
+    for n in range(first, last):
+        add_row(dgates, n, dbias)

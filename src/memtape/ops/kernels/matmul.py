@@ -11,16 +11,16 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
-from numpy.lib.stride_tricks import as_strided
 
+from memtape.compiler import inline, routine
+from memtape.compiler.arrays import address, at, empty, zeros
 from memtape.ops.kernels.jit import Floats
-from memtape.ops.kernels.simd import INNER, WIDTH, inline, load, make_tile, splat, store, transpose
+from memtape.ops.kernels.simd import MATRIX, WIDTH, load, make_tile, splat, store, transpose
 
 _ROW_BLOCK, _DEPTH_BLOCK, _COLUMN_BLOCK = 96, 256, 512
 #: For so few rows, reading panels where they lie costs less than copying them.
 _FEW_ROWS = 128
-_MATRIX = types.float32[:, :]
-_PANELS = types.float32[:, :, :]
+PANELS = types.float32[:, :, :]
 
 
 def _has_avx512() -> bool:
@@ -32,19 +32,6 @@ def _has_avx512() -> bool:
 
 # Only AVX-512 has the registers for a tile of two panels. The results are the same.
 _WIDE = 2 if _has_avx512() else 1
-
-
-def routine(*signature: Any) -> Any:
-    """Compiled once, for any strides, and only when a kernel that calls it is compiled."""
-
-    def decorate(function: Any) -> Any:
-        compiled = numba.njit(**INNER)(function)
-        # Without this private method, Numba compiles for each layout, which only takes longer.
-        if template := getattr(compiled, "get_call_template", None):
-            compiled.get_call_template = lambda args, kws: template(signature, kws)
-        return compiled
-
-    return decorate
 
 
 def _make_strip(count: int) -> Any:
@@ -73,35 +60,42 @@ def _make_strip(count: int) -> Any:
 _wide_strip, _strip = _make_strip(_WIDE), _make_strip(1)
 
 
-@routine(_MATRIX)
+@inline
 def pack(b: Floats) -> Floats:
     """`b: [K, N]`, of any strides, as panels `[N / 16, K, 16]` filled up with zeros."""
+    panels = empty((-(-b.shape[1] // WIDTH), len(b), WIDTH))
+    pack_into(b, panels)
+    return panels
+
+
+@inline
+def panels_at(first: int, depth: int, columns: int) -> Floats:
+    return at(first, (-(-columns // WIDTH), depth, WIDTH), (depth * WIDTH, WIDTH, 1))
+
+
+@routine(MATRIX, PANELS)
+def pack_into(b: Floats, panels: Floats) -> None:
     depth, columns = b.shape
-    count = -(-columns // WIDTH)
-    space = np.empty((count * depth + 1) * WIDTH, np.float32)
-    skip = -np.int64(space.ctypes.data) % 64 // 4  # No vector is to straddle two cache lines.
-    flat = space[skip : skip + count * depth * WIDTH].reshape(count * depth, WIDTH)
+    flat = at(address(panels), (len(panels) * depth, WIDTH), (WIDTH, 1))
     if b.strides[1] == 4:
         for top in range(0, depth, 8):  # Eight rows at a time read and write whole cache lines.
-            for p in range(count):
+            for p in range(len(panels)):
                 for k in range(top, min(top + 8, depth)):
                     store(flat, p * depth + k, 0, load(b, k, p * WIDTH))
-    else:
-        rows = b.T
-        for p in range(count):
-            lanes, done = min(columns - p * WIDTH, WIDTH), 0
-            while lanes == WIDTH and b.strides[0] == 4 and done + WIDTH <= depth:
-                transpose(rows, p * WIDTH, done, flat, p * depth + done)
-                done += WIDTH
-            for k in range(done, depth):
-                store(flat, p * depth + k, 0, splat(0.0))
-            for lane in range(np.uint64(lanes)):
-                for k in range(np.uint64(done), np.uint64(depth)):
-                    flat[np.uint64(p * depth) + k, lane] = b[k, np.uint64(p * WIDTH) + lane]
-    return flat.reshape(count, depth, WIDTH)
+        return
+    for p in range(len(panels)):
+        lanes, done = min(columns - p * WIDTH, WIDTH), 0
+        while lanes == WIDTH and b.strides[0] == 4 and done + WIDTH <= depth:
+            transpose(b, done, p * WIDTH, flat, p * depth + done)
+            done += WIDTH
+        for k in range(done, depth):
+            store(flat, p * depth + k, 0, splat(0.0))
+        for lane in range(np.uint64(lanes)):
+            for k in range(np.uint64(done), np.uint64(depth)):
+                flat[np.uint64(p * depth) + k, lane] = b[k, np.uint64(p * WIDTH) + lane]
 
 
-@routine(_MATRIX, _PANELS, _MATRIX, types.boolean)
+@routine(MATRIX, PANELS, MATRIX, types.boolean)
 def multiply(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, for a packed `b`. The rows of `out` are contiguous."""
     for top in range(0, len(a), _ROW_BLOCK):
@@ -113,7 +107,7 @@ def multiply(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
             _strip(a, top, bottom, panels, rest, out, add)
 
 
-@routine(_MATRIX, _MATRIX, _MATRIX, types.boolean)
+@routine(MATRIX, MATRIX, MATRIX, types.boolean)
 def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, in blocks that fit the caches."""
     for j in range(0, b.shape[1], _COLUMN_BLOCK):
@@ -122,18 +116,18 @@ def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
             block = b[k : k + _DEPTH_BLOCK, j:right]
             shape = block.shape[1] // WIDTH, len(block), WIDTH
             if len(a) <= _FEW_ROWS and b.strides[1] == 4 and block.shape[1] % WIDTH == 0:
-                panels = as_strided(block, shape, (4 * WIDTH, b.strides[0], 4))
+                panels = at(address(block), shape, (WIDTH, b.strides[0] // 4, 1))
             else:
                 panels = pack(block)
             multiply(a[:, k : k + _DEPTH_BLOCK], panels, out[:, j:right], add or k > 0)
 
 
-@routine(_MATRIX)
+@inline
 def column_sums(a: Floats) -> Floats:
-    sums = np.zeros((1, a.shape[1]), np.float32)
+    sums = zeros((1, a.shape[1]))
     for i in range(len(a)):
         add_row(a, i, sums)
-    return sums.reshape(-1)
+    return sums[0]
 
 
 @inline

@@ -10,17 +10,27 @@ by address, since their number varies.
 
 from typing import Any
 
-import numba
 import numpy as np
-from numba import types
-from numba.extending import intrinsic
-from numpy.lib.stride_tricks import as_strided
+from numba import from_dtype, int64
 
-from memtape.compiler import kernel
+from memtape.compiler import inline, kernel, routine
+from memtape.compiler.arrays import address, at, empty
 from memtape.ops.kernels.dense import activate, through_activation
+from memtape.ops.kernels.instructions import (
+    add,
+    multiply_add,
+    normalize,
+    normalize_backward,
+    repeat,
+    repeat_backward,
+    rsqrt,
+    rsqrt_backward,
+    scan,
+    scan_backward,
+)
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import matmul, multiply, pack, routine
-from memtape.ops.kernels.simd import WIDTH, flush, inline, load, splat, sqrt, store, total, turn
+from memtape.ops.kernels.matmul import matmul, multiply, pack_into, panels_at
+from memtape.ops.kernels.simd import MATRIX, WIDTH
 
 #: The first six treat each row alone:
 #:   DENSE         out = activation(a @ matrix + b), for a matrix `[depth, width]`
@@ -46,8 +56,7 @@ STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
 #: A kept one lies in the last array, after `skip` columns' worth of others. The backward pass adds
 #: to a buffer's slopes, from zero if it is to `clear` them.
 BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "skip", "clear")])
-EPSILON = 1e-5
-_MATRIX = types.float32[:, :]
+STEP = from_dtype(INSTRUCTION)
 
 
 def encode(steps: list[dict[str, Any]]) -> Any:
@@ -55,30 +64,28 @@ def encode(steps: list[dict[str, Any]]) -> Any:
     return np.array([tuple(step.get(name, 0) for name in names) for step in steps], INSTRUCTION)
 
 
-@intrinsic
-def _pointer(_: Any, address: Any) -> Any:
-    kind = types.CPointer(types.float32)
-    return kind(address), lambda context, builder, _, args: builder.inttoptr(
-        args[0], context.get_value_type(kind)
-    )
-
-
-@routine(*[types.int64] * 5)
-def at(address: int, rows: int, columns: int, row_stride: int, column_stride: int) -> Floats:
-    first = numba.carray(_pointer(address), 1)
-    return as_strided(first, (rows, columns), (4 * row_stride, 4 * column_stride))
+@inline
+def view_of(places: Indices, column: int, rows: int, width: int) -> Floats:
+    buffer = np.uint64(column >> 32)
+    return at(places[buffer, 0] + 4 * (column & 0xFFFFFFFF), (rows, width), (places[buffer, 1], 1))
 
 
 @inline
-def view_of(places: Indices, column: int, rows: int, width: int) -> Floats:
-    buffer = column >> 32
-    return at(places[buffer, 0] + 4 * (column & 0xFFFFFFFF), rows, width, places[buffer, 1], 1)
+def operands_of(step: Any, places: Indices, rows: int) -> tuple[Floats, Floats, Floats, Floats]:
+    out, a = view_of(places, step.out, rows, step.width), view_of(places, step.a, rows, step.depth)
+    b, c = view_of(places, step.b, rows, step.width), view_of(places, step.c, rows, step.width)
+    return out, a, b, c
 
 
 @inline
 def _matrix(weights: Indices, step: Any) -> Floats:
-    address = weights[step.weight] + 4 * step.offset
-    return at(address, step.depth, step.width, step.row_stride, step.column_stride)
+    first = weights[step.weight] + 4 * step.offset
+    return at(first, (step.depth, step.width), (step.row_stride, step.column_stride))
+
+
+@inline
+def _state(arrays: Indices, offsets: Indices, step: Any, after: int) -> Floats:
+    return at(arrays[step.state + after], (len(offsets) - 1, step.width), (step.width, 1))
 
 
 @inline
@@ -88,168 +95,105 @@ def _block(buffers: Any) -> int:
 
 
 @inline
+def _scratch(buffers: Any, count: int) -> Floats:
+    return empty((buffers[-1].offset + buffers[-1].width) * min(count, _block(buffers)))
+
+
+@inline
+def _room_for_panels(steps: Any) -> Floats:
+    size = 0
+    for step in steps:
+        size += (step.depth + WIDTH) * (step.width + WIDTH) * (step.op == DENSE)
+    return empty(size)
+
+
+@inline
 def _locate(buffers: Any, arrays: Indices, scratch: Floats, count: int, first: int) -> Indices:
     """Each buffer's address and row stride, for the block at row `first` of `count`."""
-    places = np.empty((len(buffers), 2), np.int64)
-    start = (np.int64(scratch.ctypes.data) + 63) // 64 * 64
+    places = empty((len(buffers), 2), np.int64)
     for i in range(len(buffers)):
         buffer = buffers[i]
-        places[i, 0] = start + 4 * buffer.offset * min(count, _block(buffers))
-        places[i, 1] = buffer.width if buffer.kind < VECTOR else 0
+        start = address(scratch) + 4 * buffer.offset * min(count, _block(buffers))
         if buffer.kind == STORED and arrays[i]:
-            places[i, 0] = arrays[i] + 4 * first * buffer.width
+            start = arrays[i] + 4 * first * buffer.width
         elif buffer.kind == KEPT and arrays[-1]:
-            places[i, 0] = arrays[-1] + 4 * (count * buffer.skip + first * buffer.width)
+            start = arrays[-1] + 4 * (count * buffer.skip + first * buffer.width)
+        places[i, 0], places[i, 1] = start, buffer.width if buffer.kind < VECTOR else 0
     return places
 
 
 @inline
-def _scratch(buffers: Any, count: int) -> Floats:
-    columns = buffers[-1].offset + buffers[-1].width
-    return np.empty(columns * min(count, _block(buffers)) + WIDTH, np.float32)
+def _floats(first: int) -> Floats:
+    return at(first, (1,), (1,))
 
 
-@inline
+@routine(int64[:, ::1], int64[::1], int64[:, ::1])
 def _fill(vectors: Indices, weights: Indices, places: Indices) -> None:
     """A row of `vectors` is a column, the weight that fills it, and the offset in that weight."""
     for i in range(len(vectors)):
-        column = vectors[i, 0]
-        value = _pointer(weights[vectors[i, 1]])[vectors[i, 2]]
-        _pointer(places[column >> 32, 0])[column & 0xFFFFFFFF] = value
+        value = _floats(weights[vectors[i, 1]] + 4 * vectors[i, 2])[0]
+        view_of(places, vectors[i, 0], 1, 1)[0, 0] = value
 
 
-@inline
-def _normalize(x: Floats, out: Floats, i: int) -> float:
-    """Gives the factor that row `i` was scaled by."""
-    size, sums, squares = x.shape[1], splat(0.0), splat(0.0)
-    for j in range(0, size, WIDTH):
-        sums = sums + load(x, i, j)
-    mean = total(sums) / np.float32(size)
-    for j in range(0, size, WIDTH):
-        store(out, i, j, load(x, i, j) - mean)
-        squares = squares + load(out, i, j) * load(out, i, j)
-    factor = np.float32(1) / np.sqrt(total(squares) / np.float32(size) + np.float32(EPSILON))
-    for j in range(0, size, WIDTH):
-        store(out, i, j, load(out, i, j) * factor)
-    return factor
-
-
-@routine(_MATRIX, _MATRIX, _MATRIX, _MATRIX)
-def _multiply_add(a: Floats, b: Floats, c: Floats, out: Floats) -> None:
-    for i in range(len(out)):
-        for j in range(0, out.shape[1], WIDTH):
-            store(out, i, j, load(a, i, j) * load(b, i, j) + load(c, i, j))
-
-
-@routine(_MATRIX, _MATRIX)
-def _add(a: Floats, out: Floats) -> None:
-    for i in range(len(out)):
-        for j in range(0, out.shape[1], WIDTH):
-            store(out, i, j, load(out, i, j) + load(a, i, j))
-
-
-@inline
-def operands_of(step: Any, places: Indices, rows: int) -> tuple[Floats, Floats, Floats, Floats]:
-    out, a = view_of(places, step.out, rows, step.width), view_of(places, step.a, rows, step.depth)
-    return (
-        out,
-        a,
-        view_of(places, step.b, rows, step.width),
-        view_of(places, step.c, rows, step.width),
-    )
-
-
-@routine(types.int64, types.int64, _MATRIX, _MATRIX, _MATRIX, _MATRIX)
+@routine(int64, int64, MATRIX, MATRIX, MATRIX, MATRIX)
 def pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: Floats) -> None:
-    times = out.shape[1] // a.shape[1]
     if op == NORMALIZE:
-        for i in range(len(out)):
-            _normalize(a, out, i)
+        normalize(out, a)
     elif op == REPEAT:
-        for i in range(len(out)):
-            for k in range(a.shape[1]):
-                for j in range(k * times, (k + 1) * times, WIDTH):  # The next writes over the rest.
-                    store(out, i, j, splat(a[i, k]))
+        repeat(out, a)
     elif op == RSQRT:
-        for i in range(len(out)):
-            for j in range(0, out.shape[1], WIDTH):
-                store(out, i, j, 1.0 / sqrt(load(a, i, j)))
+        rsqrt(out, a)
     else:
-        _multiply_add(a, b, c, out)
+        multiply_add(out, a, b, c)
         if op == ACTIVATE:
             activate(out, c, activation)
 
 
-@inline
-def _states(arrays: Indices, offsets: Indices, step: Any) -> tuple[Floats, Floats]:
-    count, width, (before, after) = len(offsets) - 1, step.width, arrays[step.state :][:2]
-    return at(before, count, width, width, 1), at(after, count, width, width, 1)
+@routine(STEP, int64[:, ::1], int64[:, ::1], int64)
+def _pointwise_backward(step: Any, places: Indices, slopes: Indices, rows: int) -> None:
+    out, a, b, _ = operands_of(step, places, rows)
+    dout, da, db, dc = operands_of(step, slopes, rows)
+    if step.op == NORMALIZE:
+        normalize_backward(out, a, dout, da)
+    elif step.op == REPEAT:
+        repeat_backward(dout, da)
+    elif step.op == RSQRT:
+        rsqrt_backward(out, dout, da)
+    elif step.op == ACTIVATE:
+        through_activation(out, dout, dout, step.activation)
+        add(da, dout)
+    else:
+        if step.wants & A:
+            multiply_add(da, dout, b, da)
+        if step.wants & B:
+            multiply_add(db, dout, a, db)
+        if step.wants & C:
+            add(dc, dout)
 
 
-@inline
-def _scan(operands: Any, states: Any, offsets: Indices, first: int, pairs: bool) -> None:
-    (out, a, b, c), (before, after), segment = operands, states, _segment(offsets, first)
-    for i in range(len(out)):
-        segment += first + i == offsets[segment + 1]
-        previous = before if first + i == offsets[segment] else after
-        for j in range(0, out.shape[1], WIDTH):
-            old = load(previous, segment, j)
-            h = load(a, i, j) * old + load(b, i, j)
-            if pairs:
-                h = h + load(c, i, j) * turn(old)
-            store(out, i, j, h)
-            store(after, segment, j, h)
+@routine(STEP, int64[:, ::1], int64[::1], int64[::1], int64, int64)
+def _scan(
+    step: Any, places: Indices, arrays: Indices, offsets: Indices, first: int, rows: int
+) -> None:
+    states = _state(arrays, offsets, step, 0), _state(arrays, offsets, step, 1)
+    scan(operands_of(step, places, rows), states, offsets, first, step.c != step.a)
 
 
-@inline
+@routine(STEP, int64[:, ::1], int64[:, ::1], int64[::1], int64[::1], int64[::1], int64, int64)
 def _scan_backward(
-    operands: Any,
-    slopes: Any,
-    before: Floats,
-    dstates: Any,
+    step: Any,
+    places: Indices,
+    slopes: Indices,
+    arrays: Indices,
+    darrays: Indices,
     offsets: Indices,
     first: int,
-    pairs: bool,
+    rows: int,
 ) -> None:
-    """The gradient of the state before a segment carries that of each row to the one before it."""
-    (out, a, _, c), (dout, da, db, dc), (dbefore, dafter) = operands, slopes, dstates
-    segment = _segment(offsets, first + len(out) - 1)
-    for i in range(len(out) - 1, -1, -1):
-        segment -= first + i < offsets[segment]
-        carried = dafter if first + i + 1 == offsets[segment + 1] else dbefore
-        previous, row = (before, segment) if first + i == offsets[segment] else (out, i - 1)
-        for j in range(0, out.shape[1], WIDTH):
-            slope, old = load(dout, i, j) + load(carried, segment, j), load(previous, row, j)
-            store(db, i, j, load(db, i, j) + slope)
-            store(da, i, j, load(da, i, j) + slope * old)
-            back = slope * load(a, i, j)
-            if pairs:
-                store(dc, i, j, load(dc, i, j) + slope * turn(old))
-                back = back - turn(slope) * load(c, i, j)
-            store(dbefore, segment, j, flush(back))
-
-
-@inline
-def _segment(offsets: Indices, row: int) -> int:
-    low, high = 0, len(offsets) - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if offsets[middle] <= row else (low, middle)
-    return low
-
-
-@inline
-def _normalize_backward(a: Floats, out: Floats, da: Floats, dout: Floats) -> None:
-    width = a.shape[1]
-    for i in range(len(a)):
-        factor, sums, aligned = _normalize(a, out, i), splat(0.0), splat(0.0)
-        for j in range(0, width, WIDTH):
-            sums = sums + load(dout, i, j)
-            aligned = aligned + load(dout, i, j) * load(out, i, j)
-        mean, along = total(sums) / width, total(aligned) / width
-        for j in range(0, width, WIDTH):
-            slope = load(dout, i, j) - mean - load(out, i, j) * along
-            store(da, i, j, load(da, i, j) + slope * factor)
+    values, gradients = operands_of(step, places, rows), operands_of(step, slopes, rows)
+    dstates = _state(darrays, offsets, step, 0), _state(darrays, offsets, step, 1)
+    before = _state(arrays, offsets, step, 0)
+    scan_backward(values, gradients, before, dstates, offsets, first, step.c != step.a)
 
 
 @kernel
@@ -265,28 +209,26 @@ def forward(
 ) -> None:
     """The rows from `start` to `stop`. The array for kept values may have the address 0."""
     count, block = offsets[-1], _block(buffers)
-    scratch, packed = _scratch(buffers, count), []
+    scratch, packed = _scratch(buffers, count), _room_for_panels(steps)
     for first in range(start, stop, block):
         places, rows = _locate(buffers, arrays, scratch, count, first), min(stop - first, block)
         if first == start:
             _fill(vectors, weights, places)
-        products = 0
+        free = address(packed)
         for step in steps:
-            out, a, b, c = operands = operands_of(step, places, rows)
+            out, a, b, c = operands_of(step, places, rows)
             if step.op == SCAN:
-                states, pairs = _states(arrays, offsets, step), step.c != step.a
-                _scan(operands, states, offsets, first, pairs)
+                _scan(step, places, arrays, offsets, first, rows)
             elif step.op != DENSE:
                 pointwise(step.op, step.activation, out, a, b, c)
             else:
+                panels = panels_at(free, step.depth, step.width)
                 if first == start:
-                    packed.append(pack(_matrix(weights, step)))
-                multiply(a, packed[products], out, False)
+                    pack_into(_matrix(weights, step), panels)
+                multiply(a, panels, out, False)
                 activate(out, b, step.activation)
-                if stop - start > block:
-                    products += 1
-                else:  # The next panels then take the place of these in the cache.
-                    packed.pop()
+                # For a single block, the next panels take the place of these in the cache.
+                free += 4 * panels.size * (stop - start > block)
 
 
 @kernel
@@ -304,71 +246,47 @@ def backward(
 ) -> None:
     """Adds to the weights' gradients, and to those rows of the stored buffers' slopes."""
     count, block = offsets[-1], _block(buffers)
-    scratch, dscratch, packed = _scratch(buffers, count), _scratch(buffers, count), []
+    scratch, dscratch = _scratch(buffers, count), _scratch(buffers, count)
+    packed = _room_for_panels(steps)
     for last in range(stop, start, -block):
         first = max(last - block, start)
         places, rows = _locate(buffers, arrays, scratch, count, first), last - first
-        slopes = _locate(buffers, darrays, dscratch, count, first)
+        slopes, free = _locate(buffers, darrays, dscratch, count, first), address(packed)
         if last == stop:
             _fill(vectors, weights, places)
         for i in range(len(buffers)):
-            kind, slope = buffers[i].kind, _pointer(slopes[i, 0])
+            kind, slope = buffers[i].kind, _floats(slopes[i, 0])
             if buffers[i].clear and (kind < VECTOR or last == stop):
-                for j in range(buffers[i].width * (rows if kind < VECTOR else 1)):
+                for j in range(np.uint64(buffers[i].width * (rows if kind < VECTOR else 1))):
                     slope[j] = 0
         for step in steps:
             if buffers[step.out >> 32].kind == SCRATCH:
-                out, a, b, c = operands_of(step, places, rows)
-                pointwise(step.op, step.activation, out, a, b, c)
-        products = 0
-        for step in steps[::-1]:
-            if not step.wants:
-                continue
-            out, a, b, c = operands = operands_of(step, places, rows)
-            dout, da, db, dc = gradients = operands_of(step, slopes, rows)
-            if step.op == MULTIPLY_ADD:
-                if step.wants & A:
-                    _multiply_add(dout, b, da, da)
-                if step.wants & B:
-                    _multiply_add(dout, a, db, db)
-                if step.wants & C:
-                    _add(dout, dc)
-            elif step.op == NORMALIZE:
-                _normalize_backward(a, out, da, dout)
-            elif step.op == REPEAT:
-                times = step.width // step.depth
-                for i in range(rows):
-                    runs = at(np.int64(dout[i].ctypes.data), step.depth, times, times, 1)
-                    for k in range(step.depth):
-                        for j in range(0, times, WIDTH):
-                            da[i, k] += total(load(runs, k, j))
-            elif step.op == RSQRT:
-                for i in range(rows):
-                    for j in range(0, step.width, WIDTH):
-                        cube = load(out, i, j) * load(out, i, j) * load(out, i, j)
-                        store(da, i, j, load(da, i, j) - load(dout, i, j) * cube * 0.5)
-            elif step.op == SCAN:
-                before = _states(arrays, offsets, step)[0]
-                dstates, pairs = _states(darrays, offsets, step), step.c != step.a
-                _scan_backward(operands, gradients, before, dstates, offsets, first, pairs)
-            else:
+                pointwise(step.op, step.activation, *operands_of(step, places, rows))
+        for k in range(len(steps) - 1, -1, -1):
+            step = steps[k]
+            if step.wants and step.op == SCAN:
+                _scan_backward(step, places, slopes, arrays, darrays, offsets, first, rows)
+            elif step.wants and step.op != DENSE:
+                _pointwise_backward(step, places, slopes, rows)
+            elif step.wants:
+                out, a, _, _ = operands_of(step, places, rows)
+                dout, da, db, _ = operands_of(step, slopes, rows)
                 if step.activation:
                     through_activation(out, dout, dout, step.activation)
-                if step.op != DENSE or step.wants & B:
-                    _add(dout, db if step.op == DENSE else da)
-            if step.op == DENSE and step.wants & A:
-                if last == stop:
-                    packed.append(pack(_matrix(weights, step).T))
-                multiply(dout, packed[products], da, True)
-                products += 1
-            if step.wants & WEIGHT:
-                if step.column_stride == 1:
+                if step.wants & B:
+                    add(db, dout)
+                if step.wants & A:
+                    panels = panels_at(free, step.width, step.depth)
+                    if last == stop:
+                        pack_into(_matrix(weights, step).T, panels)
+                    multiply(dout, panels, da, True)
+                    free += 4 * panels.size
+                if step.wants & WEIGHT and step.column_stride == 1:
                     matmul(a.T, dout, _matrix(dweights, step), True)
-                else:
+                elif step.wants & WEIGHT:
                     matmul(dout.T, a, _matrix(dweights, step).T, True)
-    slopes = _locate(buffers, darrays, dscratch, count, start)
-    for i in range(len(vectors)):
-        column = vectors[i, 0]
-        if buffers[column >> 32].kind == VECTOR and buffers[column >> 32].clear:
-            value = _pointer(slopes[column >> 32, 0])[column & 0xFFFFFFFF]
-            _pointer(dweights[vectors[i, 1]])[vectors[i, 2]] += value
+        for i in range(len(vectors) if first == start else 0):
+            buffer = buffers[vectors[i, 0] >> 32]
+            if buffer.kind == VECTOR and buffer.clear:
+                value = view_of(slopes, vectors[i, 0], 1, 1)[0, 0]
+                _floats(dweights[vectors[i, 1]] + 4 * vectors[i, 2])[0] += value

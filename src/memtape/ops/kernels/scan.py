@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.compiler import kernel
+from memtape.compiler import vectorized
 from memtape.ops.kernels.jit import Indices, host, on_kernels, tensors
 
 Rows = NDArray[Any]
@@ -62,7 +62,7 @@ class _Scan(torch.autograd.Function):
         return *tensors(*grads), None
 
 
-@kernel
+@vectorized
 def _forward(a: Rows, b: Rows, first: Rows, offsets: Indices) -> Any:
     h = np.empty_like(b)
     for segment in range(len(first)):
@@ -75,7 +75,7 @@ def _forward(a: Rows, b: Rows, first: Rows, offsets: Indices) -> Any:
     return h
 
 
-@kernel
+@vectorized
 def _backward(a: Rows, first: Rows, h: Rows, dh: Rows, dfinal: Rows, offsets: Indices) -> Any:
     da, db, dfirst = np.zeros_like(a), np.empty_like(h), dfinal.copy()
     for segment in range(len(first)):

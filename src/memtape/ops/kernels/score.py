@@ -5,11 +5,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import float32, int64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.compiler import kernel
+from memtape.compiler import inline, kernel, routine
+from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels, tensors
+from memtape.ops.kernels.simd import (
+    MATRIX,
+    WIDTH,
+    exp,
+    flush,
+    load,
+    peak_of,
+    splat,
+    store,
+    total,
+)
 
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 
@@ -38,57 +51,97 @@ def score_actions(parameters: Tensor, stored: Tensor, offsets: Indices) -> tuple
 class _Score(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameters: Tensor, stored: Tensor, offsets: Indices) -> Any:
-        log_prob, entropy, ctx.slopes = score_forward(host(parameters), host(stored), offsets)
+        log_prob, entropy, ctx.slopes = _forward(host(parameters), host(stored), offsets)
         return tensors(log_prob, entropy)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dlog_prob: Tensor, dentropy: Tensor) -> tuple[Tensor | None, ...]:
-        gradient = score_backward(host(dlog_prob), host(dentropy), ctx.slopes)
+        gradient = _backward(host(dlog_prob), host(dentropy), ctx.slopes)
         return torch.from_numpy(gradient), None, None
 
 
-@kernel
-def score_forward(parameters: Floats, stored: Floats, offsets: Indices) -> Any:
-    """Also gives the slopes `[2, N, P]` of the log-probability and the entropy."""
-    rows, choices, logits = len(parameters), len(offsets) - 1, offsets[-1]
-    count = stored.shape[1] - choices
-    log_prob, entropy = np.zeros(rows, np.float32), np.zeros(rows, np.float32)
-    slopes = np.empty((2, *parameters.shape), np.float32)
-    for n in range(rows):
-        for k in range(choices):
-            low, high = offsets[k], offsets[k + 1]
-            peak, mass, own = parameters[n, low], np.float32(0), np.float32(0)
-            for j in range(low + 1, high):
-                peak = max(peak, parameters[n, j])
-            for j in range(low, high):
-                slopes[0, n, j] = np.exp(parameters[n, j] - peak)
-                mass += slopes[0, n, j]
-            normalizer = peak + np.log(mass)
-            for j in range(low, high):
-                slopes[0, n, j] /= -mass
-                own += slopes[0, n, j] * (parameters[n, j] - normalizer)
-            for j in range(low, high):
-                slopes[1, n, j] = slopes[0, n, j] * (parameters[n, j] - normalizer + own)
-            chosen = low + int(stored[n, k])
-            slopes[0, n, chosen] += 1
-            log_prob[n] += parameters[n, chosen] - normalizer
-            entropy[n] += own
-        for j in range(logits, logits + count):
-            log_deviation = parameters[n, j + count]
+@routine(MATRIX, float32[:], float32[::1], float32[::1], MATRIX, MATRIX)
+def _add_choice(
+    logits: Floats,
+    chosen: Floats,
+    log_prob: Floats,
+    entropy: Floats,
+    dlog: Floats,
+    dentropy: Floats,
+) -> None:
+    width = logits.shape[1]
+    for n in range(len(logits)):
+        peak, masses, sums = peak_of(logits, n), splat(0.0), splat(0.0)
+        for j in range(0, width, WIDTH):
+            store(dlog, n, j, flush(exp(load(logits, n, j) - peak)))
+            mass = load(dlog, n, j)  # It has zeros past the row's end.
+            masses, sums = masses + mass, sums + mass * (load(logits, n, j) - peak)
+        scale, mean = np.float32(-1) / total(masses), total(sums) / total(masses)
+        for j in range(0, width, WIDTH):
+            slope = load(dlog, n, j) * scale
+            store(dlog, n, j, slope)
+            store(dentropy, n, j, slope * (load(logits, n, j) - peak - mean))
+        taken, normalizer = np.int64(chosen[n]), np.log(total(masses))
+        dlog[n, taken] += np.float32(1)
+        log_prob[n] += logits[n, taken] - peak - normalizer
+        entropy[n] += normalizer - mean
+
+
+@routine(MATRIX, MATRIX, float32[::1], float32[::1], MATRIX, MATRIX)
+def _add_gaussians(
+    given: Floats, drawn: Floats, log_prob: Floats, entropy: Floats, dlog: Floats, dentropy: Floats
+) -> None:
+    count = drawn.shape[1]
+    for n in range(len(given)):
+        for j in range(count):
+            log_deviation = given[n, j + count]
             precision = np.exp(-log_deviation)
-            z = (stored[n, j - logits + choices] - parameters[n, j]) * precision
+            z = (drawn[n, j] - given[n, j]) * precision
             log_prob[n] -= 0.5 * z * z + log_deviation + _LOG_ROOT_TAU
             entropy[n] += 0.5 + log_deviation + _LOG_ROOT_TAU
-            slopes[0, n, j], slopes[0, n, j + count] = z * precision, z * z - 1
-            slopes[1, n, j], slopes[1, n, j + count] = 0, 1
+            dlog[n, j], dlog[n, j + count] = z * precision, z * z - 1
+            dentropy[n, j], dentropy[n, j + count] = 0, 1
+
+
+@routine(MATRIX, MATRIX, int64[::1], float32[::1], float32[::1], float32[:, :, ::1])
+def add_scores(
+    given: Floats,
+    stored: Floats,
+    offsets: Indices,
+    log_prob: Floats,
+    entropy: Floats,
+    slopes: Floats,
+) -> None:
+    """Also fills their `slopes: [2, N, P]` in the `given` parameters."""
+    for k in range(len(offsets)):
+        own = slice(offsets[k], offsets[k + 1] if k + 1 < len(offsets) else given.shape[1])
+        parameters, dlog, dentropy = given[:, own], slopes[0, :, own], slopes[1, :, own]
+        if k + 1 < len(offsets):
+            _add_choice(parameters, stored[:, k], log_prob, entropy, dlog, dentropy)
+        elif k < stored.shape[1]:
+            _add_gaussians(parameters, stored[:, k:], log_prob, entropy, dlog, dentropy)
+
+
+@inline
+def through_scores(dlog_prob: Floats, dentropy: Floats, slopes: Floats) -> Floats:
+    gradient, first, second = empty(slopes[0].shape), slopes[0], slopes[1]
+    for n in range(len(gradient)):
+        for j in range(0, gradient.shape[1], WIDTH):
+            store(
+                gradient, n, j, load(first, n, j) * dlog_prob[n] + load(second, n, j) * dentropy[n]
+            )
+    return gradient
+
+
+@kernel
+def _forward(parameters: Floats, stored: Floats, offsets: Indices) -> tuple[Floats, Floats, Floats]:
+    rows, width = parameters.shape
+    log_prob, entropy, slopes = zeros(rows), zeros(rows), empty((2, rows, width))
+    add_scores(parameters, stored, offsets, log_prob, entropy, slopes)
     return log_prob, entropy, slopes
 
 
 @kernel
-def score_backward(dlog_prob: Floats, dentropy: Floats, slopes: Any) -> Floats:
-    gradient = np.empty(slopes.shape[1:], np.float32)
-    for n in range(len(gradient)):
-        for j in range(gradient.shape[1]):
-            gradient[n, j] = dlog_prob[n] * slopes[0, n, j] + dentropy[n] * slopes[1, n, j]
-    return gradient
+def _backward(dlog_prob: Floats, dentropy: Floats, slopes: Floats) -> Floats:
+    return through_scores(dlog_prob, dentropy, slopes)

@@ -7,23 +7,23 @@ Loads and stores address a matrix whose rows are contiguous, and stop at the end
 import math
 import operator
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from memtape.compiler import inline
 
 WIDTH = 16
+#: For the signatures of routines.
+MATRIX = types.float32[:, :]
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTS = ir.VectorType(ir.IntType(32), WIDTH)
 _I32 = ir.IntType(32)
 _ZEROS = ir.Constant(_FLOATS, None)
-
-#: For what only kernels call. Entries from Python and from C would take long to compile.
-INNER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-inline: Any = numba.njit(forceinline=True, **INNER)
 
 
 class _VectorType(types.Type):
@@ -67,7 +67,9 @@ def _unpack(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
 
     def unpack(arg: Any, kind: Any) -> Any:
         if isinstance(kind, types.Array):
-            return context.make_array(kind)(context, builder, arg)
+            model = context.data_model_manager[kind]
+            parts = {name: model.get(builder, arg, name) for name in ("data", "shape", "strides")}
+            return SimpleNamespace(**parts)
         whole = isinstance(kind, types.Integer)
         return context.cast(builder, arg, kind, types.intp) if whole else arg
 
@@ -83,36 +85,40 @@ def _address(builder: Any, array: Any, *index: Any) -> Any:
     return address
 
 
-def _locate(builder: Any, matrix: Any, row: Any, column: Any) -> tuple[Any, Any, Any]:
-    """The address of `matrix[row, column]`, whether 16 floats follow, and which of them do."""
+def _access(builder: Any, matrix: Any, row: Any, column: Any, *value: Any) -> Any:
+    """Load the vector at `matrix[row, column]`, or store `value` there."""
     address = builder.gep(_address(builder, matrix, row), [column])
     left = builder.sub(builder.extract_value(matrix.shape, 1), column)
+    args = _whole(builder, address), left, *value
+    name = "memtape.store" if value else "memtape.load"
+    if name not in builder.module.globals:  # Once for a module, since Python is slow to emit it.
+        kind = ir.FunctionType(ir.VoidType() if value else _FLOATS, [arg.type for arg in args])
+        _define_access(ir.Function(builder.module, kind, name))
+    result = builder.call(builder.module.globals[name], args)
+    return None if value else result
+
+
+def _define_access(function: Any) -> None:
+    function.linkage = "linkonce_odr"
+    function.attributes.add("alwaysinline")
+    builder, (address, left, *value) = ir.IRBuilder(function.append_basic_block()), function.args
+    with builder.if_then(builder.icmp_signed(">=", left, left.type(WIDTH)), likely=True):
+        if value:
+            builder.store(*value, address, align=4)
+            builder.ret_void()
+        else:
+            builder.ret(builder.load(address, align=4))
     lanes = ir.Constant(_INTS, list(range(WIDTH)))
-    mask = builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(left, _I32)))
-    whole = builder.icmp_signed(">=", left, left.type(WIDTH))
-    return builder.bitcast(address, _FLOATS.as_pointer()), whole, mask
-
-
-def _load(builder: Any, *place: Any) -> Any:
-    address, whole, mask = _locate(builder, *place)
-    result = cgutils.alloca_once(builder, _FLOATS)
-    with builder.if_else(whole, likely=True) as (then, otherwise):
-        with then:
-            builder.store(builder.load(address, align=4), result)
-        with otherwise:
-            name = "llvm.masked.load.v16f32.p0"
-            builder.store(_call(builder, name, _FLOATS, address, _I32(4), mask, _ZEROS), result)
-    return builder.load(result)
-
-
-def _store(builder: Any, matrix: Any, row: Any, column: Any, value: Any) -> None:
-    address, whole, mask = _locate(builder, matrix, row, column)
-    with builder.if_else(whole, likely=True) as (then, otherwise):
-        with then:
-            builder.store(value, address, align=4)
-        with otherwise:
-            name = "llvm.masked.store.v16f32.p0"
-            _call(builder, name, ir.VoidType(), value, address, _I32(4), mask)
+    where = (
+        address,
+        _I32(4),
+        builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(left, _I32))),
+    )
+    if value:
+        _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *value, *where)
+        builder.ret_void()
+    else:
+        builder.ret(_call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, *where, _ZEROS))
 
 
 def _whole(builder: Any, address: Any) -> Any:
@@ -130,24 +136,21 @@ def _emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
 @intrinsic
 def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
     """`matrix[row, column : column + 16]`, with zeros past the end of the row."""
-    return _vector(matrix, row, column), _emitter(_load)
+    return _vector(matrix, row, column), _emitter(_access)
 
 
 @intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     """`matrix[row, column : column + 16] = value`, as far as the row goes."""
-    return types.none(matrix, row, column, value), _emitter(_store)
+    return types.none(matrix, row, column, value), _emitter(_access)
 
 
 @intrinsic
 def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
-    """`target[k : k + 16, :16] = source[i : i + 16, j : j + 16].T`, all of which has to exist."""
+    """`target[k : k + 16, :16] = source[i : i + 16, j : j + 16]`, whose columns are contiguous."""
 
     def emit(builder: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> None:
-        def row(matrix: Any, first: Any, n: int) -> Any:
-            return _address(builder, matrix, builder.add(first, first.type(n)))
-
-        starts = [builder.gep(row(source, i, n), [j]) for n in range(WIDTH)]
+        starts = [_address(builder, source, i, builder.add(j, j.type(n))) for n in range(WIDTH)]
         rows = [builder.load(_whole(builder, start), align=4) for start in starts]
         for bit in (1, 2, 4, 8):  # Each round swaps one bit of the row with that of the column.
             low = [WIDTH + (n ^ bit) if n & bit else n for n in range(WIDTH)]
@@ -159,7 +162,8 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
                 for n in range(WIDTH)
             ]
         for n, value in enumerate(rows):
-            builder.store(value, _whole(builder, row(target, k, n)), align=4)
+            row = _address(builder, target, builder.add(k, k.type(n)))
+            builder.store(value, _whole(builder, row), align=4)
 
     return types.none(source, i, j, target, k), _emitter(emit)
 
@@ -190,9 +194,9 @@ def _store_last_sums(
         value = builder.load(builder.gep(copy, [loop.index]))
         with builder.if_else(add) as (then, otherwise):
             with then:
-                _store(builder, *place, builder.fadd(value, _load(builder, *place)))
+                _access(builder, *place, builder.fadd(value, _access(builder, *place)))
             with otherwise:
-                _store(builder, *place, value)
+                _access(builder, *place, value)
 
 
 def make_tile(rows: int, count: int) -> Any:
@@ -243,16 +247,15 @@ def _binary(emit: Callable[..., Any]) -> Any:
 
 
 def _overload(operation: Any, instruction: str) -> None:
-    function = _binary(
-        lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"])
-    )
+    @type_callable(operation)
+    def infer(_: Any) -> Any:
+        return lambda a, b: _vector if _vector in (a, b) else None
 
-    @overload(operation, jit_options={"forceinline": True})
-    def implement(a: Any, b: Any) -> Any:
-        def apply(a: Any, b: Any) -> Any:
-            return function(a, b)
-
-        return apply if _vector in (a, b) else None
+    @lower_builtin(operation, _vector, _vector)
+    @lower_builtin(operation, _vector, types.Number)
+    @lower_builtin(operation, types.Number, _vector)
+    def emit(*site: Any) -> Any:
+        return getattr(site[1], instruction)(*_vectors(*site), flags=["contract"])
 
 
 _overload(operator.add, "fadd")
@@ -289,7 +292,7 @@ def _turn(builder: Any, a: Any) -> Any:
 turn = _unary(_turn)
 splat = _unary(lambda builder, a: a)
 total = _unary(_sum, types.float32)
-largest = _unary(
+_largest = _unary(
     lambda builder, a: _call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), a),
     types.float32,
 )
@@ -328,3 +331,15 @@ def sigmoid(x: Any) -> Any:
 @inline
 def tanh(x: Any) -> Any:
     return 1.0 - 2.0 / (1.0 + exp(x * 2.0))
+
+
+@inline
+def peak_of(matrix: Any, i: int) -> Any:
+    """The largest number in row `i`."""
+    whole, peaks = matrix.shape[1] // WIDTH * WIDTH, splat(matrix[i, 0])
+    for j in range(0, whole, WIDTH):
+        peaks = at_least(peaks, load(matrix, i, j))
+    peak = _largest(peaks)
+    for j in range(whole, matrix.shape[1]):
+        peak = max(peak, matrix[i, j])
+    return peak

@@ -6,10 +6,10 @@ address of a square matrix, or 0 if that side has none.
 
 import numpy as np
 
-from memtape.compiler import kernel
+from memtape.compiler import kernel, vectorized
+from memtape.compiler.arrays import address, at, empty
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import matmul
-from memtape.ops.kernels.program import at
+from memtape.ops.kernels.matmul import copy_row, matmul
 from memtape.ops.kernels.simd import WIDTH, flush, load, store
 
 
@@ -18,13 +18,17 @@ def turn(flat: Floats, table: Indices, back: bool) -> None:
     """Replace each G by Lᵀ G R, or by L G Rᵀ to go `back`."""
     for k in range(len(table)):
         start, rows, columns, left, right = table[k]
-        x = flat[start : start + rows * columns].reshape(rows, columns)
-        half = x.copy()
+        x, half = (
+            at(address(flat) + 4 * start, (rows, columns), (columns, 1)),
+            empty((rows, columns)),
+        )
+        for i in range(0 if left and right else rows):
+            copy_row(x, i, half, i)
         if left:
-            basis = at(left, rows, rows, rows if back else 1, 1 if back else rows)
+            basis = at(left, (rows, rows), (rows if back else 1, 1 if back else rows))
             matmul(basis, x if right else half, half if right else x, False)
         if right:
-            basis = at(right, columns, columns, 1 if back else columns, columns if back else 1)
+            basis = at(right, (columns, columns), (1 if back else columns, columns if back else 1))
             matmul(half, basis, x, False)
 
 
@@ -33,20 +37,17 @@ def observe(flat: Floats, table: Indices, decay: float) -> None:
     """Let the covariances `decay`, and add G Gᵀ to the left one and Gᵀ G to the right one."""
     for k in range(len(table)):
         start, rows, columns, left, right = table[k]
-        first = np.int64(flat[start:].ctypes.data)
-        for address, x in (
-            (left, at(first, rows, columns, columns, 1)),
-            (right, at(first, columns, rows, 1, columns)),
-        ):
-            if address:
-                covariance = at(address, len(x), len(x), len(x), 1)
+        g = at(address(flat) + 4 * start, (rows, columns), (columns, 1))
+        for first, x in ((left, g), (right, g.T)):
+            if first:
+                covariance = at(first, (len(x), len(x)), (len(x), 1))
                 for i in range(len(x)):
                     for j in range(0, len(x), WIDTH):
                         store(covariance, i, j, flush(load(covariance, i, j) * decay))
                 matmul(x, x.T, covariance, True)
 
 
-@kernel
+@vectorized
 def adapt(
     flat: Floats, mean: Floats, square: Floats, first: float, second: float, epsilon: float
 ) -> None:

@@ -6,15 +6,16 @@ is read and overwritten where it lies, so that a step of a whole model is one ca
 
 from typing import Any
 
-import numpy as np
+from numba import int64
 
-from memtape.compiler import kernel
+from memtape.compiler import kernel, routine
+from memtape.compiler.arrays import address, at
 from memtape.ops.kernels.banded import attend_row
 from memtape.ops.kernels.dense import activate
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import copy_row, multiply
-from memtape.ops.kernels.program import DENSE, SCAN, at, operands_of, pointwise, view_of
-from memtape.ops.kernels.simd import WIDTH, flush, load, store, turn
+from memtape.ops.kernels.matmul import copy_row, multiply, panels_at
+from memtape.ops.kernels.program import DENSE, SCAN, STEP, operands_of, pointwise, view_of
+from memtape.ops.kernels.simd import MATRIX, WIDTH, flush, load, splat, store, total, turn
 
 #: Besides those of `program.py`, and in place of its SCAN:
 #:   TAKE    out = the columns of `given` from `offset`
@@ -30,6 +31,39 @@ from memtape.ops.kernels.simd import WIDTH, flush, load, store, turn
 TAKE, GIVE, RECALL, KEEP, TURN, ATTEND, APPEND, BACK = range(SCAN + 1, SCAN + 9)
 #: The rows that a buffer has room for.
 BLOCK = 36
+
+
+@routine(MATRIX, MATRIX)
+def _copy(out: Floats, a: Floats) -> None:
+    for i in range(len(out)):
+        copy_row(a, i, out, i)
+
+
+@routine(MATRIX, MATRIX)
+def _turn(out: Floats, a: Floats) -> None:
+    for i in range(len(out)):
+        for j in range(0, out.shape[1], WIDTH):
+            store(out, i, j, turn(load(a, i, j)))
+
+
+@routine(STEP, int64[:, ::1], int64[:, :])
+def _use_log(step: Any, places: Indices, log: Indices) -> None:
+    """ATTEND, APPEND or BACK."""
+    rows, width = log.shape[1], step.width
+    out, a = view_of(places, step.out, rows, width), view_of(places, step.a, rows, step.depth)
+    for i in range(rows):
+        stored, size = log[1, i], step.row_stride if step.op == ATTEND else width
+        held = at(log[0, i], (stored, size), (size, 1))
+        if step.op == ATTEND:
+            heads, own = step.column_stride, view_of(places, step.b, rows, size)
+            means = at(address(out[i]), (heads, width // heads), (width // heads, 1))
+            attend_row(at(address(a[i]), (heads, size), (size, 1)), held, own[i : i + 1], means)
+        elif step.op == APPEND:
+            copy_row(a, i, held, stored)
+        elif stored < step.row_stride:
+            copy_row(a, 0, out, i)
+        else:
+            copy_row(held, stored - step.offset if step.offset else 0, out, i)
 
 
 @kernel
@@ -57,52 +91,30 @@ def run(
             out, a, b, c = operands_of(step, places, rows)
             width = step.width
             if step.op == DENSE:
-                shape = -(-width // WIDTH), step.depth, WIDTH
-                matrix = panels[step.offset : step.offset + shape[0] * shape[1] * WIDTH]
-                multiply(a, matrix.reshape(shape), out, False)
+                multiply(
+                    a, panels_at(address(panels) + 4 * step.offset, step.depth, width), out, False
+                )
                 activate(out, b, step.activation)
+            elif step.op < SCAN:
+                pointwise(step.op, step.activation, out, a, b, c)
             elif step.op == TAKE:
-                for i in range(rows):
-                    copy_row(given[:, step.offset :], first + i, out, i)
+                _copy(out, given[first:, step.offset :])
             elif step.op == GIVE:
-                result = results[step.offset * count :][: count * width].reshape(count, width)
+                start = address(results) + 4 * (step.offset * count + first * width)
+                _copy(at(start, (rows, width), (width, 1)), a)
+            elif step.op == TURN:
+                _turn(out, a)
+            elif step.op > TURN:
+                _use_log(step, places, logs[step.weight, :, first : first + rows])
+            else:
                 for i in range(rows):
-                    copy_row(a, i, result, first + i)
-            elif step.op == RECALL or step.op == KEEP:
-                for i in range(rows):
-                    row = at(states[step.weight] + 4 * width * slots[first + i], 1, width, 0, 1)
+                    row = at(states[step.weight] + 4 * width * slots[first + i], (1, width), (0, 1))
                     if step.op == RECALL:
                         copy_row(row if times[first + i] else a, 0, out, i)
                         continue
                     for j in range(0, width, WIDTH):
                         store(row, 0, j, flush(load(a, i, j)))
-            elif step.op == TURN:
-                for i in range(rows):
-                    for j in range(0, width, WIDTH):
-                        store(out, i, j, turn(load(a, i, j)))
-            elif step.op == APPEND or step.op == BACK:
-                for i in range(rows):
-                    address, stored = logs[step.weight, :, first + i]
-                    held = at(address, stored + 1, width, width, 1)
-                    if step.op == APPEND:
-                        copy_row(a, i, held, stored)
-                    elif stored < step.row_stride:
-                        copy_row(a, 0, out, i)
-                    else:
-                        copy_row(held, stored - step.offset if step.offset else 0, out, i)
-            elif step.op == ATTEND:
-                heads, size, log = step.column_stride, step.row_stride, logs[step.weight]
-                own = view_of(places, step.b, rows, size)
-                for i in range(rows):
-                    queries = at(np.int64(a[i].ctypes.data), heads, size, size, 1)
-                    means = at(
-                        np.int64(out[i].ctypes.data), heads, width // heads, width // heads, 1
-                    )
-                    held = at(log[0, first + i], log[1, first + i], size, size, 1)
-                    attend_row(queries, held, own[i : i + 1], means)
-            else:
-                pointwise(step.op, step.activation, out, a, b, c)
-    finite = True
-    for value in results:
-        finite &= np.isfinite(value)
-    return finite
+    zeros = splat(0.0)  # Unless something is not finite.
+    for j in range(0, len(results), WIDTH):
+        zeros = zeros + load(results[None], 0, j) * 0.0
+    return total(zeros) == 0

@@ -1,49 +1,42 @@
-"""Compiling functions with Numba, and loading them quickly from its cache. No PyTorch here."""
+"""Keeping compiled functions on disk, and loading them quickly."""
 
 import contextlib
 import functools
 import hashlib
 import pickle
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numba
-import numpy as np
 from numba.extending import is_jitted
 
-# Freeing one large block raises glibc's thresholds, so that it keeps the buffers of one minibatch
-# for the next instead of faulting their pages in again.
-np.empty(31 << 20, np.uint8)
 
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile `function` at its first call, and cache it on disk where that is possible."""
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    compiled = numba.njit(fastmath={"contract", "reassoc"}, **options)(function)
+def enable(compiled: Any) -> None:
+    """Cache the Numba function `compiled`, where that is possible."""
     with contextlib.suppress(Exception):  # No source to read, or no folder to write to.
+        function = compiled.py_func
         # Numba notices edits only in a kernel's own file, so entries are named after the others.
         function.__qualname__ += "_" + _digest(function.__module__)[:12]
         try:
             compiled._cache = _cache_class()(function)
         except (ImportError, AttributeError, TypeError):  # Numba's internals have changed.
             compiled.enable_caching()
-    return compiled
 
 
 @functools.cache
 def _digest(name: str) -> str:
-    """Of the module `name`, and of each module of ours that it takes compiled code from."""
+    """Of the module `name`, of those of ours that it takes compiled code from, and of this one."""
     module = sys.modules[name]
     sources = {
         str(getattr(value, "__module__", ""))
         for value in vars(module).values()
         if is_jitted(value) or type(value).__module__.startswith("numba.")
     }
-    others = [_digest(n) for n in sorted(sources | {__name__}) if n[:8] == "memtape." and n != name]
-    text = Path(str(module.__file__)).read_bytes()
-    return hashlib.sha256(text + "".join(others).encode()).hexdigest()
+    others = [_digest(n) for n in sorted(sources) if n[:8] == "memtape." and n != name]
+    paths = [Path(str(module.__file__)), *sorted(Path(__file__).parent.glob("*.py"))]
+    return hashlib.sha256(
+        b"".join(map(Path.read_bytes, paths)) + "".join(others).encode()
+    ).hexdigest()
 
 
 @functools.cache
