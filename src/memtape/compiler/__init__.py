@@ -1,6 +1,6 @@
 """Compiling functions with Numba. No PyTorch here.
 
-Python calls a `kernel`. What kernels share is either `inline`, or a `routine`.
+Only Python calls a `kernel`. What kernels share is either `inline`, or a `routine`.
 """
 
 import ctypes

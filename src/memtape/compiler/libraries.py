@@ -19,7 +19,7 @@ class _Library(JITCodeLibrary):
     """The code of one function, with that of its helpers."""
 
     #: The function that is being built. It and Numba's runtime are entered by their address.
-    entered, vectorizes = "", False
+    entered = ""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -36,11 +36,11 @@ class _Library(JITCodeLibrary):
             wrapper.add_function_attribute("noinline")
             wrapper.add_function_attribute("optnone")
         if wrappers or self.name in (self.entered, "nrt"):
-            builder = self._builder(2)
-            passes = builder.getModulePassManager()
-            passes.add_refprune_pass()
-            passes.add_simplify_cfg_pass()
-            passes.run(self._final_module, builder)
+            self._optimize_entry()
+            if self.name == self.entered:  # Nothing links it in, so its cache needs only names.
+                names = [own.name for own in self._final_module.functions if not own.is_declaration]
+                stubs = (f'define void @"{name}"() {{ ret void }}' for name in names)
+                self._shared_module = llvm.parse_assembly("\n".join(stubs))
             return
         self._shared_module = self._final_module.clone()
         for own, shared in zip(functions, self._shared_module.functions, strict=True):
@@ -49,11 +49,21 @@ class _Library(JITCodeLibrary):
                     shared.linkage = llvm.Linkage.linkonce_odr
                 own.linkage = llvm.Linkage.available_externally
 
+    def _optimize_entry(self) -> None:
+        builder = self._builder(2)
+        passes = builder.getModulePassManager()
+        passes.add_refprune_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(self._final_module, builder)
+
     def _builder(self, level: int) -> Any:
         options = llvm.create_pipeline_tuning_options(speed_level=level)
-        options.loop_vectorization = options.loop_interleaving = self.vectorizes
-        options.loop_unrolling = False
+        options.loop_vectorization = options.loop_interleaving = options.loop_unrolling = False
         return llvm.create_pass_builder(self._codegen._tm, options)
+
+
+class _Vectorized(_Library):
+    _optimize_entry = JITCodeLibrary._optimize_final_module
 
 
 @contextlib.contextmanager
@@ -62,8 +72,8 @@ def building(name: str, vectorizes: bool) -> Iterator[None]:
     with global_compiler_lock:
         codegen = registry.cpu_target.target_context.codegen()
         before, collects = codegen._library_class, gc.isenabled()
-        options = {"entered": name, "vectorizes": vectorizes}
-        codegen._library_class = type("Library", (_Library,), options)
+        kind = _Vectorized if vectorizes else _Library
+        codegen._library_class = type("Library", (kind,), {"entered": name})
         gc.disable()  # Looking for garbage would take an eighth of the compiler's time.
         try:
             yield

@@ -9,13 +9,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.compiler import vectorized
 from memtape.errors import Error
-from memtape.ops.kernels.jit import Floats, Indices, on_kernels
+from memtape.ops.kernels.adam import descend
+from memtape.ops.kernels.jit import on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
@@ -78,7 +77,7 @@ class Adam(nn.Module):
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
         rate, epsilon = lr * second / first, _EPSILON * second
         if fused:
-            return _step(*self._arrays, gradient.numpy(), max_norm, rate, epsilon)
+            return descend(*self._arrays, gradient.numpy(), _BETAS, max_norm, rate, epsilon)
         norm = float(torch.linalg.vector_norm(gradient))
         if math.isfinite(norm):
             gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
@@ -110,33 +109,3 @@ def following(learner: nn.Module) -> Iterator[None]:
             adam.gather()
             stack.enter_context(adam.holding_frozen())
         yield
-
-
-@vectorized
-def _step(
-    weights: Floats,
-    mean: Floats,
-    square: Floats,
-    steps: Indices,
-    gradient: Floats,
-    max_norm: float,
-    rate: float,
-    epsilon: float,
-) -> float:
-    squares = 0.0
-    for i in range(len(weights)):
-        squares += np.float64(gradient[i]) ** 2
-    norm = math.sqrt(squares)
-    if not math.isfinite(norm):
-        return norm
-    clip = max_norm / norm if norm > max_norm else 1.0
-    steps[0] += 1
-    for i in range(len(weights)):
-        slope = gradient[i] * np.float32(clip)
-        m = mean[i] + np.float32(1 - _BETAS[0]) * (slope - mean[i])
-        v = square[i] + np.float32(1 - _BETAS[1]) * (slope * slope - square[i])
-        weights[i] -= np.float32(rate) * m / (np.sqrt(v) + np.float32(epsilon))
-        # The moments of an unused weight would fade into denormals, which are very slow.
-        mean[i] = np.float32(0) if abs(m) < np.float32(1e-30) else m
-        square[i] = np.float32(0) if v < np.float32(1e-30) else v
-    return norm

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from memtape.errors import Diagnostic
 from memtape.learn.adam import Adam
 from memtape.ops.kernels import soap
+from memtape.ops.kernels.adam import adapt
 from memtape.ops.kernels.jit import Indices, on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.99), 1e-7
@@ -60,7 +61,7 @@ class Soap(Adam):
     def _change(self, gradient: Tensor, epsilon: float) -> Tensor:
         """Update the moments, and give Adam's step. It uses `gradient` up."""
         if on_kernels(gradient):
-            soap.adapt(gradient.numpy(), *self._arrays[1:3], *_BETAS, epsilon)
+            adapt(gradient.numpy(), *self._arrays[1:3], _BETAS, epsilon)
             return gradient
         self.mean.lerp_(gradient, 1 - _BETAS[0])
         self.square.lerp_(gradient.square_(), 1 - _BETAS[1])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from memtape.ops.kernels import banded, edges, program, threads
-from memtape.ops.kernels.jit import Floats, Indices, address_of
+from memtape.ops.kernels.jit import Floats, Indices, address_of, aligned
 from memtape.ops.kernels.recurrent import Layer
 from memtape.ops.kernels.simd import WIDTH
 
@@ -42,11 +42,7 @@ class Arrays:
         self._arrays[number], self.addresses[number] = array, address_of(array)
 
     def make(self, number: int, rows: int, width: int) -> None:
-        """An empty one, of which no vector straddles two cache lines."""
-        space = np.empty(rows * width + WIDTH, np.float32)
-        address = address_of(space)
-        self._arrays[number] = np.ndarray((rows, width), np.float32, space, -address % 64)
-        self.addresses[number] = address + -address % 64
+        self._arrays[number], self.addresses[number] = aligned(rows, width)
 
     def add(self, number: int, array: Floats) -> None:
         if self._arrays[number] is None:

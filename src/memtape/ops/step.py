@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from memtape.ops.kernels import program, step
-from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.jit import Floats, Indices, aligned
 from memtape.ops.kernels.lanes import pack_weight
 from memtape.ops.kernels.simd import WIDTH
 from memtape.ops.trace import Rows, Trace, TracedLog
@@ -146,8 +146,8 @@ class StepTrace(Trace):
         kinds, widths = np.array(self.buffers).T
         rows = np.where(kinds < program.VECTOR, step.BLOCK, 1)
         starts = np.append(0, (-(-rows * widths // WIDTH) * WIDTH).cumsum())
-        self._scratch = _aligned(starts[-1])
-        addresses = self._scratch.ctypes.data + 4 * starts[:-1]
+        (self._scratch,), address = aligned(1, starts[-1])
+        addresses = address + 4 * starts[:-1]
         self._places = np.stack([addresses, widths * (rows > 1)], 1)
         columns, weights, offsets = np.array(self.vectors).T
         targets = starts[columns >> 32] + (columns & 0xFFFFFFFF)
@@ -157,7 +157,7 @@ class StepTrace(Trace):
         self._products = self._code[products]
         sizes = -(-self._products["width"] // WIDTH) * WIDTH * self._products["depth"]
         self._code["offset"][products] = sizes.cumsum() - sizes
-        self._panels = _aligned(sizes.sum())
+        (self._panels,), _ = aligned(1, sizes.sum())
 
     @torch.no_grad()
     def refresh(self) -> None:
@@ -190,9 +190,3 @@ class StepTrace(Trace):
         finite = step.run(*own, states, logs, slots, steps, given, flat)
         results = [flat[a * count : (a + n) * count].reshape(count, n) for a, n in self._results]
         return results, finite
-
-
-def _aligned(size: int) -> Floats:
-    """Zeros, of which no vector straddles two cache lines."""
-    space = np.zeros(size + WIDTH, np.float32)
-    return space[-space.ctypes.data % 64 // 4 :][:size]

@@ -134,7 +134,7 @@ class Streams:
         index, fused = self.index(slots), self._step
         choices: list[Any] = []
         if fused is not None and fused.traced and reads is None:
-            outputs, self.state = fused(self.state, slots, index is _ALL, inputs, shown)
+            outputs, self.state = fused(self.state, slots, inputs, shown)
         else:
             outputs, choices = self._advance(slots, inputs, shown, reads)
             require_finite(outputs)

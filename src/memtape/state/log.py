@@ -17,11 +17,10 @@ from memtape.state.indexing import (
     take,
 )
 from memtape.state.leaf import Leaf
-from memtape.state.pool import Pool, locate, reserve, row_bytes
+from memtape.state.pool import Pool, extend, locate, reserve, row_bytes
 from memtape.state.ragged import Ragged
 
-#: A block has room for at least so many rows, and for more while they are small.
-_LEAST_ROWS, _LEAST_BYTES = 16, 1 << 15
+_LEAST_CAPACITY = 16
 _ARRAYS = "lengths", "first", "_numbers", "_blocks"
 
 
@@ -73,7 +72,9 @@ class Log(Leaf):
             )
         self._commit()
         self._require_like(rows)
-        return self._extend(rows, self.lengths + lengths)
+        log = self._copy()
+        log._pending, log.lengths, log.first = rows, self.lengths + lengths, self._next_first()
+        return log
 
     def _require_like(self, rows: Tensor) -> None:
         like = self._like()
@@ -82,12 +83,6 @@ class Log(Leaf):
                 f"a Log of {like.dtype} rows of shape {list(like.shape[1:])} got {rows.dtype} "
                 f"rows of shape {list(rows.shape[1:])}; keep rows that change shape in a Cell"
             )
-
-    def _extend(self, rows: Tensor | None, lengths: Indices) -> Self:
-        """As `append`, to the new `lengths` and unchecked. No rows may be pending."""
-        log = self._copy()
-        log._pending, log.lengths, log.first = rows, lengths, self._next_first()
-        return log
 
     def _next_first(self) -> Indices:
         if self.window is None:
@@ -137,21 +132,28 @@ class Log(Leaf):
         pool = self._pool
         return None if pool is None else (pool.rows, pool.origin[self._numbers])
 
-    def _open(self, like: Tensor, found: Indices) -> Self:
-        """This log with one more row for each episode, which the caller has to write at once.
+    def _open(self, episodes: Indices, steps: Indices, like: Tensor, found: Indices) -> Self:
+        """This log with one more row for `episodes`, which the caller has to write at once.
 
-        `found: [2, B]` gets the address and the count of the rows that can be read before it.
+        One whose step is 0 begins anew. `found: [2, n]` gets the address and the count of the rows
+        that can be read before the new one.
         """
         self._commit()
-        log = self._extend(None, self.lengths + 1)
+        log = self._copy()
         pool = log._pool = self._pool or Pool(like)
-        places = log._reserve(pool, len(self.lengths))
-        locate(places, self.lengths, log.first, pool.rows.data_ptr(), pool.row_bytes, found)
+        lengths, first = log.lengths, log.first = self.lengths.copy(), self.first.copy()
+        window = min(1 << 62 if self.window is None else self.window, 1 << 62)
+        if count := extend(
+            pool.table, log._numbers, lengths, first, episodes, steps, window, found
+        ):
+            log._stored, full = lengths - 1, found[0, :count]
+            log._move(full, pool)
+            pool.tip[log._numbers[full]] += 1
+        log._stored = lengths
+        locate(
+            pool.origin, log._numbers, lengths, first, episodes, pool.address, pool.row_bytes, found
+        )
         return log
-
-    def _restart(self, episodes: Indices) -> Self:
-        """This log with no rows for `episodes`."""
-        return self._put(episodes, type(self)(len(episodes))) if len(episodes) else self
 
     def _like(self) -> Tensor | None:
         return self._pending if self._pool is None else self._pool.rows
@@ -193,10 +195,9 @@ class Log(Leaf):
     def _move(self, episodes: Indices, pool: Pool) -> None:
         """Give `episodes` blocks of their own in `pool`, with room to double."""
         numbers, blocks = self._numbers.copy(), self._blocks.copy()
-        least = max(_LEAST_ROWS, _LEAST_BYTES // max(pool.row_bytes, 256))
         for i in episodes.tolist():
             first, stored, length = self.first.item(i), self._stored.item(i), self.lengths.item(i)
-            end = first + max(2 * (length - first), least)
+            end = first + max(2 * (length - first), _LEAST_CAPACITY)
             numbers[i], blocks[i] = pool.adopt(self._pool or pool, numbers[i], first, stored, end)
         self._numbers, self._blocks = numbers, blocks
 

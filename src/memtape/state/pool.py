@@ -39,7 +39,7 @@ class Pool:
         self._top = 0
 
     def _store(self, rows: Tensor) -> None:
-        self.rows = rows
+        self.rows, self.address = rows, rows.data_ptr()
         #: The same rows, as an array if they can be one.
         self._quick: Any = rows.numpy() if has_array(rows) else rows
 
@@ -120,10 +120,45 @@ def reserve(
 
 
 @kernel
+def extend(
+    table: Indices,
+    numbers: Indices,
+    lengths: Indices,
+    first: Indices,
+    episodes: Indices,
+    steps: Indices,
+    window: int,
+    full: Indices,
+) -> int:
+    """Count one more row for `episodes`. So many need a new block, and are listed in `full[0]`."""
+    tip, end, count = table[2], table[3], 0
+    for k in range(len(episodes)):
+        i = episodes[k]
+        if not steps[k]:
+            lengths[i] = first[i] = 0
+        first[i], block = max(first[i], lengths[i] - window), numbers[i]
+        if steps[k] and block >= 0 and tip[block] == lengths[i] < end[block]:
+            tip[block] += 1
+        else:
+            full[0, count] = i
+            count += 1
+        lengths[i] += 1
+    return count
+
+
+@kernel
 def locate(
-    places: Indices, lengths: Indices, first: Indices, start: int, size: int, found: Indices
+    origin: Indices,
+    numbers: Indices,
+    lengths: Indices,
+    first: Indices,
+    episodes: Indices,
+    start: int,
+    size: int,
+    found: Indices,
 ) -> None:
-    """Fill `found` with the address and the count of the rows that end before `places`."""
-    for i in range(len(places)):
-        found[1, i] = lengths[i] - first[i]
-        found[0, i] = start + size * (places[i] - found[1, i])
+    """Fill `found` with the address and the count of the rows before each episode's last."""
+    for k in range(len(episodes)):
+        i = episodes[k]
+        found[0, k] = start + size * (origin[numbers[i]] + first[i])
+        found[1, k] = lengths[i] - 1 - first[i]

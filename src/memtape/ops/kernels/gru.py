@@ -8,17 +8,10 @@ The arguments are those of `lstm.py`, with one more weight, the hidden bias c.
 from typing import Any
 
 from memtape.compiler import inline, kernel
-from memtape.compiler.arrays import empty, zeros
+from memtape.compiler.arrays import empty
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.lanes import (
-    add_gradients,
-    chunk_rows,
-    gather,
-    project,
-    project_back,
-    scatter,
-)
-from memtape.ops.kernels.matmul import copy_row, multiply, pack
+from memtape.ops.kernels.lanes import gather, input_gradient, scatter, weight_gradient
+from memtape.ops.kernels.matmul import column_sums, multiply, pack
 from memtape.ops.kernels.simd import WIDTH, flush, load, sigmoid, store, tanh
 
 
@@ -40,8 +33,9 @@ def forward(
     input_panels, hidden_panels, bias, hidden_bias = packed
     lanes, times, rows = order
     size = y.shape[1]
-    inputs, h = empty((len(rows), x.shape[1])), gather(state, lanes)
-    gates, ready = empty((len(rows), len(bias))), 0
+    inputs, h = gather(x, rows), gather(state, lanes)
+    gates = empty((len(rows), len(bias)))
+    multiply(inputs, input_panels, gates, False)
     gate_r, gate_z, gate_n = _thirds(gates)
     hidden = empty((len(lanes), 3 * size))
     hidden_r, hidden_z, hidden_n = _thirds(hidden)
@@ -53,9 +47,6 @@ def forward(
     old_h, recalled = empty((len(rows), size)), empty((len(rows), size))
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
-        if ready < first + alive:
-            done, ready = ready, min(first + alive + chunk_rows(gates), len(rows))
-            project(x, input_panels, rows, inputs, gates, done, ready)
         multiply(h[:alive], hidden_panels, hidden[:alive], False)
         for lane in range(alive):
             n = first + lane
@@ -93,11 +84,9 @@ def backward(
     inputs, gates, old_h, recalled = saved
     size = len(hidden_weight)
     dh = gather(dfinal, lanes)
-    dgates, dnew, done = gates, recalled, len(rows)
-    dweight, dhidden_weight = zeros(input_weight.shape), zeros(hidden_weight.shape)
-    dbias, dhidden_bias = zeros((1, 3 * size)), zeros((1, 3 * size))
+    dgates, dnew = gates, empty(old_h.shape)
     gate_r, gate_z, gate_n = grad_r, grad_z, grad_n = _thirds(gates)
-    input_panels, panels = pack(input_weight.T), pack(hidden_weight.T)
+    panels = pack(hidden_weight.T)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]
         for lane in range(alive):
@@ -113,14 +102,12 @@ def backward(
                 store(dh, lane, j, dout * z)
         if t or len(dstate):
             multiply(dgates[first : first + alive], panels, dh[:alive], True)
-        if not t or done - first >= chunk_rows(gates):
-            add_gradients(old_h, dgates, dhidden_weight, dhidden_bias, first, done)
-            # The input's gradient differs from the hidden one only in n, which r does not gate.
-            for n in range(first, done):
-                copy_row(dnew, n, grad_n, n)
-            project_back(dgates, input_panels, rows, dx, first, done)
-            add_gradients(inputs, dgates, dweight, dbias, first, done)
-            done = first
     if len(dstate):
         scatter(dh, lanes, dstate)
-    return dweight, dhidden_weight, dbias[0], dhidden_bias[0]
+    dhidden_weight, dhidden_bias = weight_gradient(old_h, dgates), column_sums(dgates)
+    # The input's gradient differs from the hidden one only in n, which r does not gate.
+    for n in range(len(rows)):
+        for j in range(0, size, WIDTH):
+            store(grad_n, n, j, load(dnew, n, j))
+    input_gradient(input_weight, dgates, rows, dx)
+    return weight_gradient(inputs, dgates), dhidden_weight, column_sums(dgates), dhidden_bias

@@ -102,6 +102,13 @@ def address_of(x: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(x)) if x.size else 0
 
 
+def aligned(rows: int, width: int) -> tuple[Floats, int]:
+    """An empty matrix that begins a cache line, and its address."""
+    space = np.empty(rows * width + 16, np.float32)
+    skip = -(address := address_of(space)) % 64
+    return np.ndarray((rows, width), np.float32, space, skip), address + skip
+
+
 def as_floats(x: Tensor | Floats) -> Floats:
     """A user's module may give another precision."""
     if isinstance(x, np.ndarray):

@@ -5,13 +5,11 @@ alive at a time are then the first few, so each step is one dense product with n
 """
 
 import numpy as np
-from numba import int64
 
-from memtape.compiler import inline, kernel, routine
+from memtape.compiler import inline, kernel
 from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import PANELS, add_row, copy_row, matmul, multiply, pack
-from memtape.ops.kernels.simd import MATRIX
+from memtape.ops.kernels.matmul import copy_row, matmul, pack
 
 
 def plan(offsets: Indices) -> tuple[Indices, Indices, Indices]:
@@ -55,39 +53,15 @@ def scatter(source: Floats, rows: Indices, target: Floats) -> None:
 
 
 @inline
-def chunk_rows(gates: Floats) -> int:
-    """The visits that are to share the products which wait for no earlier step.
-
-    So few that their gates are still in the cache, and enough to pay for reading the weights.
-    """
-    return max(gates.shape[1] // 2, 128)
+def weight_gradient(inputs: Floats, dgates: Floats) -> Floats:
+    dweight = empty((inputs.shape[1], dgates.shape[1]))
+    matmul(inputs.T, dgates, dweight, False)
+    return dweight
 
 
-@routine(MATRIX, PANELS, int64[::1], MATRIX, MATRIX, int64, int64)
-def project(
-    x: Floats, panels: Floats, rows: Indices, inputs: Floats, gates: Floats, first: int, last: int
-) -> None:
-    """Fill those visits of `inputs` from `x`, and of `gates` with their product."""
-    for n in range(first, last):
-        copy_row(x, rows[n], inputs, n)
-    multiply(inputs[first:last], panels, gates[first:last], False)
-
-
-@routine(MATRIX, PANELS, int64[::1], MATRIX, int64, int64)
-def project_back(
-    dgates: Floats, panels: Floats, rows: Indices, dx: Floats, first: int, last: int
-) -> None:
-    visited = empty((last - first, dx.shape[1]))
-    multiply(dgates[first:last], panels, visited, False)
-    for n in range(first, last):
-        copy_row(visited, n - first, dx, rows[n])
-
-
-@routine(MATRIX, MATRIX, MATRIX, MATRIX, int64, int64)
-def add_gradients(
-    inputs: Floats, dgates: Floats, dweight: Floats, dbias: Floats, first: int, last: int
-) -> None:
-    """What those visits add to a layer's."""
-    matmul(inputs[first:last].T, dgates[first:last], dweight, True)
-    for n in range(first, last):
-        add_row(dgates, n, dbias)
+@inline
+def input_gradient(weight: Floats, dgates: Floats, rows: Indices, dx: Floats) -> None:
+    """Fill `rows` of `dx`, with one product for all steps."""
+    visited = empty((len(rows), len(weight)))
+    matmul(dgates, weight.T, visited, False)
+    scatter(visited, rows, dx)

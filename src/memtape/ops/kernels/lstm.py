@@ -8,15 +8,8 @@ from typing import Any
 from memtape.compiler import inline, kernel
 from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.lanes import (
-    add_gradients,
-    chunk_rows,
-    gather,
-    project,
-    project_back,
-    scatter,
-)
-from memtape.ops.kernels.matmul import multiply, pack
+from memtape.ops.kernels.lanes import gather, input_gradient, scatter, weight_gradient
+from memtape.ops.kernels.matmul import add_row, copy_row, multiply, pack
 from memtape.ops.kernels.simd import WIDTH, flush, load, sigmoid, store, tanh
 
 
@@ -42,16 +35,16 @@ def forward(
     # The input beside the old h, so that one product gives both weights' gradient.
     joined, live = empty((len(rows), x.shape[1] + size)), gather(state, lanes)
     inputs, old_h = joined[:, : x.shape[1]], joined[:, x.shape[1] :]
+    for n in range(len(rows)):
+        copy_row(x, rows[n], inputs, n)
     h, c = live[:, :size], live[:, size:]
-    gates, ready = empty((len(rows), len(bias))), 0
+    gates = empty((len(rows), len(bias)))
+    multiply(inputs, input_panels, gates, False)
     gate_i, gate_f, gate_g, gate_o = _quarters(gates)
     bias_i, bias_f, bias_g, bias_o = _quarters(bias[None])
     old_c, squashed = empty((len(rows), size)), empty((len(rows), size))
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
-        if ready < first + alive:
-            done, ready = ready, min(first + alive + chunk_rows(gates), len(rows))
-            project(x, input_panels, rows, inputs, gates, done, ready)
         multiply(h[:alive], hidden_panels, gates[first : first + alive], True)
         for lane in range(alive):
             n = first + lane
@@ -96,10 +89,9 @@ def backward(
     size = len(hidden_weight)
     live = gather(dfinal, lanes)
     dh, dc = live[:, :size], live[:, size:]
-    dgates, done = gates, len(rows)
-    dweights, dbias = zeros((joined.shape[1], 4 * size)), zeros((1, 4 * size))
+    dgates, dbias = gates, zeros((1, gates.shape[1]))
     gate_i, gate_f, gate_g, gate_o = grad_i, grad_f, grad_g, grad_o = _quarters(gates)
-    input_panels, panels = pack(input_weight.T), pack(hidden_weight.T)
+    panels = pack(hidden_weight.T)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]
         for lane in range(alive):
@@ -114,13 +106,11 @@ def backward(
                 store(grad_g, n, j, flush(dcell * i * (1.0 - g * g)))
                 store(grad_o, n, j, flush(dout * bounded * o * (1.0 - o)))
                 store(dc, lane, j, dcell * f)
+            add_row(dgates, n, dbias)
         if t or len(dstate):
             multiply(dgates[first : first + alive], panels, dh[:alive], False)
-        if not t or done - first >= chunk_rows(gates):
-            project_back(dgates, input_panels, rows, dx, first, done)
-            add_gradients(joined, dgates, dweights, dbias, first, done)
-            done = first
     if len(dstate):
         scatter(live, lanes, dstate)
-    split = len(input_weight)
+    input_gradient(input_weight, dgates, rows, dx)
+    dweights, split = weight_gradient(joined, dgates), len(input_weight)
     return dweights[:split], dweights[split:], dbias[0]

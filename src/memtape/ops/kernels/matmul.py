@@ -20,7 +20,7 @@ from memtape.ops.kernels.simd import MATRIX, WIDTH, load, make_tile, splat, stor
 _ROW_BLOCK, _DEPTH_BLOCK, _COLUMN_BLOCK = 96, 256, 512
 #: For so few rows, reading panels where they lie costs less than copying them.
 _FEW_ROWS = 128
-PANELS = types.float32[:, :, :]
+_PANELS = types.float32[:, :, :]
 
 
 def _has_avx512() -> bool:
@@ -73,7 +73,7 @@ def panels_at(first: int, depth: int, columns: int) -> Floats:
     return at(first, (-(-columns // WIDTH), depth, WIDTH), (depth * WIDTH, WIDTH, 1))
 
 
-@routine(MATRIX, PANELS)
+@routine(MATRIX, _PANELS)
 def pack_into(b: Floats, panels: Floats) -> None:
     depth, columns = b.shape
     flat = at(address(panels), (len(panels) * depth, WIDTH), (WIDTH, 1))
@@ -95,7 +95,7 @@ def pack_into(b: Floats, panels: Floats) -> None:
                 flat[np.uint64(p * depth) + k, lane] = b[k, np.uint64(p * WIDTH) + lane]
 
 
-@routine(MATRIX, PANELS, MATRIX, types.boolean)
+@routine(MATRIX, _PANELS, MATRIX, types.boolean)
 def multiply(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, for a packed `b`. The rows of `out` are contiguous."""
     for top in range(0, len(a), _ROW_BLOCK):

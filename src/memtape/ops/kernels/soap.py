@@ -4,9 +4,7 @@ A row of `table` is a matrix's start, rows and columns, and then for each of its
 address of a square matrix, or 0 if that side has none.
 """
 
-import numpy as np
-
-from memtape.compiler import kernel, vectorized
+from memtape.compiler import kernel
 from memtape.compiler.arrays import address, at, empty
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.matmul import copy_row, matmul
@@ -45,17 +43,3 @@ def observe(flat: Floats, table: Indices, decay: float) -> None:
                     for j in range(0, len(x), WIDTH):
                         store(covariance, i, j, flush(load(covariance, i, j) * decay))
                 matmul(x, x.T, covariance, True)
-
-
-@vectorized
-def adapt(
-    flat: Floats, mean: Floats, square: Floats, first: float, second: float, epsilon: float
-) -> None:
-    """Add the gradient `flat` to Adam's moments, which decay so, and replace it by their ratio."""
-    for i in range(len(flat)):
-        m = mean[i] + np.float32(1 - first) * (flat[i] - mean[i])
-        v = square[i] + np.float32(1 - second) * (flat[i] * flat[i] - square[i])
-        flat[i] = m / (np.sqrt(v) + np.float32(epsilon))
-        # Unused moments would fade into denormals, which are very slow.
-        mean[i] = np.float32(0) if abs(m) < np.float32(1e-30) else m
-        square[i] = np.float32(0) if v < np.float32(1e-30) else v

@@ -149,7 +149,7 @@ class FusedStep:
         self._writers[:] = [features.writer(self._policy.scaler) for features in self._features]
 
     def __call__(
-        self, state: Tree, slots: Indices, everyone: bool, inputs: Columns, steps: Indices
+        self, state: Tree, slots: Indices, inputs: Columns, steps: Indices
     ) -> tuple[dict[str, Floats], Tree]:
         """Each head's output, and the state, whose tensors the next call will overwrite."""
         if state is not self._state:
@@ -157,7 +157,7 @@ class FusedStep:
         bands = _NO_BANDS
         if self._logs or self._stacks:
             kept = self._read_frames(state, slots, inputs, steps) if self._stacks else {}
-            bands = self._open_logs(slots, everyone, steps)
+            bands = self._open_logs(slots, steps)
             self._state = self._form.unflatten(self._leaves) | kept
         results, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
         outputs = dict(zip(self._names, results, strict=True))
@@ -167,13 +167,11 @@ class FusedStep:
             require_finite(outputs)
         return outputs, self._state
 
-    def _open_logs(self, slots: Indices, everyone: bool, steps: Indices) -> Indices:
+    def _open_logs(self, slots: Indices, steps: Indices) -> Indices:
         """Make room for this step's rows, and say where the kernel finds each log."""
-        bands, fresh = np.empty((len(self._logs), 2, len(slots)), np.int64), slots[steps == 0]
-        for (i, like), band in zip(self._logs.items(), bands, strict=True):
-            whole = self._leaves[i]._restart(fresh)
-            log = (whole if everyone else whole._select(slots))._open(like, band)
-            self._leaves[i] = log if everyone else whole._put(slots, log)
+        bands = np.empty((len(self._logs), 2, len(slots)), np.int64)
+        for k, (i, like) in enumerate(self._logs.items()):
+            self._leaves[i] = self._leaves[i]._open(slots, steps, like, bands[k])
         return bands
 
     def _read_frames(self, state: Tree, slots: Indices, inputs: Columns, steps: Indices) -> Tree:
