@@ -2,9 +2,11 @@
 
 import threading
 
+import numpy as np
 import optree
 import pytest
 import torch
+from gymnasium import spaces
 from support.compare import assert_all_close
 from support.tapes import collect, column, whole_batch
 from support.worlds import Flat
@@ -57,7 +59,20 @@ class Small(mt.Loss):
         return (self.linear(batch.recalled)[:, 0].square() * by_step).mean() + rest
 
 
+class Wide(Flat):
+    """Its choices are longer than a vector, and end inside one."""
+
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.MultiDiscrete([17, 40])
+
+    def step(self, action):
+        masks = tuple((self.np_random.random(n) < 0.7).astype(np.int8) for n in (17, 40))
+        return *super().step((action[0] % 3, [0]))[:4], {"action_mask": masks}
+
+
 MODELS = [
+    {"env": Wide, "ppo": {"barrier": 30.0, "entropy": 0.1}},
     {},
     {"env": "memtape/CueRecall-v0", "env_args": {"length": [2, 9]}},
     {"memory": "none", "model": {"encoder": [], "normalize": False, "previous_action": False}},
@@ -98,7 +113,7 @@ def trainer(**settings):
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize("settings", MODELS, ids=str)
 def test_fused_iterations_act_and_learn_as_plain_ones(settings, count, monkeypatch):
-    monkeypatch.setattr(threads, "_LEAST_WORK", 1)
+    monkeypatch.setattr(threads, "_THREAD_WORK", 1)
     gradients, fused_calls, step = [], [], Adam.step
     monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
     monkeypatch.setattr(Pass, "backward", counting(Pass.backward, fused_calls))
@@ -125,7 +140,7 @@ KINDS = ["none", "lstm", "gru+gru", "mingru", "lru", "ffm", "attention", "graph"
 
 @pytest.mark.parametrize("memory", KINDS)
 def test_threads_share_a_minibatch_and_a_seed_gives_one_run(memory, monkeypatch):
-    monkeypatch.setattr(threads, "_LEAST_WORK", 1)
+    monkeypatch.setattr(threads, "_THREAD_WORK", 1)
     callers, run_part = set(), FusedPolicy.run
     monkeypatch.setattr(
         FusedPolicy, "run", lambda *args: callers.add(threading.get_ident()) or run_part(*args)

@@ -121,7 +121,7 @@ def test_no_gradient_crosses_an_episode_end(settings, lengths):
 
 @pytest.mark.parametrize("kind", ["lstm", "gru", "attention"])
 def test_threads_change_nothing(kind, monkeypatch):
-    monkeypatch.setattr(threads, "_LEAST_WORK", 1)
+    monkeypatch.setattr(threads, "_THREAD_WORK", 1)
     memory, x = build({"kind": kind}, "cpu"), torch.randn(90, 6, requires_grad=True)
 
     def results(count):

@@ -55,7 +55,7 @@ def test_memories_with_their_states(kind, size, inputs, lengths):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_threads_change_nothing(kind, monkeypatch):
-    monkeypatch.setattr(threads, "_LEAST_WORK", 1)
+    monkeypatch.setattr(threads, "_THREAD_WORK", 1)
     with threads.use(3):
         assert_as_plain(build(kind, 9), [3, 140, 1, 16, 130])
 

@@ -61,13 +61,18 @@ def test_recurrence_with_its_states(kind, size, lengths):
     assert_as_plain(lambda: recur(kind, x, offsets, state, weights), [x, state, *weights])
 
 
-def test_categories_match_torch_distributions():
-    logits, offsets = leaf(50, 8, scale=3), np.array([0, 1, 3, 8])
-    masked = logits.masked_fill(torch.arange(8) == 4, -1e9).detach().requires_grad_()
-    chosen = torch.tensor([[0.0, n % 2, 2 + n % 3] for n in range(50)])
+@pytest.mark.parametrize("sizes", [[1, 2, 5], [16, 17, 40], [3, 100]], ids=str)
+def test_categories_match_torch_distributions(sizes):
+    logits, offsets = leaf(50, sum(sizes), scale=3), np.cumsum([0, *sizes])
+    illegal = torch.arange(sum(sizes)) == offsets[-2] + 1
+    masked = logits.masked_fill(illegal, -1e9).detach().requires_grad_()
+    chosen = torch.stack([torch.randint(size, (50,)) for size in sizes], 1).float()
+    chosen[:, -1].clamp_(min=2)
+    (slopes,) = torch.autograd.grad(sum(score_actions(masked, chosen, offsets)).sum(), masked)
+    assert not slopes[:, illegal].any()
 
     def slow():
-        parts = [torch.distributions.Categorical(logits=x) for x in masked.split([1, 2, 5], 1)]
+        parts = [torch.distributions.Categorical(logits=x) for x in masked.split(sizes, 1)]
         log_prob = sum(part.log_prob(index) for part, index in zip(parts, chosen.T, strict=True))
         return log_prob, sum(part.entropy() for part in parts)
 

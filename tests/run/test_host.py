@@ -16,6 +16,8 @@ from support.runs import History, same_tensors, small, tensors, wander
 from torch import nn
 
 import memtape as mt
+from memtape.ops.context import plan_threads
+from memtape.ops.kernels.dense import Dense
 
 
 class Dice(Walk):
@@ -183,6 +185,15 @@ class Picture(Walk):
 
     def observe(self):
         return np.zeros((32, 32, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("own", "built_in", "expected"),
+    [(0, 400, (3, 1)), (100, 0, (3, 1)), (400, 100, (1, 3)), (400, 500, (3, 1))],
+)
+def test_threads_go_to_pytorch_if_it_has_most_of_many_weights(own, built_in, expected):
+    modules = [kind(n, n) for kind, n in ((torch.nn.Linear, own), (Dense, built_in)) if n]
+    assert plan_threads(3, modules) == expected
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

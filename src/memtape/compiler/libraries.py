@@ -15,11 +15,22 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler_lock import global_compiler_lock
 
 
+def _is_wrapper(function: Any) -> bool:
+    """Whether it only unpacks Python's arguments, which takes much code and little time."""
+    return function.name.startswith("_ZN7cpython")
+
+
 class _Library(JITCodeLibrary):
     """The code of one function, with that of its helpers."""
 
     #: The function that is being built. It and Numba's runtime are entered by their address.
     entered = ""
+
+    def add_ir_module(self, module: Any) -> None:
+        for wrapper in filter(_is_wrapper, module.functions):
+            wrapper.attributes.add("noinline")
+            wrapper.attributes.add("optnone")
+        super().add_ir_module(module)
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -31,11 +42,7 @@ class _Library(JITCodeLibrary):
 
     def _optimize_final_module(self) -> None:
         functions = list(self._final_module.functions)
-        wrappers = [function for function in functions if function.name.startswith("_ZN7cpython")]
-        for wrapper in wrappers:  # It only unpacks Python's arguments, at length.
-            wrapper.add_function_attribute("noinline")
-            wrapper.add_function_attribute("optnone")
-        if wrappers or self.name in (self.entered, "nrt"):
+        if any(map(_is_wrapper, functions)) or self.name in (self.entered, "nrt"):
             self._optimize_entry()
             if self.name == self.entered:  # Nothing links it in, so its cache needs only names.
                 names = [own.name for own in self._final_module.functions if not own.is_declaration]

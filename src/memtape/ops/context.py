@@ -16,8 +16,8 @@ from memtape.errors import Diagnostic, Error
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import on_kernels
 
-# Below this many parameters, PyTorch's idle threads slow the rest more than they help.
-_LEAST_PARAMETERS = 500_000
+# Below this many parameters, PyTorch's threads gain nothing.
+_LEAST_PARAMETERS = 100_000
 #: The longest wait for another thread's run, which might itself be waiting for this thread.
 _TURN_SECONDS = 60.0
 _CPU = torch.device("cpu")
@@ -161,20 +161,21 @@ def _usual_modes() -> Iterator[None]:
 
 
 def plan_threads(most: int | None, modules: Iterable[nn.Module]) -> tuple[int, int]:
-    """The threads for our kernels and for PyTorch. Only one of them gets more than one.
+    """The threads for our kernels and for PyTorch. They go to the one with more of the weights.
 
     The choice follows from the model and never from timing, so a seed gives the same run.
     """
     cores = most or min(threads.available_cores(), torch.get_num_threads())
     layers = [layer for module in modules for layer in module.modules()]
-    ours = [layer for layer in layers if type(layer).__module__.startswith("memtape.")]
-    theirs = sum(
-        parameter.numel()
-        for layer in layers
-        for parameter in layer.parameters(recurse=False)
-        if layer not in ours or not on_kernels(parameter)
-    )
-    heavy = theirs >= _LEAST_PARAMETERS or any(isinstance(layer, nn.Conv2d) for layer in layers)
+    ours = theirs = 0
+    for layer in layers:
+        for parameter in layer.parameters(recurse=False):
+            if type(layer).__module__.startswith("memtape.") and on_kernels(parameter):
+                ours += parameter.numel()
+            else:
+                theirs += parameter.numel()
+    convolves = any(isinstance(layer, nn.Conv2d) for layer in layers)
+    heavy = convolves or theirs >= max(ours, _LEAST_PARAMETERS)
     return (1, cores) if heavy else (cores, 1)
 
 

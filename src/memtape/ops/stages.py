@@ -224,7 +224,7 @@ class Attention:
 
 @dataclass(eq=False)
 class Neighbours:
-    """Each row beside the sum of the rows that its `hops` reach, as for `edges.hop_sums`."""
+    """Each row beside the sum of the rows that its `hops` reach, as for `edges.hop_edges`."""
 
     x: int
     out: int
@@ -234,9 +234,10 @@ class Neighbours:
 
     def forward(self, values: Values) -> None:
         old, _, high = values.logs[self.log]
-        given = values.arrays[self.x], old, high, values.offsets, values.starts, self.hops
-        values.arrays[self.out] = edges.hop_sums(*given)
+        given = old, *edges.hop_edges(high, values.offsets, values.starts, self.hops)
+        values.arrays[self.out] = edges.join(values.arrays[self.x], edges.UNWEIGHTED, *given)
+        values.saved[self] = given
 
     def backward(self, values: Values, slopes: Slopes) -> None:
-        given = slopes.arrays[self.out], values.offsets, values.starts, self.hops
-        slopes.arrays.add(self.x, edges.hop_sums_backward(*given))
+        given = values.arrays[self.x], edges.UNWEIGHTED, slopes.arrays[self.out]
+        slopes.arrays.add(self.x, edges.join_backward(*given, *values.saved[self])[0])

@@ -5,8 +5,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import empty, zeros
 from memtape.learn.learner import Learner
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import as_floats
@@ -64,7 +62,8 @@ class Taken:
     def _pick(self, chosen: Indices, derived: Any) -> tuple[list[Given], Batch]:
         """The batch has no state. It has inputs and segments only if a module is to see them."""
         whole, places = self._batch, self._places[chosen]
-        offsets, encoded = _rows_of(places, whole.segments.offsets)
+        counts = whole.segments.lengths[places]
+        offsets, encoded = offsets_of(counts), ranges(whole.segments.offsets[places], counts)
         given = [
             own.select(places, encoded, offsets, values)
             for own, values in zip(self._given, derived, strict=True)
@@ -72,7 +71,7 @@ class Taken:
         inputs: Any = select(whole.inputs, encoded) if self._has_modules else None
         segments: Any = None
         if self._has_losses:
-            segments = Segments(np.diff(offsets), given[0].starts, keep_state=False)
+            segments = Segments(counts, given[0].starts, keep_state=False)
         for k, trunk in self._called.items():
             read: Any = given[k].rows
             read[0] = trunk.apply_encoder(torch.from_numpy(read[0]), inputs, {})
@@ -90,16 +89,3 @@ def _is_fixed(trunk: Trunk) -> bool:
         return False
     reads_history = trunk.stack is not None or getattr(trunk.encoder, "views", None)
     return not (reads_history and isinstance(trunk.encoder, Encoder))
-
-
-@kernel
-def _rows_of(chosen: Indices, offsets: Indices) -> tuple[Indices, Indices]:
-    """The offsets that the `chosen` segments have by themselves, and their rows."""
-    own = zeros(len(chosen) + 1, np.int64)
-    for i in range(len(chosen)):
-        own[i + 1] = own[i] + offsets[chosen[i] + 1] - offsets[chosen[i]]
-    rows = empty(own[-1], np.int64)
-    for i in range(len(chosen)):
-        for n in range(own[i], own[i + 1]):
-            rows[n] = offsets[chosen[i]] + n - own[i]
-    return own, rows

@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memtape.compiler import kernel
-from memtape.compiler.arrays import empty, zeros
+from memtape.compiler.arrays import empty
 from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels
-from memtape.ops.kernels.matmul import copy_row
 from memtape.ops.kernels.simd import WIDTH, load, splat, store, total
 
-_UNWEIGHTED = np.empty(0, np.float32)
+UNWEIGHTED = np.empty(0, np.float32)
 
 
 def join_neighbours(
@@ -51,13 +50,11 @@ def _plain(
 
 
 def _array(weights: Tensor | None) -> Floats:
-    return _UNWEIGHTED if weights is None else host(weights)
+    return UNWEIGHTED if weights is None else host(weights)
 
 
 def _join(x: Tensor, weights: Tensor | None, *edges: Any) -> Tensor:
-    out = np.empty((x.shape[0], 2 * x.shape[1]), np.float32)
-    _forward(host(x), _array(weights), out, *edges)
-    return torch.from_numpy(out)
+    return torch.from_numpy(join(host(x), _array(weights), *edges))
 
 
 class _Join(torch.autograd.Function):
@@ -71,7 +68,7 @@ class _Join(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         x, weights = ctx.saved_tensors
-        dx, dweights = _backward(host(x), _array(weights), host(dout), *ctx.edges)
+        dx, dweights = join_backward(host(x), _array(weights), host(dout), *ctx.edges)
         wrap = torch.from_numpy
         return wrap(dx), None if weights is None else wrap(dweights), None, None, None
 
@@ -101,10 +98,9 @@ def _locate(
 
 
 @kernel
-def _forward(
-    x: Floats, weights: Floats, out: Floats, old: Floats, targets: Indices, sources: Indices
-) -> None:
-    size = x.shape[1]
+def join(x: Floats, weights: Floats, old: Floats, targets: Indices, sources: Indices) -> Floats:
+    """As `join_neighbours`, with the `sources` that `_locate` finds."""
+    size, out = x.shape[1], empty((len(x), 2 * x.shape[1]))
     own, sums = out[:, :size], out[:, size:]
     for i in range(len(x)):
         for j in range(0, size, WIDTH):
@@ -115,10 +111,11 @@ def _forward(
         for j in range(0, size, WIDTH):
             node = load(x, source, j) if source >= 0 else load(old, ~source, j)
             store(sums, row, j, load(sums, row, j) + node * weight)
+    return out
 
 
 @kernel
-def _backward(
+def join_backward(
     x: Floats, weights: Floats, dout: Floats, old: Floats, targets: Indices, sources: Indices
 ) -> tuple[Floats, Floats]:
     size = x.shape[1]
@@ -143,41 +140,21 @@ def _backward(
 
 
 @kernel
-def hop_sums(
-    x: Floats, old: Floats, ends: Indices, offsets: Indices, starts: Indices, hops: Indices
-) -> Floats:
-    """As `join_neighbours`, where segment `i` follows the rows of `old` up to `ends[i]`.
+def hop_edges(ends: Indices, offsets: Indices, starts: Indices, hops: Indices) -> Any:
+    """The targets and sources of `join`, where segment `i` follows the old rows up to `ends[i]`.
 
     A row of `hops` is how far back an edge goes, or 0 for one to step 0, and its first step.
     """
-    size, out = x.shape[1], zeros((len(x), 2 * x.shape[1]))
-    own, sums = out[:, :size], out[:, size:]
+    most, count = offsets[-1] * len(hops), 0
+    targets, sources = empty(most, np.int64), empty(most, np.int64)
     for s in range(len(starts)):
         for n in range(offsets[s], offsets[s + 1]):
-            copy_row(x, n, own, n)
             step = starts[s] + n - offsets[s]
             for k in range(len(hops)):
                 source = n - (hops[k, 0] or step)
-                rows, row = (
-                    (x, source) if source >= offsets[s] else (old, ends[s] + source - offsets[s])
+                targets[count] = n
+                sources[count] = (
+                    source if source >= offsets[s] else ~(ends[s] + source - offsets[s])
                 )
-                for j in range(0, size if step >= hops[k, 1] else 0, WIDTH):
-                    store(sums, n, j, load(sums, n, j) + load(rows, row, j))
-    return out
-
-
-@kernel
-def hop_sums_backward(dout: Floats, offsets: Indices, starts: Indices, hops: Indices) -> Floats:
-    size = dout.shape[1] // 2
-    dx, down, dsums = empty((len(dout), size)), dout[:, :size], dout[:, size:]
-    for s in range(len(starts)):
-        for n in range(offsets[s], offsets[s + 1]):
-            copy_row(down, n, dx, n)
-            step = starts[s] + n - offsets[s]
-            for k in range(len(hops)):
-                source = n - (hops[k, 0] or step)
-                for j in range(
-                    0, size if step >= hops[k, 1] and source >= offsets[s] else 0, WIDTH
-                ):
-                    store(dx, source, j, load(dx, source, j) + load(dsums, n, j))
-    return dx
+                count += step >= hops[k, 1]
+    return targets[:count], sources[:count]

@@ -7,6 +7,7 @@ count and break forked children.
 import contextlib
 import contextvars
 import functools
+import math
 import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +19,8 @@ from memtape.ops.kernels.jit import Indices
 
 T = TypeVar("T")
 
-# With fewer multiply-adds than this, a thread gains less than it costs to wake.
-_LEAST_WORK = 40_000_000
+#: What waking a thread and running its Python cost the others, counted in multiply-adds.
+_THREAD_WORK = 6_000_000
 _count = contextvars.ContextVar("threads", default=1)
 
 
@@ -50,8 +51,8 @@ def count() -> int:
 
 
 def worth(work: int) -> int:
-    """The threads that `work` multiply-adds pay for."""
-    return max(min(_count.get(), work // _LEAST_WORK), 1)
+    """The number of threads n for which `work / n + n * _THREAD_WORK` is about least."""
+    return max(min(_count.get(), math.isqrt(work // _THREAD_WORK)), 1)
 
 
 def split(offsets: Indices, work: int) -> list[slice]:
