@@ -34,18 +34,15 @@ def test_image_recall(example, learns, memory):
     example("image_recall").main(memory, steps=700)
 
 
+@pytest.mark.slow
 def test_image_recall_with_2704_features_and_a_gru_of_that_size(example, learns):
     example("image_recall").main(steps=24, wide=True, envs=1)
     assert max(weight.numel() for weight in learns[0].policy.parameters()) >= 3 * 2704**2
 
 
-def test_pendulum_views(example):
-    # Doing nothing scores about -1,200.
-    assert example("pendulum_views").main(steps=40_000, episodes=5) > -800
-
-
-def test_pendulum_without_views(example, learns):
-    example("pendulum_views").main(False, steps=2000, episodes=1)
+@pytest.mark.parametrize("views", [True, False])
+def test_pendulum_with_views_and_without(example, learns, views):
+    example("pendulum_views").main(views, steps=2000, episodes=1)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def assert_solves(env, memory, seed, steps):
     assert result.steps <= steps
 
 
-@pytest.mark.parametrize("env", [BUILT_IN, wrapped])
+@pytest.mark.parametrize("env", [BUILT_IN, pytest.param(wrapped, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
 )

@@ -34,6 +34,7 @@ def test_two_workers_with_uneven_episodes_update_as_one_on_the_joined_batch(tmp_
             assert report["gap"] < 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_whose_worker_is_killed_finishes_and_resumes_without_workers(tmp_path):
     class Local(History):
         """Defined here, so that the workers can only get it by value."""

@@ -120,7 +120,7 @@ def test_a_memory_sees_real_steps_only():
 
 @pytest.mark.parametrize(
     ("memory", "space"),
-    [("lstm", BOX), ("stack+attention", BOX), ("stack", spaces.Sequence(BOX, stack=True))],
+    [("stack+attention+lstm", BOX), ("stack", spaces.Sequence(BOX, stack=True))],
 )
 def test_memory_use_stays_flat_in_episodes_that_never_end(memory, space):
     class Endless(Sampled):

@@ -66,7 +66,11 @@ class Client:
         return outputs
 
 
-@pytest.mark.parametrize("name", MEMORIES)
+def slow_among(names, *slow):
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in names]
+
+
+@pytest.mark.parametrize("name", slow_among(MEMORIES, "gru", "whole attention", "cosine and all"))
 def test_an_export_fed_its_own_state_matches_the_agent(tmp_path, name):
     memory, grows = MEMORIES[name]
     agent = pushed(memory).agent()

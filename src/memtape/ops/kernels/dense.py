@@ -120,7 +120,7 @@ def through_activation(y: Floats, dy: Floats, dz: Floats, code: int) -> None:
 def dense_forward(x: Floats, weight: Floats, bias: Floats, code: int) -> Floats:
     y = empty((len(x), len(weight)))
     matmul(x, weight.T, y, False)
-    activate(y, bias[None], code)
+    activate(y, bias[None, :], code)
     return y
 
 

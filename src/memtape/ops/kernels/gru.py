@@ -43,7 +43,7 @@ def forward(
     for j in range(len(bias)):
         biases[0, j] = bias[j] + (hidden_bias[j] if j < 2 * size else 0)
     bias_r, bias_z, input_bias_n = _thirds(biases)
-    bias_n = _thirds(hidden_bias[None])[2]
+    bias_n = _thirds(hidden_bias[None, :])[2]
     old_h, recalled = empty((len(rows), size)), empty((len(rows), size))
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]

@@ -41,7 +41,7 @@ def forward(
     gates = empty((len(rows), len(bias)))
     multiply(inputs, input_panels, gates, False)
     gate_i, gate_f, gate_g, gate_o = _quarters(gates)
-    bias_i, bias_f, bias_g, bias_o = _quarters(bias[None])
+    bias_i, bias_f, bias_g, bias_o = _quarters(bias[None, :])
     old_c, squashed = empty((len(rows), size)), empty((len(rows), size))
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]

@@ -116,5 +116,5 @@ def run(
                         store(row, 0, j, flush(load(a, i, j)))
     zeros = splat(0.0)  # Unless something is not finite.
     for j in range(0, len(results), WIDTH):
-        zeros = zeros + load(results[None], 0, j) * 0.0
+        zeros = zeros + load(results[None, :], 0, j) * 0.0
     return total(zeros) == 0
