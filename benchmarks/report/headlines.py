@@ -53,7 +53,8 @@ def _speed(runs: Mapping[str, Results]) -> str:
         ],
     ]
     quoted = (runs[name].hardware for name in ("w1", "attention", "solve", "horizon"))
-    processors = " or ".join(sorted({hardware.partition(" (")[0] for hardware in quoted}))
+    makes = {" ".join(hardware.replace("(R)", "").split()[:2]) for hardware in quoted}
+    processors = " or ".join(sorted(makes))
     vectors = runs["w1"].hardware.partition(")")[0].rpartition(" ")[2]
     head = f"""Speed on one core of an {processors} with {vectors}, against each peer in the
         same run ([method and all figures](docs/performance.md)):"""
