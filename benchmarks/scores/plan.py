@@ -27,8 +27,8 @@ _OTHERS: dict[str, dict[str, Any]] = {
     },
 } | {name: {"env": name} for name in (*ORDINARY, "MountainCar-v0")}
 #: These stop at the first stage whose greedy return reaches the goal.
-GOALS = {"Door100": 0.95, "CueRecall300": 0.9}
-GOAL_STAGE = 50_000
+GOALS = {"Door100": 0.95, "CueRecall300": 0.9, "MiniGrid-MemoryS11": 0.96}
+GOAL_STAGES = {"Door100": 50_000, "CueRecall300": 50_000, "MiniGrid-MemoryS11": 500_000}
 
 #: A change to `auto`, and the tasks on which the ingredient that it removes should matter.
 ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
@@ -68,7 +68,8 @@ class Job:
 
     def stages(self) -> list[int]:
         if self.task in GOALS:
-            return list(range(GOAL_STAGE, self.steps + 1, GOAL_STAGE))
+            stage = GOAL_STAGES[self.task]
+            return list(range(stage, self.steps + 1, stage))
         earlier = [steps for steps in STAGES if steps < self.steps]
         is_scored = self.task in PUBLISHED and self.learner == "auto"
         return [*earlier, self.steps] if is_scored else [self.steps]
