@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Protocol
 
-from benchmarks.groups import attention, cores, graph, horizon, popgym, release, solve, w1
+from benchmarks.groups import (
+    attention,
+    cores,
+    graph,
+    horizon,
+    popgym,
+    precision,
+    release,
+    solve,
+    w1,
+)
 from benchmarks.measurement import Measurements
 
 
@@ -22,6 +32,7 @@ GROUPS: dict[str, Group] = {
     "w1": w1,
     "release": release,
     "cores": cores,
+    "precision": precision,
     "solve": solve,
     "popgym": popgym,
     "graph": graph,

@@ -52,21 +52,43 @@ def w1(
 
 def two_cores(kind: str | None, size: int) -> Measurement:
     """Steps per second with the default threads over those with one. No `kind` is `mt.Auto`."""
+    return _in_turns(kind, size, {}, {"threads": 1})
 
-    def build(**threads: Any) -> mt.Run:
+
+def in_bfloat16(kind: str, size: int) -> Measurement:
+    """Steps per second over those in float32."""
+    return _in_turns(kind, size, {"precision": "bfloat16"}, {})
+
+
+def _in_turns(kind: str | None, size: int, *changes: dict[str, Any]) -> Measurement:
+    """The speed with the first of `changes` over that with the second."""
+
+    def build(own: dict[str, Any]) -> mt.Run:
         if kind is None:
-            return mt.Auto("popgym:popgym-RepeatPreviousMedium-v0", **threads)
+            return mt.Auto("popgym:popgym-RepeatPreviousMedium-v0", **own)
         model = {"encoder": [w.W1_ENCODER], "previous_action": False}
         rollout, memory = {"envs": w.W1_ENVS, "steps": w.W1_STEPS}, {"kind": kind, "size": size}
-        return mt.PPO(CARTPOLE, memory=memory, model=model, rollout=rollout, ppo=UPDATES, **threads)
+        return mt.PPO(CARTPOLE, memory=memory, model=model, rollout=rollout, ppo=UPDATES, **own)
 
     def rate(run: mt.Run) -> float:
         before, start = run.result.steps, time.perf_counter()
         return (run.iterate()["steps"] - before) / (time.perf_counter() - start)
 
-    two, one = build(), build(threads=1)
-    ratios = [rate(two) / rate(one) for _ in range(17)]
+    first, second = map(build, changes)
+    ratios = [rate(first) / rate(second) for _ in range(17)]
     return Measurement(samples=ratios[2:], peak_mib=meter.peak_mib())
+
+
+def learning(precision: str, seed: int) -> Measurement:
+    """The steps to a solved stateless CartPole, and the largest `replay_error` on the way."""
+    ppo = mt.PPO(CARTPOLE, seed=seed, precision=precision, memory={"size": 256}, ppo={"lr": 1e-3})
+    errors: list[float] = []
+    result = ppo.train(
+        500_000,
+        until_return=w.SOLVED_RETURN,
+        callback=lambda metrics: errors.append(metrics["replay_error"]),
+    )
+    return Measurement(samples=[result.steps, max(errors)], peak_mib=meter.peak_mib())
 
 
 def solve(seed: int) -> Measurement:

@@ -105,7 +105,8 @@ def test_dense_follows_a_weight_that_becomes_computed():
 @pytest.mark.slow
 def test_kernels_hold_on_a_cpu_without_avx(tmp_path):
     plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in ("kernels", "fuse", "public")]
+    names = "kernels", "bfloat16", "fuse", "public"
+    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     files += [Path(__file__).parents[1] / "policy" / "test_fused_step.py"]
     files += [Path(__file__).parents[1] / "learn" / f"test_{n}.py" for n in ("fused", "soap")]
     subprocess.run(

@@ -1,4 +1,4 @@
-"""Giving a run its own generators, modes and threads, and leaving the process's as they were."""
+"""Giving a run its own generators, modes, threads and precision, without changing the process."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Diagnostic, Error
-from memtape.ops.kernels import threads
+from memtape.ops.kernels import bfloat16, threads
 from memtape.ops.kernels.jit import on_kernels
 
 # Below this many parameters, PyTorch's threads gain nothing.
@@ -195,3 +195,24 @@ def using_threads(for_kernels: int, for_torch: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
+def using_precision(precision: str) -> Iterator[None]:
+    """Only running a user's memory shows whether it has a layer that can round."""
+    if precision == "float32":
+        yield
+        return
+    with bfloat16.use() as choice:
+        yield
+    if not choice.was_used:
+        raise Error(
+            'precision = "bfloat16" is ignored, as no LSTM or GRU ran on the CPU\'s kernels; leave '
+            "it out, or use the memory lstm, gru or hybrid, or mt.ops.recur"
+        )
+    if not bfloat16.NATIVE:
+        message = (
+            'this processor lacks AVX-512 BF16, so precision = "bfloat16" is slower than float32; '
+            "leave it out"
+        )
+        warnings.warn(message, Diagnostic, stacklevel=1)

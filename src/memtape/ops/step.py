@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from memtape.ops.kernels import program, step
+from memtape.ops.kernels import bfloat16, program, step
 from memtape.ops.kernels.jit import Floats, Indices, aligned
 from memtape.ops.kernels.lanes import pack_weight
 from memtape.ops.kernels.simd import WIDTH
@@ -87,29 +87,35 @@ class StepTrace(Trace):
         return h, h
 
     def recur(self, kind: str, x: Any, state: Any, *weights: Any) -> tuple[Any, Any]:
+        """Its sums are in the order of `lstm.py` and `gru.py`, so it repeats their every bit.
+
+        In bfloat16, a last bit's difference would tip a rounding and grow ten thousand times.
+        """
         weight_ih, weight_hh, bias_ih, bias_hh = weights
         h, *cell = state.chunk(1 + (kind == "lstm"), 1)
-        # One product over x and h for each gate, which then takes its activation in the same pass.
-        joined: Any = torch.cat([x, h], 1)
-        both: Any = Rows(self, self._in_one_run(joined))
-        size = h.columns.size
-        biases = [bias for bias in (bias_ih, bias_hh) if bias is not None]
-        weight = self.derive(lambda: torch.cat([weight_ih, weight_hh], 1))
-        bias = self.derive(lambda: sum(biases, torch.zeros(len(weight))))
+        size, gates = h.columns.size, len(weight_hh)
+        # A GRU's last gate keeps its hidden bias apart.
+        joined, zeros = gates if cell else 2 * size, torch.zeros(gates)
+        bias_ih, bias_hh = (zeros if bias is None else bias for bias in (bias_ih, bias_hh))
+        bias = self.derive(lambda: bias_ih + torch.cat([bias_hh[:joined], zeros[joined:]]))
+
+        def product(y: Any, weight: Tensor, added: Any) -> Any:
+            out = linear(y, weight, added)
+            self.steps[-1]["rounds"] = True
+            return out
+
+        given = product(x, weight_ih, bias).chunk(gates // size, 1)
 
         def gate(k: int, activation: Any) -> Any:
-            return activation(linear(both, weight.split(size)[k], bias.split(size)[k]))
+            return activation(product(h, weight_hh.split(size)[k], given[k]))
 
         if cell:
             kept, written = gate(1, torch.sigmoid), gate(0, torch.sigmoid) * gate(2, torch.tanh)
             c: Any = self.multiply_add(kept, cell[0], written)
             h = gate(3, torch.sigmoid) * torch.tanh(c)
             return h, torch.cat([h, c], 1)
-        given, recalled = (
-            linear(y, w[2 * size :], None if b is None else b[2 * size :])
-            for y, w, b in ((x, weight_ih, bias_ih), (h, weight_hh, bias_hh))
-        )
-        new: Any = self.multiply_add(gate(0, torch.sigmoid), recalled, given)
+        recalled = product(h, weight_hh[joined:], self.derive(lambda: bias_hh[joined:]))
+        new: Any = self.multiply_add(gate(0, torch.sigmoid), recalled, given[2])
         h = torch.lerp(torch.tanh(new), h, gate(1, torch.sigmoid))
         return h, h
 
@@ -154,9 +160,9 @@ class StepTrace(Trace):
         self._vectors = [(n, targets[weights == n], offsets[weights == n]) for n in set(weights)]
         self._code = program.encode(self.steps)
         products = self._code["op"] == program.DENSE
-        self._products = self._code[products]
+        self._products, self._may_round = self._code[products], self._code["rounds"].copy()
         sizes = -(-self._products["width"] // WIDTH) * WIDTH * self._products["depth"]
-        self._code["offset"][products] = sizes.cumsum() - sizes
+        self._code["offset"][products] = self._starts = sizes.cumsum() - sizes
         (self._panels,), _ = aligned(1, sizes.sum())
 
     @torch.no_grad()
@@ -168,14 +174,14 @@ class StepTrace(Trace):
         weights += [weight.numpy(force=True).ravel() for weight in self.weights]
         for number, targets, offsets in self._vectors:
             self._scratch[targets] = weights[number][offsets]
-        start = 0
-        for one in self._products:
+        rounds = bool(self._may_round.any()) and bfloat16.take()
+        self._code["rounds"] = self._may_round * rounds
+        for start, one in zip(self._starts, self._products, strict=True):
             shape, strides = (one["depth"], one["width"]), (one["row_stride"], one["column_stride"])
             first = weights[one["weight"]][one["offset"] :]
             matrix = np.lib.stride_tricks.as_strided(first, shape, [4 * n for n in strides])
-            panels = pack_weight(np.ascontiguousarray(matrix)).ravel()
+            panels = pack_weight(matrix.copy(), rounds and bool(one["rounds"])).ravel()
             self._panels[start : start + len(panels)] = panels
-            start += len(panels)
 
     def run(
         self, inputs: Any, states: Indices, logs: Indices, slots: Indices, steps: Indices

@@ -1,7 +1,8 @@
 """One process's part of a run: collect, learn, count."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,7 +23,7 @@ from memtape.learn.adam import following
 from memtape.learn.algorithms import learner_class
 from memtape.learn.extra import measuring
 from memtape.learn.team import Team
-from memtape.ops.context import Isolation, plan_threads, using_threads
+from memtape.ops.context import Isolation, plan_threads, using_precision, using_threads
 from memtape.policy.policy import Policy
 from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector, Rollout
@@ -174,10 +175,17 @@ class Trainer:
             self._collector = Collector(envs, actors, int(self.generator.integers(2**30)), limit)
         return self._collector
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """The run's generators, threads and precision, for collecting and learning."""
+        precision = using_precision(self.settings.precision)
+        with self.isolation.active(), using_threads(*self.threads), precision:
+            yield
+
     def iterate(self) -> dict[str, Any]:
         """One rollout and its update. With several policies, a metric is `policy/metric`."""
         try:
-            with self.isolation.active(), using_threads(*self.threads):
+            with self.working():
                 return self._iterate()
         except BaseException:
             # Environments and streams may be half way through a tick.

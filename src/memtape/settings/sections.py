@@ -83,6 +83,9 @@ class Settings:
     )
     device: str = setting("cpu", "where the model runs: cpu, cuda or cuda:N")
     threads: Count | None = setting(None, "most CPU threads to use; every core if not set")
+    precision: Literal["float32", "bfloat16"] = setting(
+        "float32", "of an LSTM's or a GRU's products while training: float32 or bfloat16"
+    )
     checkpoint_seconds: Weight = setting(60.0, "seconds between checkpoints")
     workers: Natural = setting(0, "Ray Train workers; 0 trains in this process")
     ray_address: str | None = setting(None, "a Ray cluster to join; a local one if not set")

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from memtape.learn.learner import Learner
-from memtape.ops.context import using_threads
 from memtape.policy.policy import Output, Policy
 from memtape.run.trainer import Trainer
 from memtape.state.columns import Columns
@@ -47,7 +46,7 @@ def watch(trainer: Trainer) -> dict[str, Seen]:
     hooks = [
         own.policy.register_forward_hook(functools.partial(_note, own)) for own in seen.values()
     ]
-    with trainer.isolation.active(), using_threads(*trainer.threads):
+    with trainer.working():
         if trainer.offline:
             trainer.collector.collect(trainer.settings.rollout)
         rollout = trainer.collect()

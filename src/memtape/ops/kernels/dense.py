@@ -88,10 +88,10 @@ class _Dense(torch.autograd.Function):
 
 @routine(MATRIX, MATRIX, int64)
 def activate(y: Floats, bias: Floats, code: int) -> None:
-    """`y = activation(y + bias)`, for `bias: [1, D]`."""
+    """`y = activation(y + bias)`, for `bias: [1, D]` or `[N, D]`."""
     for i in range(len(y)):
         for j in range(0, y.shape[1], WIDTH):
-            value = load(y, i, j) + load(bias, 0, j)
+            value = load(y, i, j) + load(bias, min(i, len(bias) - 1), j)
             if code == TANH:
                 value = tanh(value)
             elif code == RELU:

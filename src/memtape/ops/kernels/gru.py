@@ -9,10 +9,11 @@ from typing import Any
 
 from memtape.compiler import inline, kernel
 from memtape.compiler.arrays import empty
+from memtape.ops.kernels.bfloat16 import multiply, pack
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.lanes import gather, input_gradient, scatter, weight_gradient
-from memtape.ops.kernels.matmul import column_sums, multiply, pack
-from memtape.ops.kernels.simd import WIDTH, flush, load, sigmoid, store, tanh
+from memtape.ops.kernels.lanes import gate_sum, gather, input_gradient, scatter, weight_gradient
+from memtape.ops.kernels.matmul import column_sums
+from memtape.ops.kernels.simd import WIDTH, flush, fma, load, sigmoid, store, tanh
 
 
 @inline
@@ -26,6 +27,7 @@ def forward(
     x: Floats,
     state: Floats,
     packed: tuple[Floats, ...],
+    rounds: bool,
     order: tuple[Indices, Indices, Indices],
     y: Floats,
     final: Floats,
@@ -35,7 +37,7 @@ def forward(
     size = y.shape[1]
     inputs, h = gather(x, rows), gather(state, lanes)
     gates = empty((len(rows), len(bias)))
-    multiply(inputs, input_panels, gates, False)
+    multiply(inputs, input_panels, gates, False, rounds)
     gate_r, gate_z, gate_n = _thirds(gates)
     hidden = empty((len(lanes), 3 * size))
     hidden_r, hidden_z, hidden_n = _thirds(hidden)
@@ -47,19 +49,19 @@ def forward(
     old_h, recalled = empty((len(rows), size)), empty((len(rows), size))
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
-        multiply(h[:alive], hidden_panels, hidden[:alive], False)
+        multiply(h[:alive], hidden_panels, hidden[:alive], False, rounds)
         for lane in range(alive):
             n = first + lane
             for j in range(0, size, WIDTH):
-                r = sigmoid(load(gate_r, n, j) + load(hidden_r, lane, j) + load(bias_r, 0, j))
-                z = sigmoid(load(gate_z, n, j) + load(hidden_z, lane, j) + load(bias_z, 0, j))
+                r = sigmoid(gate_sum(gate_r, bias_r, hidden_r, n, lane, j))
+                z = sigmoid(gate_sum(gate_z, bias_z, hidden_z, n, lane, j))
                 store(gate_r, n, j, r)
                 store(gate_z, n, j, z)
             for j in range(0, size, WIDTH):
                 before, recall = load(h, lane, j), load(hidden_n, lane, j) + load(bias_n, 0, j)
                 given = load(gate_n, n, j) + load(input_bias_n, 0, j)
-                new = tanh(given + load(gate_r, n, j) * recall)
-                out = new + load(gate_z, n, j) * (before - new)
+                new = tanh(fma(load(gate_r, n, j), recall, given))
+                out = fma(before - new, load(gate_z, n, j), new)
                 store(gate_n, n, j, new)
                 store(old_h, n, j, before)
                 store(recalled, n, j, recall)
@@ -74,6 +76,7 @@ def backward(
     dy: Floats,
     dfinal: Floats,
     weights: tuple[Floats, ...],
+    rounds: bool,
     order: tuple[Indices, Indices, Indices],
     saved: Any,
     dx: Floats,
@@ -86,7 +89,7 @@ def backward(
     dh = gather(dfinal, lanes)
     dgates, dnew = gates, empty(old_h.shape)
     gate_r, gate_z, gate_n = grad_r, grad_z, grad_n = _thirds(gates)
-    panels = pack(hidden_weight.T)
+    panels = pack(hidden_weight.T, rounds)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]
         for lane in range(alive):
@@ -101,13 +104,14 @@ def backward(
                 store(dnew, n, j, grad)
                 store(dh, lane, j, dout * z)
         if t or len(dstate):
-            multiply(dgates[first : first + alive], panels, dh[:alive], True)
+            multiply(dgates[first : first + alive], panels, dh[:alive], True, rounds)
     if len(dstate):
         scatter(dh, lanes, dstate)
-    dhidden_weight, dhidden_bias = weight_gradient(old_h, dgates), column_sums(dgates)
+    dhidden_weight, dhidden_bias = weight_gradient(old_h, dgates, rounds), column_sums(dgates)
     # The input's gradient differs from the hidden one only in n, which r does not gate.
     for n in range(len(rows)):
         for j in range(0, size, WIDTH):
             store(grad_n, n, j, load(dnew, n, j))
-    input_gradient(input_weight, dgates, rows, dx)
-    return weight_gradient(inputs, dgates), dhidden_weight, column_sums(dgates), dhidden_bias
+    input_gradient(input_weight, dgates, rows, dx, rounds)
+    dinput_weight = weight_gradient(inputs, dgates, rounds)
+    return dinput_weight, dhidden_weight, column_sums(dgates), dhidden_bias

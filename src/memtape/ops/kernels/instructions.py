@@ -10,7 +10,18 @@ import numpy as np
 from memtape.compiler import inline, routine
 from memtape.compiler.arrays import address, at
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.simd import MATRIX, WIDTH, flush, load, splat, sqrt, store, total, turn
+from memtape.ops.kernels.simd import (
+    MATRIX,
+    WIDTH,
+    flush,
+    fma,
+    load,
+    splat,
+    sqrt,
+    store,
+    total,
+    turn,
+)
 
 EPSILON = 1e-5
 
@@ -19,7 +30,7 @@ EPSILON = 1e-5
 def multiply_add(out: Floats, a: Floats, b: Floats, c: Floats) -> None:
     for i in range(len(out)):
         for j in range(0, out.shape[1], WIDTH):
-            store(out, i, j, load(a, i, j) * load(b, i, j) + load(c, i, j))
+            store(out, i, j, fma(load(a, i, j), load(b, i, j), load(c, i, j)))
 
 
 @routine(MATRIX, MATRIX)

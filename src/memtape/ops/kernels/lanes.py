@@ -4,12 +4,16 @@ Segments become *lanes*, longest first, and rows are visited by time and then by
 alive at a time are then the first few, so each step is one dense product with no padding.
 """
 
+from typing import Any
+
 import numpy as np
 
 from memtape.compiler import inline, kernel
 from memtape.compiler.arrays import empty, zeros
+from memtape.ops.kernels.bfloat16 import matmul, pack
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import copy_row, matmul, pack
+from memtape.ops.kernels.matmul import copy_row
+from memtape.ops.kernels.simd import load
 
 
 def plan(offsets: Indices) -> tuple[Indices, Indices, Indices]:
@@ -34,8 +38,8 @@ def _plan(offsets: Indices, lanes: Indices) -> tuple[Indices, Indices, Indices]:
 
 
 @kernel
-def pack_weight(weight: Floats) -> Floats:
-    return pack(weight)
+def pack_weight(weight: Floats, rounds: bool) -> Floats:
+    return pack(weight, rounds)
 
 
 @inline
@@ -53,15 +57,21 @@ def scatter(source: Floats, rows: Indices, target: Floats) -> None:
 
 
 @inline
-def weight_gradient(inputs: Floats, dgates: Floats) -> Floats:
+def gate_sum(given: Floats, bias: Floats, hidden: Floats, n: int, lane: int, j: int) -> Any:
+    """In the order in which `StepTrace.recur` adds them."""
+    return load(given, n, j) + load(bias, 0, j) + load(hidden, lane, j)
+
+
+@inline
+def weight_gradient(inputs: Floats, dgates: Floats, rounds: bool) -> Floats:
     dweight = empty((inputs.shape[1], dgates.shape[1]))
-    matmul(inputs.T, dgates, dweight, False)
+    matmul(inputs.T, dgates, dweight, False, rounds)
     return dweight
 
 
 @inline
-def input_gradient(weight: Floats, dgates: Floats, rows: Indices, dx: Floats) -> None:
+def input_gradient(weight: Floats, dgates: Floats, rows: Indices, dx: Floats, rounds: bool) -> None:
     """Fill `rows` of `dx`, with one product for all steps."""
     visited = empty((len(rows), len(weight)))
-    matmul(dgates, weight.T, visited, False)
+    matmul(dgates, weight.T, visited, False, rounds)
     scatter(visited, rows, dx)

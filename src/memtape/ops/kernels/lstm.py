@@ -7,10 +7,11 @@ from typing import Any
 
 from memtape.compiler import inline, kernel
 from memtape.compiler.arrays import empty, zeros
+from memtape.ops.kernels.bfloat16 import multiply, pack
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.lanes import gather, input_gradient, scatter, weight_gradient
-from memtape.ops.kernels.matmul import add_row, copy_row, multiply, pack
-from memtape.ops.kernels.simd import WIDTH, flush, load, sigmoid, store, tanh
+from memtape.ops.kernels.lanes import gate_sum, gather, input_gradient, scatter, weight_gradient
+from memtape.ops.kernels.matmul import add_row, copy_row
+from memtape.ops.kernels.simd import WIDTH, flush, fma, load, sigmoid, store, tanh
 
 
 @inline
@@ -24,6 +25,7 @@ def forward(
     x: Floats,
     state: Floats,
     packed: tuple[Floats, ...],
+    rounds: bool,
     order: tuple[Indices, Indices, Indices],
     y: Floats,
     final: Floats,
@@ -39,24 +41,26 @@ def forward(
         copy_row(x, rows[n], inputs, n)
     h, c = live[:, :size], live[:, size:]
     gates = empty((len(rows), len(bias)))
-    multiply(inputs, input_panels, gates, False)
+    multiply(inputs, input_panels, gates, False, rounds)
     gate_i, gate_f, gate_g, gate_o = _quarters(gates)
+    hidden = empty((len(lanes), len(bias)))
+    hidden_i, hidden_f, hidden_g, hidden_o = _quarters(hidden)
     bias_i, bias_f, bias_g, bias_o = _quarters(bias[None, :])
     old_c, squashed = empty((len(rows), size)), empty((len(rows), size))
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
-        multiply(h[:alive], hidden_panels, gates[first : first + alive], True)
+        multiply(h[:alive], hidden_panels, hidden[:alive], False, rounds)
         for lane in range(alive):
             n = first + lane
             # Two short loops, since one long one would spill its registers.
             for j in range(0, size, WIDTH):
-                store(gate_i, n, j, sigmoid(load(gate_i, n, j) + load(bias_i, 0, j)))
-                store(gate_f, n, j, sigmoid(load(gate_f, n, j) + load(bias_f, 0, j)))
-                store(gate_g, n, j, tanh(load(gate_g, n, j) + load(bias_g, 0, j)))
-                store(gate_o, n, j, sigmoid(load(gate_o, n, j) + load(bias_o, 0, j)))
+                store(gate_i, n, j, sigmoid(gate_sum(gate_i, bias_i, hidden_i, n, lane, j)))
+                store(gate_f, n, j, sigmoid(gate_sum(gate_f, bias_f, hidden_f, n, lane, j)))
+                store(gate_g, n, j, tanh(gate_sum(gate_g, bias_g, hidden_g, n, lane, j)))
+                store(gate_o, n, j, sigmoid(gate_sum(gate_o, bias_o, hidden_o, n, lane, j)))
             for j in range(0, size, WIDTH):
                 before = load(c, lane, j)
-                cell = load(gate_f, n, j) * before + load(gate_i, n, j) * load(gate_g, n, j)
+                cell = fma(load(gate_f, n, j), before, load(gate_i, n, j) * load(gate_g, n, j))
                 bounded = tanh(cell)
                 out = load(gate_o, n, j) * bounded
                 store(old_h, n, j, load(h, lane, j))
@@ -74,6 +78,7 @@ def backward(
     dy: Floats,
     dfinal: Floats,
     weights: tuple[Floats, ...],
+    rounds: bool,
     order: tuple[Indices, Indices, Indices],
     saved: Any,
     dx: Floats,
@@ -91,7 +96,7 @@ def backward(
     dh, dc = live[:, :size], live[:, size:]
     dgates, dbias = gates, zeros((1, gates.shape[1]))
     gate_i, gate_f, gate_g, gate_o = grad_i, grad_f, grad_g, grad_o = _quarters(gates)
-    panels = pack(hidden_weight.T)
+    panels = pack(hidden_weight.T, rounds)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]
         for lane in range(alive):
@@ -108,9 +113,9 @@ def backward(
                 store(dc, lane, j, dcell * f)
             add_row(dgates, n, dbias)
         if t or len(dstate):
-            multiply(dgates[first : first + alive], panels, dh[:alive], False)
+            multiply(dgates[first : first + alive], panels, dh[:alive], False, rounds)
     if len(dstate):
         scatter(live, lanes, dstate)
-    input_gradient(input_weight, dgates, rows, dx)
-    dweights, split = weight_gradient(joined, dgates), len(input_weight)
+    input_gradient(input_weight, dgates, rows, dx, rounds)
+    dweights, split = weight_gradient(joined, dgates, rounds), len(input_weight)
     return dweights[:split], dweights[split:], dbias[0]

@@ -5,37 +5,26 @@ registers. A recurrence packs its weights once and multiplies by them at every s
 call cannot do.
 """
 
+from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
-import numba
 import numpy as np
 from numba import types
 
 from memtape.compiler import inline, routine
 from memtape.compiler.arrays import address, at, empty, zeros
+from memtape.ops.kernels import simd
 from memtape.ops.kernels.jit import Floats
-from memtape.ops.kernels.simd import MATRIX, WIDTH, load, make_tile, splat, store, transpose
+from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, transpose
 
-_ROW_BLOCK, _DEPTH_BLOCK, _COLUMN_BLOCK = 96, 256, 512
+ROW_BLOCK, DEPTH_BLOCK, COLUMN_BLOCK = 96, 256, 512
 #: For so few rows, reading panels where they lie costs less than copying them.
 _FEW_ROWS = 128
-_PANELS = types.float32[:, :, :]
+PANELS = types.float32[:, :, :]
 
 
-def _has_avx512() -> bool:
-    try:
-        return not numba.config.CPU_NAME and llvmlite.binding.get_host_cpu_features()["avx512f"]
-    except (RuntimeError, KeyError):
-        return False
-
-
-# Only AVX-512 has the registers for a tile of two panels. The results are the same.
-_WIDE = 2 if _has_avx512() else 1
-
-
-def _make_strip(count: int) -> Any:
-    tile1, tile2, tile4, tile6 = (make_tile(rows, count) for rows in (1, 2, 4, 6))
+def _make_strip(count: int, accumulate: Callable[..., Any]) -> Any:
+    tile1, tile2, tile4, tile6 = (simd.make_tile(rows, count, accumulate) for rows in (1, 2, 4, 6))
 
     @inline
     def strip(a: Floats, i: int, end: int, panels: Floats, p: int, out: Floats, add: bool) -> None:
@@ -57,7 +46,25 @@ def _make_strip(count: int) -> Any:
     return strip
 
 
-_wide_strip, _strip = _make_strip(_WIDE), _make_strip(1)
+def make_tiles(wide: int, accumulate: Callable[..., Any]) -> Any:
+    """A `multiply` that takes `wide` panels at a time, and emits its sums with `accumulate`."""
+    wide_strip, strip = _make_strip(wide, accumulate), _make_strip(1, accumulate)
+
+    @inline
+    def tiles(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
+        for top in range(0, len(a), ROW_BLOCK):
+            bottom, p = min(top + ROW_BLOCK, len(a)), 0
+            while wide > 1 and p + wide <= len(panels):
+                wide_strip(a, top, bottom, panels, p, out, add)
+                p += wide
+            for rest in range(p, len(panels)):
+                strip(a, top, bottom, panels, rest, out, add)
+
+    return tiles
+
+
+# Only AVX-512 has the registers for a tile of two panels. The results are the same.
+_tiles = make_tiles(2 if simd.cpu_has("avx512f") else 1, simd.add_product)
 
 
 @inline
@@ -73,7 +80,7 @@ def panels_at(first: int, depth: int, columns: int) -> Floats:
     return at(first, (-(-columns // WIDTH), depth, WIDTH), (depth * WIDTH, WIDTH, 1))
 
 
-@routine(MATRIX, _PANELS)
+@routine(MATRIX, PANELS)
 def pack_into(b: Floats, panels: Floats) -> None:
     depth, columns = b.shape
     flat = at(address(panels), (len(panels) * depth, WIDTH), (WIDTH, 1))
@@ -95,31 +102,25 @@ def pack_into(b: Floats, panels: Floats) -> None:
                 flat[np.uint64(p * depth) + k, lane] = b[k, np.uint64(p * WIDTH) + lane]
 
 
-@routine(MATRIX, _PANELS, MATRIX, types.boolean)
+@routine(MATRIX, PANELS, MATRIX, types.boolean)
 def multiply(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, for a packed `b`. The rows of `out` are contiguous."""
-    for top in range(0, len(a), _ROW_BLOCK):
-        bottom, p = min(top + _ROW_BLOCK, len(a)), 0
-        while _WIDE > 1 and p + _WIDE <= len(panels):
-            _wide_strip(a, top, bottom, panels, p, out, add)
-            p += _WIDE
-        for rest in range(p, len(panels)):
-            _strip(a, top, bottom, panels, rest, out, add)
+    _tiles(a, panels, out, add)
 
 
 @routine(MATRIX, MATRIX, MATRIX, types.boolean)
 def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
     """`out = a @ b`, or `out += a @ b`, in blocks that fit the caches."""
-    for j in range(0, b.shape[1], _COLUMN_BLOCK):
-        right = j + _COLUMN_BLOCK
-        for k in range(0, max(len(b), 1), _DEPTH_BLOCK):
-            block = b[k : k + _DEPTH_BLOCK, j:right]
+    for j in range(0, b.shape[1], COLUMN_BLOCK):
+        right = j + COLUMN_BLOCK
+        for k in range(0, max(len(b), 1), DEPTH_BLOCK):
+            block = b[k : k + DEPTH_BLOCK, j:right]
             shape = block.shape[1] // WIDTH, len(block), WIDTH
             if len(a) <= _FEW_ROWS and b.strides[1] == 4 and block.shape[1] % WIDTH == 0:
                 panels = at(address(block), shape, (WIDTH, b.strides[0] // 4, 1))
             else:
                 panels = pack(block)
-            multiply(a[:, k : k + _DEPTH_BLOCK], panels, out[:, j:right], add or k > 0)
+            multiply(a[:, k : k + DEPTH_BLOCK], panels, out[:, j:right], add or k > 0)
 
 
 @inline

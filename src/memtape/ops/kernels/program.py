@@ -43,10 +43,11 @@ from memtape.ops.kernels.simd import MATRIX, WIDTH
 DENSE, MULTIPLY_ADD, NORMALIZE, ACTIVATE, REPEAT, RSQRT, SCAN = range(7)
 #: `out` to `c` are first columns, and `a` is `depth` wide. The matrix lies at `offset` in a weight.
 #: A scan's state `[B, width]` is the array `state` before its segments, and the next one after.
+#: In `step.py`, a product that `rounds` is in bfloat16.
 INSTRUCTION = np.dtype(
     [(name, np.int64) for name in ("op", "width", "depth", "out", "a", "b", "c", "activation")]
     + [(name, np.int64) for name in ("weight", "offset", "row_stride", "column_stride")]
-    + [("state", np.int64), ("wants", np.int64)]
+    + [("state", np.int64), ("wants", np.int64), ("rounds", np.int64)]
 )
 #: The bits of `wants`, which says what gets a gradient.
 A, B, C, WEIGHT = 1, 2, 4, 8

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.ops.kernels import gru, lanes, lstm, threads
+from memtape.ops.kernels import bfloat16, gru, lanes, lstm, threads
 from memtape.ops.kernels.jit import Floats, Indices, exact_cudnn, host, on_kernels, tensors
 
 Kind = Literal["lstm", "gru"]
@@ -51,10 +51,11 @@ class Layer:
         """The outputs, the final states, and what `backward` needs."""
         y, final = np.empty((len(x), len(self._weights[1])), np.float32), np.empty_like(state)
         plans = _plans(offsets, len(x) * (self._weights[0].size + self._weights[1].size))
-        packed = *map(lanes.pack_weight, self._weights[:2]), *self._weights[2:]
-        run = functools.partial(self._kernel.forward, x, state, packed)
+        rounds = bfloat16.take()
+        packed = *(lanes.pack_weight(w, rounds) for w in self._weights[:2]), *self._weights[2:]
+        run = functools.partial(self._kernel.forward, x, state, packed, rounds)
         saved = threads.run([functools.partial(run, plan, y, final) for plan in plans])
-        return y, final, list(zip(plans, saved, strict=True))
+        return y, final, [(rounds, *own) for own in zip(plans, saved, strict=True)]
 
     def backward(
         self, saved: Any, dy: Floats, dfinal: Floats, to_state: bool

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import llvmlite.binding
+import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -20,10 +22,18 @@ from memtape.compiler import inline
 WIDTH = 16
 #: For the signatures of routines.
 MATRIX = types.float32[:, :]
-_FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
-_INTS = ir.VectorType(ir.IntType(32), WIDTH)
+FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
+INTS = ir.VectorType(ir.IntType(32), WIDTH)
 _I32 = ir.IntType(32)
-_ZEROS = ir.Constant(_FLOATS, None)
+_ZEROS = ir.Constant(FLOATS, None)
+
+
+def cpu_has(feature: str) -> bool:
+    """Whether compiled code may use this extension of the instruction set."""
+    try:
+        return not numba.config.CPU_NAME and llvmlite.binding.get_host_cpu_features()[feature]
+    except (RuntimeError, KeyError):
+        return False
 
 
 class _VectorType(types.Type):
@@ -37,13 +47,13 @@ _vector = _VectorType()
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, FLOATS)
 
 
 def _repeat(builder: Any, scalar: Any) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), None)
     return builder.shuffle_vector(
-        builder.insert_element(empty, scalar, _I32(0)), empty, ir.Constant(_INTS, None)
+        builder.insert_element(empty, scalar, _I32(0)), empty, ir.Constant(INTS, None)
     )
 
 
@@ -57,7 +67,7 @@ def _vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]
     ]
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
 
@@ -92,7 +102,7 @@ def _access(builder: Any, matrix: Any, row: Any, column: Any, *value: Any) -> An
     args = _whole(builder, address), left, *value
     name = "memtape.store" if value else "memtape.load"
     if name not in builder.module.globals:  # Once for a module, since Python is slow to emit it.
-        kind = ir.FunctionType(ir.VoidType() if value else _FLOATS, [arg.type for arg in args])
+        kind = ir.FunctionType(ir.VoidType() if value else FLOATS, [arg.type for arg in args])
         _define_access(ir.Function(builder.module, kind, name))
     result = builder.call(builder.module.globals[name], args)
     return None if value else result
@@ -108,21 +118,21 @@ def _define_access(function: Any) -> None:
             builder.ret_void()
         else:
             builder.ret(builder.load(address, align=4))
-    lanes = ir.Constant(_INTS, list(range(WIDTH)))
+    lanes = ir.Constant(INTS, list(range(WIDTH)))
     where = (
         address,
         _I32(4),
         builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(left, _I32))),
     )
     if value:
-        _call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *value, *where)
+        call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *value, *where)
         builder.ret_void()
     else:
-        builder.ret(_call(builder, "llvm.masked.load.v16f32.p0", _FLOATS, *where, _ZEROS))
+        builder.ret(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *where, _ZEROS))
 
 
 def _whole(builder: Any, address: Any) -> Any:
-    return builder.bitcast(address, _FLOATS.as_pointer())
+    return builder.bitcast(address, FLOATS.as_pointer())
 
 
 def _emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -157,7 +167,7 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
             high = [WIDTH + n if n & bit else n ^ bit for n in range(WIDTH)]
             rows = [
                 builder.shuffle_vector(
-                    rows[n & ~bit], rows[n | bit], ir.Constant(_INTS, high if n & bit else low)
+                    rows[n & ~bit], rows[n | bit], ir.Constant(INTS, high if n & bit else low)
                 )
                 for n in range(WIDTH)
             ]
@@ -185,7 +195,7 @@ def _store_last_sums(
     builder: Any, sums: list[Any], count: int, out: Any, i: Any, p: Any, add: Any
 ) -> None:
     """Where the rows end. A loop over a copy compiles far sooner than a masked store for each."""
-    copy = cgutils.alloca_once(builder, _FLOATS, size=len(sums))
+    copy = cgutils.alloca_once(builder, FLOATS, size=len(sums))
     for n, value in enumerate(sums):
         builder.store(builder.load(value), builder.gep(copy, [_I32(n)]))
     with cgutils.for_range(builder, i.type(len(sums))) as loop:
@@ -199,7 +209,11 @@ def _store_last_sums(
                 _access(builder, *place, value)
 
 
-def make_tile(rows: int, count: int) -> Any:
+def add_product(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(sums, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
+
+
+def make_tile(rows: int, count: int, accumulate: Callable[..., Any]) -> Any:
     """Multiplies `rows` rows of `a` by `count` panels, with every sum in a register."""
 
     def emit(builder: Any, a: Any, i: Any, panels: Any, p: Any, out: Any, add: Any) -> None:
@@ -212,8 +226,7 @@ def make_tile(rows: int, count: int) -> Any:
             for r in at:
                 factor = _repeat(builder, builder.load(_address(builder, a, r, loop.index)))
                 for c, vector in zip(of, b, strict=True):
-                    product = builder.fmul(vector, factor, flags=["contract"])
-                    value = builder.fadd(builder.load(sums[r, c]), product, flags=["contract"])
+                    value = accumulate(builder, builder.load(sums[r, c]), vector, factor)
                     builder.store(value, sums[r, c])
         end = builder.mul(builder.add(p, i.type(count)), i.type(WIDTH))
         fits = builder.icmp_signed("<=", end, builder.extract_value(out.shape, 1))
@@ -238,12 +251,20 @@ def _unary(emit: Callable[..., Any], result: Any = _vector) -> Any:
     return function
 
 
-def _binary(emit: Callable[..., Any]) -> Any:
+def binary(emit: Callable[..., Any]) -> Any:
     @intrinsic
     def function(_: Any, a: Any, b: Any) -> Any:
         return _vector(a, b), lambda *site: emit(site[1], *_vectors(*site))
 
     return function
+
+
+@intrinsic
+def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded the same way wherever it stands."""
+    return _vector(a, b, c), lambda *site: call(
+        site[1], "llvm.fmuladd.v16f32", FLOATS, *_vectors(*site)
+    )
 
 
 def _overload(operation: Any, instruction: str) -> None:
@@ -265,27 +286,27 @@ _overload(operator.truediv, "fdiv")
 
 
 def _sum(builder: Any, a: Any) -> Any:
-    call = _call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), ir.FloatType()(0), a)
-    call.fastmath.add("reassoc")
-    return call
+    sums = call(builder, "llvm.vector.reduce.fadd.v16f32", ir.FloatType(), ir.FloatType()(0), a)
+    sums.fastmath.add("reassoc")
+    return sums
 
 
 def _power_of_two(builder: Any, exponent: Any) -> Any:
     # The sum holds the biased exponent in its low bits. A cast would be undefined for a NaN.
     shift = ir.FloatType()(2.0**23 + 127)
-    biased = builder.bitcast(builder.fadd(exponent, _repeat(builder, shift)), _INTS)
-    return builder.bitcast(builder.shl(biased, _repeat(builder, _I32(23))), _FLOATS)
+    biased = builder.bitcast(builder.fadd(exponent, _repeat(builder, shift)), INTS)
+    return builder.bitcast(builder.shl(biased, _repeat(builder, _I32(23))), FLOATS)
 
 
 def _flush(builder: Any, a: Any) -> Any:
-    size = _call(builder, "llvm.fabs.v16f32", _FLOATS, a)
+    size = call(builder, "llvm.fabs.v16f32", FLOATS, a)
     tiny = builder.fcmp_ordered("<", size, _repeat(builder, ir.FloatType()(2.0**-80)))
     return builder.select(tiny, _ZEROS, a)
 
 
 def _turn(builder: Any, a: Any) -> Any:
     lanes = [n - 1 if n % 2 else WIDTH + n + 1 for n in range(WIDTH)]
-    return builder.shuffle_vector(a, builder.fneg(a), ir.Constant(_INTS, lanes))
+    return builder.shuffle_vector(a, builder.fneg(a), ir.Constant(INTS, lanes))
 
 
 #: Eight complex numbers, as pairs, times i.
@@ -293,18 +314,18 @@ turn = _unary(_turn)
 splat = _unary(lambda builder, a: a)
 total = _unary(_sum, types.float32)
 _largest = _unary(
-    lambda builder, a: _call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), a),
+    lambda builder, a: call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), a),
     types.float32,
 )
 #: Zero for a tiny value. A fading gradient would reach denormals, which are very slow.
 flush = _unary(_flush)
-_round = _unary(lambda builder, a: _call(builder, "llvm.rint.v16f32", _FLOATS, a))
-sqrt = _unary(lambda builder, a: _call(builder, "llvm.sqrt.v16f32", _FLOATS, a))
+_round = _unary(lambda builder, a: call(builder, "llvm.rint.v16f32", FLOATS, a))
+sqrt = _unary(lambda builder, a: call(builder, "llvm.sqrt.v16f32", FLOATS, a))
 _two_to = _unary(_power_of_two)
 # A NaN in `a` comes through all three.
-at_least = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
-at_most = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
-where_positive = _binary(
+at_least = binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+at_most = binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+where_positive = binary(
     lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, _ZEROS), a, _ZEROS)
 )
 

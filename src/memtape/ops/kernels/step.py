@@ -11,9 +11,10 @@ from numba import int64
 from memtape.compiler import kernel, routine
 from memtape.compiler.arrays import address, at
 from memtape.ops.kernels.banded import attend_row
+from memtape.ops.kernels.bfloat16 import multiply, paired_depth
 from memtape.ops.kernels.dense import activate
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import copy_row, multiply, panels_at
+from memtape.ops.kernels.matmul import copy_row, panels_at
 from memtape.ops.kernels.program import DENSE, SCAN, STEP, operands_of, pointwise, view_of
 from memtape.ops.kernels.simd import MATRIX, WIDTH, flush, load, splat, store, total, turn
 
@@ -91,9 +92,9 @@ def run(
             out, a, b, c = operands_of(step, places, rows)
             width = step.width
             if step.op == DENSE:
-                multiply(
-                    a, panels_at(address(panels) + 4 * step.offset, step.depth, width), out, False
-                )
+                start, rounds = address(panels) + 4 * step.offset, step.rounds > 0
+                matrix = panels_at(start, paired_depth(step.depth, rounds), width)
+                multiply(a, matrix, out, False, rounds)
                 activate(out, b, step.activation)
             elif step.op < SCAN:
                 pointwise(step.op, step.activation, out, a, b, c)

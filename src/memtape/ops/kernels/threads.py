@@ -67,9 +67,10 @@ def split(offsets: Indices, work: int) -> list[slice]:
 
 
 def run(jobs: list[Callable[[], T]]) -> list[T]:
-    """The results of `jobs`, the first of which runs on this thread."""
+    """The results of `jobs`, the first of which runs on this thread. All have its context."""
     if len(jobs) == 1:
         return [jobs[0]()]
-    others = [_pool(os.getpid(), max(_count.get() - 1, 1)).submit(job) for job in jobs[1:]]
+    pool = _pool(os.getpid(), max(_count.get() - 1, 1))
     with use(1):  # The others are busy.
+        others = [pool.submit(contextvars.copy_context().run, job) for job in jobs[1:]]
         return [jobs[0](), *(future.result() for future in others)]
