@@ -36,6 +36,10 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
     "GRU for hybrid": ({"memory": "gru", "model": {"action_counts": True}}, ["AutoencodeEasy"]),
     "no action counts": ({"model": {"action_counts": False}}, ["BattleshipEasy"]),
     "no joint actions": ({"model": {"joint_actions": 0}}, ["BattleshipEasy"]),
+    "no action marks": (
+        {"model": {"action_marks": False}},
+        ["BattleshipEasy", "MineSweeperMedium"],
+    ),
     "Adam for SOAP": ({"ppo": {"optimizer": "adam"}}, ["CountRecallEasy"]),
     "no barrier": ({"ppo": {"barrier": 0}}, ["Door100", "CountRecallEasy"]),
     "no novelty": ({"ppo": {"novelty_until": 0}}, ["MountainCar-v0"]),

@@ -71,7 +71,17 @@ class Wide(Flat):
         return *super().step((action[0] % 3, [0]))[:4], {"action_mask": masks}
 
 
+class Grid(Flat):
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.MultiDiscrete([3, 7])
+
+    def step(self, action):
+        return *super().step((action[0], [0]))[:4], {}
+
+
 MODELS = [
+    {"env": Grid, "memory": "hybrid", "model": {"joint_actions": 21, "action_marks": True}},
     {"env": Wide, "ppo": {"barrier": 30.0, "entropy": 0.1}},
     {},
     {"env": "memtape/CueRecall-v0", "env_args": {"length": [2, 9]}},

@@ -23,7 +23,7 @@ from memtape.tape.views import View
 
 _ACTION, _REWARD = "counted_action", "counted_reward"
 #: The weights are this many times a layer's output, so that a rule can become firm in few updates.
-_GAIN = 4.0
+GAIN = 4.0
 
 
 class ActionCounts(Memory):
@@ -52,15 +52,21 @@ class ActionCounts(Memory):
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         latest = self._latest(views)
         sums = carry.after[name] = carry.get(name, torch.zeros(2 * self.logits)) + latest[0]
-        fade = self.fades.index_select(0, carry.step[None].clamp(max=len(self.fades) - 1))
-        return self._append(x, sums[None], fade)
+        return self._append(x, sums[None], self._fade_at(carry))
+
+    def _fade_at(self, carry: Carry) -> Tensor:
+        return self.fades.index_select(0, carry.step[None].clamp(max=len(self.fades) - 1))
 
     def _fade(self, steps: Indices) -> Tensor:
         return take(self.fades, np.minimum(steps, len(self.fades) - 1))
 
+    def _taken(self, views: Views) -> tuple[Tensor, Tensor]:
+        """The latest action, as one-hot, and its reward."""
+        return split_at(views[_ACTION], self.logits)[0], views[_REWARD]
+
     def _latest(self, views: Views) -> Tensor:
-        taken = _split(views[_ACTION], self.logits)[0]
-        return torch.cat([taken, taken * views[_REWARD]], 1)
+        taken, reward = self._taken(views)
+        return torch.cat([taken, taken * reward], 1)
 
     def _append(self, x: Tensor, sums: Tensor, fade: Tensor) -> Tensor:
         counts, rewards = sums.chunk(2, 1)
@@ -70,7 +76,7 @@ class ActionCounts(Memory):
 
     @fused
     def _weigh(self, x: Tensor, taken: Tensor, doubt: Tensor, mean_reward: Tensor) -> Tensor:
-        a, b, c = (self.rule(x) * _GAIN).chunk(3, 1)
+        a, b, c = (self.rule(x) * GAIN).chunk(3, 1)
         return torch.cat([x, a * taken + b * doubt + c * mean_reward], 1)
 
 
@@ -82,15 +88,15 @@ class PastCounts(nn.Module):
         self.head, self.logits, self.adds = head, logits, adds
 
     def forward(self, x: Tensor) -> Tensor:
-        recalled, offsets = _split(x, x.shape[1] - self.logits)
+        recalled, offsets = split_at(x, x.shape[1] - self.logits)
         y = self.head(recalled)
         if not self.adds:
             return y
         if y.shape[1] == self.logits:
             return y + offsets
-        logits, rest = _split(y, self.logits)
+        logits, rest = split_at(y, self.logits)
         return torch.cat([logits + offsets, rest], 1)
 
 
-def _split(x: Tensor, first: int) -> Any:
+def split_at(x: Tensor, first: int) -> Any:
     return x.split([first, x.shape[1] - first], 1)

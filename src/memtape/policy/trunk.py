@@ -17,6 +17,7 @@ from memtape.policy.encoder import Encoder
 from memtape.policy.features import FeatureKernel, flat_features
 from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.heads import build_head, hidden_layers
+from memtape.policy.marks import ActionMarks, places_to_mark
 from memtape.policy.scaler import Scaler
 from memtape.policy.viewer import present, view_sizes
 from memtape.settings.memory import MemorySettings
@@ -82,8 +83,12 @@ class Trunk(nn.Module):
                 f"model.action_counts would be ignored, as the action space {actions.space} has "
                 "no discrete part; leave it out"
             )
+        places = places_to_mark(model, actions, counted=self.counted > 0)
         if self.counted:
-            counts = ActionCounts(self.memory.output_size, self.counted)
+            size = self.memory.output_size
+            counts = (
+                ActionCounts(size, self.counted) if places is None else ActionMarks(size, places)
+            )
             self.memory = InSequence([self.memory, counts])
         self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
         self._offer(self.views)  # Refuses a view that cannot be flat.

@@ -44,4 +44,7 @@ class ModelSettings:
     joint_actions: Natural = setting(
         0, "a MultiDiscrete space of up to this many combinations becomes one choice among them"
     )
+    action_marks: bool | Literal["auto"] = setting(
+        False, "let a joint action shift its neighbours' logits; auto: wherever actions are counted"
+    )
     normalize: bool = setting(True, "scale observations by their running statistics")

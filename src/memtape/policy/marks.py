@@ -1,0 +1,84 @@
+"""What each joint action says about its neighbours, as an offset to their logits.
+
+On a grid, what is found in one cell bears on the cells around it. A dense head has to learn that
+for each cell apart.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memtape import ops
+from memtape.errors import Error
+from memtape.memory.export.carry import Carry, Views
+from memtape.ops.fuse import fused
+from memtape.ops.kernels.dense import Dense
+from memtape.ops.trace import per_step
+from memtape.policy.counts import GAIN, ActionCounts, split_at
+from memtape.settings.model import ModelSettings
+from memtape.spaces.actions import Actions
+from memtape.spaces.joint import JointActions
+from memtape.state.tree import Tree
+from memtape.tape.segments import Segments
+
+#: The squared distances of the neighbours that share a mark: beside an action, and at its corners.
+_RINGS = 1, 2
+#: A step's work grows with the square of their number.
+_MOST_ACTIONS = 1024
+
+
+def places_to_mark(model: ModelSettings, actions: Actions, counted: bool) -> np.ndarray | None:
+    """The `places` for `ActionMarks`, or None if the model has none."""
+    if counted and isinstance(actions, JointActions) and actions.logits <= _MOST_ACTIONS:
+        return actions.table if model.action_marks else None
+    if model.action_marks is True:
+        raise Error(
+            "model.action_marks would be ignored; it needs model.action_counts, and a "
+            f"MultiDiscrete space of at most {_MOST_ACTIONS:,} combinations that are made "
+            "one choice by model.joint_actions"
+        )
+    return None
+
+
+class ActionMarks(ActionCounts):
+    """Besides the counts, the state has each action's sum of marks.
+
+    Args:
+        places: `[actions, parts]`, each action's index in each part of its space.
+    """
+
+    def __init__(self, input_size: int, places: np.ndarray) -> None:
+        super().__init__(input_size, len(places))
+        self.mark = Dense(input_size + 1, len(_RINGS), gain=0.01)
+        distances = np.square(places[:, None] - places).sum(2)
+        rings = np.concatenate([distances == ring for ring in _RINGS])
+        self.rings = nn.Buffer(torch.from_numpy(rings).float(), persistent=False)
+
+    def initial_state(self, episodes: int) -> Tree:
+        return [super().initial_state(episodes), self.keep.new_zeros(episodes, self.logits)]
+
+    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+        latest, fade = self._latest(segments.views), per_step(self._fade, segments)
+        sums, counted = ops.scan(self.keep, latest, segments, state[0])
+        new = self._new_marks(x, *self._taken(segments.views))
+        marks, marked = ops.scan(self.keep[: self.logits], new, segments, state[1])
+        return self._shift(self._append(x, sums, fade), sums, marks, fade), [counted, marked]
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        y, own = super()._export(x, views, carry, name), f"{name}.marks"
+        new = self._new_marks(x, *self._taken(views))
+        marks = carry.after[own] = carry.get(own, torch.zeros(self.logits)) + new[0]
+        return self._shift(y, carry.after[name][None], marks[None], self._fade_at(carry))
+
+    @fused
+    def _new_marks(self, x: Tensor, taken: Tensor, reward: Tensor) -> Tensor:
+        beside, corners = nn.functional.linear(taken, self.rings, None).chunk(2, 1)
+        first, second = (self.mark(torch.cat([x, reward], 1)) * GAIN).chunk(2, 1)
+        return beside * first + corners * second
+
+    @fused
+    def _shift(self, y: Tensor, sums: Tensor, marks: Tensor, fade: Tensor) -> Tensor:
+        """An action that has been tried speaks for itself."""
+        recalled, offsets = split_at(y, y.shape[1] - self.logits)
+        untried = torch.relu(1 - sums.chunk(2, 1)[0]) * fade
+        return torch.cat([recalled, offsets + marks * untried], 1)
