@@ -30,6 +30,11 @@ SOLVED_RETURN = 475
 SOLVED_EPISODES = 100
 
 
+def w1_span(terminate: bool) -> int:
+    """The iterations that are timed together, so that each sample holds an episode's start."""
+    return 1 if terminate else -(-W1_TIME_LIMIT // W1_STEPS)
+
+
 def w1_flops_per_step(size: int, *, gates: int) -> int:
     """Operations in the recurrent layer's matrix products, for one step of an iteration."""
     forward = 2 * gates * size * (W1_ENCODER + size)

@@ -45,7 +45,7 @@ def w1(size: int, terminate: bool, by_hand: bool) -> Measurement:
     """Steps per second on W1."""
     settings = jax_scan.Settings(size=size, lr=w.FROZEN_LR, by_hand=by_hand, terminate=terminate)
     iterate = Iterations(settings, seed=0)
-    measured = meter.training_rate(iterate, iterate.episode_steps)
+    measured = meter.training_rate(iterate, iterate.episode_steps, w.w1_span(terminate))
     if by_hand:
         _require_same_gradient()
     return measured

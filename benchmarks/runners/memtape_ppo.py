@@ -47,7 +47,7 @@ def w1(
     )
     iterate = Iterations(ppo, w.W1_ENVS * rollout_steps)
     # CartPole pays 1 a step, so its return is the episode's length.
-    return meter.training_rate(iterate, lambda: iterate.mean_return)
+    return meter.training_rate(iterate, lambda: iterate.mean_return, w.w1_span(terminate))
 
 
 def two_cores(kind: str | None, size: int) -> Measurement:

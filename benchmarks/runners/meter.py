@@ -44,11 +44,14 @@ def seconds(work: Callable[[], object]) -> list[float]:
 
 
 def training_rate(
-    iterate: Callable[[], int], episode_steps: Callable[[], float] | None = None
+    iterate: Callable[[], int], episode_steps: Callable[[], float] | None = None, span: int = 1
 ) -> Measurement:
-    """Steps per second of `iterate`, which trains for an iteration and returns the steps so far."""
+    """Steps per second of `iterate`, which trains for an iteration and returns the steps so far.
+
+    Each sample is of `span` iterations.
+    """
     totals: list[int] = []
-    times = seconds(lambda: totals.append(iterate()))
+    times = seconds(lambda: totals.append([iterate() for _ in range(span)][-1]))
     rates = [(totals[i + 1] - totals[i]) / spent for i, spent in enumerate(times)]
     notes = {} if episode_steps is None else {"episode_steps": float(episode_steps())}
     return Measurement(samples=rates, peak_mib=peak_mib(), notes=notes)

@@ -41,7 +41,7 @@ def w1(size: int, terminate: bool, max_seq_len: int) -> Measurement:
     """Steps per second on W1."""
     config = _config(lambda: stateless_cartpole(terminate), w.W1_ENVS, w.W1_STEPS)
     iterate = Iterations(_with_lstm(config, size, max_seq_len))
-    return meter.training_rate(iterate, _episode_steps)
+    return meter.training_rate(iterate, _episode_steps, w.w1_span(terminate))
 
 
 def solve(seed: int) -> Measurement:

@@ -34,7 +34,7 @@ def w1(size: int, terminate: bool) -> Measurement:
     def iterate() -> int:
         return int(model.learn(BATCH, reset_num_timesteps=False).num_timesteps)
 
-    return meter.training_rate(iterate, lambda: _mean_return(model))
+    return meter.training_rate(iterate, lambda: _mean_return(model), w.w1_span(terminate))
 
 
 def solve(seed: int) -> Measurement:

@@ -112,14 +112,20 @@ def _others(results: Results) -> str:
 
 
 def _ablations(results: Results) -> str:
-    def cell(task: str, learner: str) -> str:
-        jobs = (Job(task, learner, seed, plan.ABLATION_STEPS) for seed in plan.ABLATION_SEEDS)
+    def cell(task: str, learner: str, long: bool = False) -> str:
+        seeds, steps = ([1], 1_000_000) if long else (plan.ABLATION_SEEDS, plan.ABLATION_STEPS)
+        jobs = (Job(task, learner, seed, steps) for seed in seeds)
         return ", ".join(f"{results[job]['greedy']:.2f}" if job in results else "–" for job in jobs)
 
     rows = [
         [name, task, cell(task, "auto"), cell(task, name)]
         for name, (_, tasks) in plan.ABLATIONS.items()
         for task in tasks
+    ]
+    name = plan.LONG_ABLATION
+    rows += [
+        [f"{name}, 1M steps, seed 1", task, cell(task, "auto", True), cell(task, name, True)]
+        for task in plan.LONG_ABLATION_TASKS
     ]
     return table(["Change", "Task", "`auto` as it is", "With the change"], rows)
 
@@ -164,7 +170,7 @@ def plot(results: Results, path: Path) -> None:
     for name, mean in PUBLISHED_MEANS.items():
         axes.semilogx(15e6, mean, "s", color="#9aa0a6")
         axes.annotate(name, (15e6, mean), (-8, -3), textcoords="offset points", ha="right")
-    axes.set(xlabel="Steps", ylabel="Mean return on 39 tasks", xlim=(7e4, 2e7), ylim=(0, 0.7))
+    axes.set(xlabel="Steps", ylabel="Mean return on 39 tasks", xlim=(7e4, 2e7), ylim=(0, 0.75))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.spines[["top", "right"]].set_visible(False)

@@ -13,7 +13,7 @@ PUBLISHED = {
     for row in csv.DictReader((PACKAGE / "scores/published.csv").read_text().splitlines())
 }
 #: A POPGym run is scored at each of these steps, and goes on from its checkpoint there.
-STAGES = (100_000, 300_000, 600_000, 1_000_000, 3_000_000, 5_000_000)
+STAGES = (100_000, 300_000, 600_000, 1_000_000, 3_000_000)
 SEEDS, ORDINARY_STEPS = (0, 1, 2), 200_000
 ORDINARY = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
 _OTHERS: dict[str, dict[str, Any]] = {
@@ -53,6 +53,9 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
     ),
 }
 ABLATION_STEPS, ABLATION_SEEDS = 300_000, (1, 2)
+#: A value takes long to drift, so this ablation also runs to 1M, on seed 1.
+LONG_ABLATION = "always bootstrap"
+LONG_ABLATION_TASKS = "ConcentrationEasy", "MultiarmedBanditEasy", "PositionOnlyPendulumEasy"
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ def jobs() -> list[Job]:
         *(job for steps in STAGES[:million] for job in suite(steps, seed=1)),
         *suite(1_000_000, 1, "ppo"),
         *ablations,
+        *(Job(task, LONG_ABLATION, 1, 1_000_000) for task in LONG_ABLATION_TASKS),
         *(job for steps in STAGES[:million] for job in suite(steps)),
         *suite(1_000_000, 0, "ppo"),
         *(job for steps in STAGES[million:] for job in suite(steps)),
