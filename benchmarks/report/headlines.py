@@ -22,7 +22,7 @@ def rewritten(text: str) -> str:
 def _scores(results: auto.Results) -> str:
     head = """One setting for all tasks, played greedily. It was designed with these tasks in view.
         The published means are read from another project's chart
-        ([every task, and what has not been run](docs/results.md))."""
+        ([every task](docs/results.md))."""
     return f"{paragraph(head)}\n\n{auto_page.means(results)}"
 
 

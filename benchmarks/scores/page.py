@@ -28,13 +28,12 @@ def _scores(results: Results) -> str:
         ours, defaults = results.get(task.preset), results.get(f"{task.preset}.defaults")
         return [
             task.title,
-            "" if task.published is None else f"{task.published:g} ({task.source})",
             _figure(_mean(ours, "mmer")),
             _by_seed(ours),
             _figure(_mean(defaults, "greedy")),
         ]
 
-    header = ["Task", "Published", "MMER", "Final greedy", "With defaults"]
+    header = ["Task", "MMER", "Final greedy", "With defaults"]
     return table(header, map(row, TASKS))
 
 

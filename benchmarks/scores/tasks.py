@@ -12,13 +12,9 @@ _UNTUNED_STEPS = 1_000_000
 
 @dataclass(frozen=True)
 class Task:
-    """`published` is the best score known, and `source` its footnote on the page."""
-
     title: str
     preset: str
-    published: float | None = None
-    source: str = ""
-    episodes: int = 500
+    episodes: int
     seeds: tuple[int, ...] = SEEDS
 
 
@@ -32,7 +28,6 @@ class Entry:
 
 
 TASKS = (
-    Task("MiniGrid-MemoryS11", "minigrid-memory-s11", 0.96, "c", episodes=200),
     Task("T-Maze, length 100", "t-maze", episodes=100),
     Task("Cue recall, length 10,000", "cue-recall", episodes=96, seeds=(0,)),
 )
@@ -52,8 +47,6 @@ def by_default(task: Task) -> Entry:
     """The preset's task and budget, with nothing else of it."""
     preset = mt.preset(task.preset)
     settings = {key: preset[key] for key in ("env", "env_args", "steps") if key in preset}
-    if "drop_keys" in preset.get("model", {}):
-        settings["model"] = {"drop_keys": preset["model"]["drop_keys"]}
     return Entry(settings, task.episodes, task.seeds)
 
 
