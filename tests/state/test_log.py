@@ -86,6 +86,16 @@ def test_storage_and_copying_are_linear_however_many_snapshots(copied):
     assert count_bytes(snapshots, snapshot=True) == 0
 
 
+@pytest.mark.parametrize("episodes", [3, 8, 50])
+def test_episodes_that_grow_together_move_the_storage_once(monkeypatch, episodes):
+    moves, compact = [], Pool._compact
+    monkeypatch.setattr(Pool, "_compact", lambda *args: moves.append(step) or compact(*args))
+    log = mt.Log(episodes)
+    for step in range(300):
+        log = log.append(torch.full((episodes, 1), float(step)), [1] * episodes)
+    assert len(moves) == len(set(moves)) > 1
+
+
 def test_a_window_keeps_storage_flat():
     log = mt.Log(2, window=5)
     for _ in range(3000):

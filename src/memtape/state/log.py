@@ -195,9 +195,14 @@ class Log(Leaf):
     def _move(self, episodes: Indices, pool: Pool) -> None:
         """Give `episodes` blocks of their own in `pool`, with room to double."""
         numbers, blocks = self._numbers.copy(), self._blocks.copy()
-        for i in episodes.tolist():
-            first, stored, length = self.first.item(i), self._stored.item(i), self.lengths.item(i)
-            end = first + max(2 * (length - first), _LEAST_CAPACITY)
+        sizes = {
+            i: max(2 * (self.lengths.item(i) - self.first.item(i)), _LEAST_CAPACITY)
+            for i in episodes.tolist()
+        }
+        pool.make_room(sum(sizes.values()))
+        for i, size in sizes.items():
+            first, stored = self.first.item(i), self._stored.item(i)
+            end = first + size
             numbers[i], blocks[i] = pool.adopt(self._pool or pool, numbers[i], first, stored, end)
         self._numbers, self._blocks = numbers, blocks
 

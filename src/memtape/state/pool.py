@@ -43,10 +43,13 @@ class Pool:
         #: The same rows, as an array if they can be one.
         self._quick: Any = rows.numpy() if has_array(rows) else rows
 
+    def make_room(self, rows: int) -> None:
+        """For all the blocks about to be adopted, so that those which live move at most once."""
+        if self._top + rows > len(self._quick):
+            self._compact(rows)
+
     def adopt(self, source: "Pool", number: int, low: int, tip: int, end: int) -> tuple[int, Block]:
         """A new block that begins as a copy of `source`'s: its number, and what holds it."""
-        if self._top + end - low > len(self._quick):
-            self._compact(end - low)
         if not self._unused:
             self._renumber()
         new, block = self._unused.pop(), Block()
