@@ -18,30 +18,27 @@ from memtape.ops.kernels.jit import Floats
 from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, transpose
 
 ROW_BLOCK, DEPTH_BLOCK, COLUMN_BLOCK = 96, 256, 512
-#: For so few rows, reading panels where they lie costs less than copying them.
-_FEW_ROWS = 128
+#: For so few rows, reading panels where they lie costs less than copying them, unless they are
+#: spread over more bytes than this.
+_FEW_ROWS, _NEAR_BYTES = 128, 1 << 17
 PANELS = types.float32[:, :, :]
 
 
 def _make_strip(count: int, accumulate: Callable[..., Any]) -> Any:
-    tile1, tile2, tile4, tile6 = (simd.make_tile(rows, count, accumulate) for rows in (1, 2, 4, 6))
+    tile2, tile4, tile6 = (simd.make_tile(rows, count, accumulate) for rows in (2, 4, 6))
 
     @inline
     def strip(a: Floats, i: int, end: int, panels: Floats, p: int, out: Floats, add: bool) -> None:
         while i < end:
-            left = end - i
-            if left >= 6 and left != 8:  # Thin tiles wait on latency, so eight rows split evenly.
-                tile6(a, i, panels, p, out, add)
-                i += 6
-            elif left >= 4:
-                tile4(a, i, panels, p, out, add)
-                i += 4
-            elif left >= 2:
-                tile2(a, i, panels, p, out, add)
-                i += 2
+            # Thin tiles wait on latency, so seven or eight rows split evenly.
+            rows = 4 if 6 < end - i <= 8 else min(end - i, 6)
+            if rows > 4:
+                tile6(a, i, i + rows - 1, panels, p, out, add)
+            elif rows > 2:
+                tile4(a, i, i + rows - 1, panels, p, out, add)
             else:
-                tile1(a, i, panels, p, out, add)
-                i += 1
+                tile2(a, i, i + rows - 1, panels, p, out, add)
+            i += rows
 
     return strip
 
@@ -116,7 +113,8 @@ def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
         for k in range(0, max(len(b), 1), DEPTH_BLOCK):
             block = b[k : k + DEPTH_BLOCK, j:right]
             shape = block.shape[1] // WIDTH, len(block), WIDTH
-            if len(a) <= _FEW_ROWS and b.strides[1] == 4 and block.shape[1] % WIDTH == 0:
+            is_cheap = len(a) <= _FEW_ROWS and len(block) * b.strides[0] <= _NEAR_BYTES
+            if is_cheap and b.strides[1] == 4 and block.shape[1] % WIDTH == 0:
                 panels = at(address(block), shape, (WIDTH, b.strides[0] // 4, 1))
             else:
                 panels = pack(block)

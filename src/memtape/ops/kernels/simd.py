@@ -179,7 +179,7 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
 
 
 def _store_sums(builder: Any, sums: dict[Any, Any], out: Any, add: Any) -> None:
-    """Each is keyed by its row and its panel."""
+    """Each is keyed by its row and its panel. All reads come first, as a row may occur twice."""
     places = [
         _whole(builder, builder.gep(_address(builder, out, r), [builder.mul(c, c.type(WIDTH))]))
         for r, c in sums
@@ -192,13 +192,14 @@ def _store_sums(builder: Any, sums: dict[Any, Any], out: Any, add: Any) -> None:
 
 
 def _store_last_sums(
-    builder: Any, sums: list[Any], count: int, out: Any, i: Any, p: Any, add: Any
+    builder: Any, sums: list[Any], count: int, out: Any, i: Any, last: Any, p: Any, add: Any
 ) -> None:
     """Where the rows end. A loop over a copy compiles far sooner than a masked store for each."""
     copy = cgutils.alloca_once(builder, FLOATS, size=len(sums))
     for n, value in enumerate(sums):
         builder.store(builder.load(value), builder.gep(copy, [_I32(n)]))
-    with cgutils.for_range(builder, i.type(len(sums))) as loop:
+    rows = builder.sub(builder.add(last, i.type(1)), i)
+    with cgutils.for_range(builder, builder.mul(rows, i.type(count))) as loop:
         r, c = builder.udiv(loop.index, i.type(count)), builder.urem(loop.index, i.type(count))
         place = out, builder.add(i, r), builder.mul(builder.add(p, c), i.type(WIDTH))
         value = builder.load(builder.gep(copy, [loop.index]))
@@ -214,10 +215,14 @@ def add_product(builder: Any, sums: Any, a: Any, b: Any) -> Any:
 
 
 def make_tile(rows: int, count: int, accumulate: Callable[..., Any]) -> Any:
-    """Multiplies `rows` rows of `a` by `count` panels, with every sum in a register."""
+    """Multiplies the rows `i` to `last` of `a` by `count` panels, with every sum in a register.
 
-    def emit(builder: Any, a: Any, i: Any, panels: Any, p: Any, out: Any, add: Any) -> None:
-        at = [builder.add(i, i.type(r)) for r in range(rows)]
+    They are `rows`, or one fewer. The last is then taken twice, which costs less than two tiles.
+    """
+
+    def emit(builder: Any, a: Any, i: Any, last: Any, *rest: Any) -> None:
+        panels, p, out, add = rest
+        at = [*(builder.add(i, i.type(r)) for r in range(rows - 1)), last]
         of = [builder.add(p, p.type(c)) for c in range(count)]
         sums = {(r, c): cgutils.alloca_once_value(builder, _ZEROS) for r in at for c in of}
         with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
@@ -234,11 +239,11 @@ def make_tile(rows: int, count: int, accumulate: Callable[..., Any]) -> Any:
             with then:
                 _store_sums(builder, sums, out, add)
             with otherwise:
-                _store_last_sums(builder, list(sums.values()), count, out, i, p, add)
+                _store_last_sums(builder, list(sums.values()), count, out, i, last, p, add)
 
     @intrinsic
-    def tile(_: Any, a: Any, i: Any, panels: Any, p: Any, out: Any, add: Any) -> Any:
-        return types.none(a, i, panels, p, out, add), _emitter(emit)
+    def tile(_: Any, a: Any, i: Any, last: Any, panels: Any, p: Any, out: Any, add: Any) -> Any:
+        return types.none(a, i, last, panels, p, out, add), _emitter(emit)
 
     return tile
 
