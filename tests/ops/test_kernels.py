@@ -1,17 +1,19 @@
 """Kernels against plain PyTorch, at sizes on both sides of every block boundary."""
 
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 import torch
 from support.compare import assert_all_close, assert_same
 
 from memtape.learn.ppo.loss import Weights, ppo_loss
-from memtape.ops.kernels import jit
+from memtape.ops.kernels import jit, matmul, simd
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.recurrent import recur
 from memtape.ops.kernels.score import score_actions
@@ -23,6 +25,18 @@ def assert_as_plain(function, inputs):
 
 def leaf(*shape, scale=1.0):
     return (scale * torch.randn(*shape)).requires_grad_()
+
+
+@pytest.mark.parametrize("panels", [1, 2, 4])
+def test_every_processors_tiles_add_to_each_row_once(panels):
+    tiles, generator = matmul.make_tiles(panels, simd.add_product), np.random.default_rng(0)
+    add = numba.njit(lambda a, b, out: tiles(a, matmul.pack(b), out, True))
+    for rows, columns in itertools.product([*range(1, 16), 97], [1, 16, 23, 64, 71, 128]):
+        shapes = (rows, 5), (5, columns), (rows + 1, columns + 1)
+        a, b, out = (generator.integers(-9, 9, shape).astype(np.float32) for shape in shapes)
+        expected = out + np.pad(a @ b, (0, 1))
+        add(a, b, out[:-1, :-1])
+        np.testing.assert_array_equal(out, expected)
 
 
 @pytest.mark.parametrize("activation", ["none", "tanh", "relu", "sigmoid"])
