@@ -1,65 +1,87 @@
 """Whether a training step of graph memory costs more as its episode grows."""
 
+import contextlib
+import itertools
+import math
 import statistics
 from pathlib import Path
 
-from benchmarks import launch
+from benchmarks import turns
 from benchmarks import workloads as w
-from benchmarks.measurement import Measurements
-from benchmarks.report.markdown import mib, number, paragraph, spread, table, times
+from benchmarks.measurement import Measurement, Measurements
+from benchmarks.report.markdown import mib, number, paragraph, table, times
 
 EDGES = {"fixed edges": ["back:1", "back:2", "first"], "learned edges": ["back:1", "salient:4"]}
+VERSIONS = {"now": "This", "release": turns.RELEASE}
 SHORT, LONG = 1_000, 100_000
-# Steps timed in each environment: ten short episodes, or the whole of a long one.
-SPANS = {SHORT: 10 * SHORT, LONG: LONG}
-PARTS = 10
-RUNNER = "memtape_ppo:horizon"
+#: The iterations in a turn. The short episodes need fewer, since their cost does not change.
+TURN = {SHORT: 2, LONG: 8}
+ROUNDS = math.ceil(LONG / w.HORIZON_ROLLOUT_STEPS / TURN[LONG])
 
 
 def measure() -> Measurements:
-    # Fill the kernel cache first, or one run's peak memory would be the compiler's.
-    warm_ups = [{"edges": e, "length": SHORT, "span": SHORT, "parts": 1} for e in EDGES.values()]
-    launch.run_each(RUNNER, warm_ups)
-    return {
-        f"{name}/{length}": launch.run(RUNNER, edges=edges, length=length, span=span, parts=PARTS)
-        for name, edges in EDGES.items()
-        for length, span in SPANS.items()
-    }
+    return {key: own for name in EDGES for key, own in _measure(name).items()}
 
 
-def growth(measured: Measurements, edges: str) -> float:
+def _measure(name: str) -> Measurements:
+    """CPU microseconds a step. Each run has a process, so that its peak memory is its own."""
+    sources, cases = turns.sources(), list(itertools.product(VERSIONS, TURN))
+
+    def work(length: int) -> str:
+        return f"recall {length} {TURN[length]} {' '.join(EDGES[name])}"
+
+    for source in sources.values():  # Or one run's peak memory would be the compiler's.
+        with turns.serving(source) as ask:
+            ask(work(SHORT))
+    with contextlib.ExitStack() as stack:
+        asks = {case: stack.enter_context(turns.serving(sources[case[0]])) for case in cases}
+        rounds = [{c: 1e6 / ask(work(c[1])) for c, ask in asks.items()} for _ in range(ROUNDS)]
+        return {
+            f"{version}/{name}/{length}": Measurement(
+                samples=[own[version, length] for own in rounds], peak_mib=ask("peak")
+            )
+            for (version, length), ask in asks.items()
+        }
+
+
+def growth(measured: Measurements, edges: str, version: str = "now") -> float:
     # Means, because a median would hide a rare large cost such as copying the history.
-    short, long = (statistics.fmean(measured[f"{edges}/{length}"].samples) for length in SPANS)
+    short, long = (statistics.fmean(measured[f"{version}/{edges}/{n}"].samples) for n in TURN)
     return long / short
 
 
 def summary(measured: Measurements) -> list[tuple[str, str]]:
-    rows = []
-    for name in EDGES:
-        what = f"Training `graph` with {name}, T = {LONG:,}"
-        rows += [
-            (f"{what}, a step's cost over T = {SHORT:,}", times(growth(measured, name))),
-            (f"{what}, peak memory", f"{mib(measured[f'{name}/{LONG}'].peak_mib)} MiB"),
-        ]
-    return rows
+    return [
+        (
+            f"Training `graph` with {name}, a step's cost at T = {LONG:,} over T = {SHORT:,}",
+            times(growth(measured, name)),
+        )
+        for name in EDGES
+    ]
 
 
 def section(measured: Measurements, images: Path) -> list[str]:
     rows = []
-    for name, edges in EDGES.items():
-        for length in SPANS:
-            m = measured[f"{name}/{length}"]
-            costs = number(statistics.fmean(m.samples)), spread(m), number(m.samples[-1])
-            rules = ", ".join(f"`{edge}`" for edge in edges)
-            rows.append([rules, f"{length:,}", *costs, mib(m.peak_mib)])
+    for (name, edges), (version, title) in itertools.product(EDGES.items(), VERSIONS.items()):
+        short, long = (measured[f"{version}/{name}/{length}"] for length in TURN)
+        parts = short.samples, long.samples, long.samples[-ROUNDS // 10 :]
+        rows.append(
+            [
+                ", ".join(f"`{edge}`" for edge in edges),
+                title,
+                *(number(statistics.fmean(part)) for part in parts),
+                f"{growth(measured, name, version):.2f}×",
+                f"{mib(short.peak_mib)}, {mib(long.peak_mib)}",
+            ]
+        )
+    lengths = [f"T = {length:,}" for length in TURN]
     return [
         "## Training on very long episodes",
         paragraph(f"""
-            Microseconds a step, acting and learning together, for `graph` at width {w.W2_FEATURES}
-            on cue recall with episodes of T steps. There are {w.W2_EPISODES} environments, rollouts
-            of {w.HORIZON_ROLLOUT_STEPS} steps and the default state limit. A run lasts one long
-            episode or {SPANS[SHORT] // SHORT} short ones, and is timed in {PARTS} equal parts. The
-            summary compares the means.
+            Mean CPU microseconds a step, acting and learning together, for `graph` at width
+            {w.W2_FEATURES} on cue recall with episodes of T steps. There are {w.W2_EPISODES}
+            environments, rollouts of {w.HORIZON_ROLLOUT_STEPS} steps and the default state limit.
+            The four runs of each kind of edges take {ROUNDS} turns, until the long episode ends.
         """),
-        table(["Edges", "T", "Mean", "Median part", "Last part", "Peak MiB"], rows),
+        table(["Edges", "Source", *lengths, "Its last tenth", "Long over short", "Peak MiB"], rows),
     ]

@@ -1,21 +1,16 @@
 """This source beside the first release, and a changed model beside the default one."""
 
-import contextlib
 import itertools
-import os
 import statistics
-import subprocess
-import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import launch
+from benchmarks import launch, turns
 from benchmarks.measurement import Measurement, Measurements, pooled
-from benchmarks.paths import ROOT
 from benchmarks.report.markdown import mib, paragraph, spread, table, times
+from benchmarks.turns import RELEASE
 
-RELEASE = "465bc8f"
 CHANGES = ["own encoder", "extra loss", "learned start"]
 MEMORIES = ["gru", "mingru", "lru", "ffm", "graph", "attention"]
 AGENTS = ["act lstm", "act attention", "act graph"]
@@ -25,15 +20,15 @@ WARM_UPS, ROUNDS, STARTS = 2, 21, 3
 
 def measure(names: Sequence[str] = ("default", *CHANGES, *MEMORIES, *AGENTS)) -> Measurements:
     samples: dict[str, list[float]] = {}
-    with _serving(ROOT / "src") as now, _serving(_release_source()) as released:
-        for _ in range(WARM_UPS + ROUNDS):
-            for name in names:
-                for version, process in (("now", now), ("release", released)):
-                    print(name, file=process.stdin, flush=True)
-                    rate = float(process.stdout.readline())
-                    samples.setdefault(f"{version}/{name}", []).append(rate)
+    sources = turns.sources()
+    with turns.serving(sources["now"]) as now, turns.serving(sources["release"]) as released:
+        for _, name in itertools.product(range(WARM_UPS + ROUNDS), names):
+            samples.setdefault(f"now/{name}", []).append(now(name))
+            samples.setdefault(f"release/{name}", []).append(released(name))
+            if name in AGENTS:
+                samples.setdefault(f"onnx/{name}", []).append(now(name.replace("act", "onnx", 1)))
     rates = {key: Measurement(samples=own[WARM_UPS:], peak_mib=0) for key, own in samples.items()}
-    return rates | _starts({"now": ROOT / "src", "release": _release_source()})
+    return rates | _starts(sources)
 
 
 def _starts(sources: dict[str, Path]) -> Measurements:
@@ -46,25 +41,6 @@ def _starts(sources: dict[str, Path]) -> Measurements:
                 start = launch.run_each("memtape_turns:first_update", [{}], variables=variables)
                 found.setdefault(f"{version}/{name}", []).extend(start)
     return {key: pooled(own) for key, own in found.items()}
-
-
-def _release_source() -> Path:
-    folder = ROOT / ".venv-release"
-    if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-        folder.mkdir()
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder / "src"
-
-
-@contextlib.contextmanager
-def _serving(source: Path) -> Iterator[subprocess.Popen[str]]:
-    command = [sys.executable, "-m", "benchmarks.runners.memtape_turns"]
-    variables = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=ROOT, env=variables, text=True, **pipes) as process:
-        os.sched_setaffinity(process.pid, [max(os.sched_getaffinity(0))])
-        yield process
 
 
 def _ratio(measured: Measurements, one: str, other: str) -> float:
@@ -102,6 +78,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
             f"`{name.removeprefix('act ')}`",
             f"{1e6 / measured[f'now/{name}'].median:.0f}",
             times(_over_release(measured, name)),
+            times(_ratio(measured, f"now/{name}", f"onnx/{name}")),
         ]
         for name in AGENTS
     ]
@@ -123,8 +100,11 @@ def section(measured: Measurements, images: Path) -> list[str]:
             median of the rounds' own.
         """),
         table(["Model", "Steps/s", "Over the default", f"Over {RELEASE}"], rows),
-        "One call of `agent.act`, in episodes of 200 steps, timed in the same rounds:",
-        table(["Memory", "Microseconds", f"Speed over {RELEASE}"], agents),
+        paragraph("""
+            Below is one call of `agent.act`, in episodes of 200 steps, timed in the same rounds.
+            ONNX Runtime runs the agent's export from Python, on one thread.
+        """),
+        table(["Memory", "Microseconds", f"Speed over {RELEASE}", "Over ONNX Runtime"], agents),
         f"From launch to the default's first update, as the median of {STARTS} starts in turn:",
         table(["Kernel cache", "Seconds", f"In {RELEASE}", "Peak MiB", f"In {RELEASE}"], starts),
     ]

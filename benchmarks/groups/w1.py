@@ -119,8 +119,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
             {w.MINIBATCHES} minibatches. The learning rate is negligible, so episodes keep their
             length; long episodes have the same physics and never terminate. The figures for short
             episodes at H = {SIZES[0]} pool the repeats of {ROUNDS} rounds in turn.
-            With long ones, about one iteration in four holds an episode's start; what
-            that costs a library shows in its lowest figure, not in its median.
+            With long ones a repeat is {w.w1_span(False)} iterations, a whole episode, because the
+            iteration in which episodes start costs sb3-contrib more than the others.
         """),
         paragraph(f"""
             "Plain" is the list of Gymnasium environments that sb3-contrib and RLlib also step, and

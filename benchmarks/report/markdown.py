@@ -14,10 +14,8 @@ def number(value: float) -> str:
 
 def times(*ratios: float) -> str:
     """One ratio, or the range of several, to two significant figures."""
-    low, high = (
-        f"{float(f'{ratio:.2g}'):{'.1f' if 1 <= ratio < 9.95 else 'g'}}×"
-        for ratio in (min(ratios), max(ratios))
-    )
+    ends = (float(f"{ratio:.2g}") for ratio in (min(ratios), max(ratios)))
+    low, high = (f"{end:{'.1f' if 1 <= end < 10 else 'g'}}×" for end in ends)
     return low if low == high else f"{low} to {high}"
 
 

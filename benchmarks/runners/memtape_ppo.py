@@ -24,8 +24,8 @@ class Iterations:
         self._steps = 0
         self.mean_return = math.nan
 
-    def __call__(self, count: int = 1) -> int:
-        result = self._ppo.train(steps=self._steps + count * self._steps_each)
+    def __call__(self) -> int:
+        result = self._ppo.train(steps=self._steps + self._steps_each)
         self._steps = result.steps
         if result.mean_return is not None:
             self.mean_return = result.mean_return
@@ -126,28 +126,3 @@ def attention() -> Measurement:
         ppo=UPDATES,
     )
     return meter.training_rate(Iterations(ppo, w.W2_EPISODES * w.W2_ATTENTION_STEPS))
-
-
-def horizon(edges: list[str], length: int, span: int, parts: int) -> Measurement:
-    """Microseconds a step on cue recall, over each of `parts` equal parts of a run.
-
-    The run lasts at least `span` steps in each environment.
-    """
-    ppo = mt.PPO(
-        "memtape/CueRecall-v0",
-        env_args={"length": length},
-        seed=0,
-        memory={"kind": "graph", "size": w.W2_FEATURES, "layers": 2, "edges": edges},
-        model={"encoder": [w.W2_FEATURES]},
-        rollout={"envs": w.W2_EPISODES, "steps": w.HORIZON_ROLLOUT_STEPS},
-        ppo=UPDATES,
-    )
-    iterate = Iterations(ppo, w.W2_EPISODES * w.HORIZON_ROLLOUT_STEPS)
-    count = math.ceil(span / parts / w.HORIZON_ROLLOUT_STEPS)
-    # Two iterations, because only the second reads nodes from an earlier rollout.
-    steps, costs = iterate(2), []
-    for _ in range(parts):
-        start, before = time.perf_counter(), steps
-        steps = iterate(count)
-        costs.append(1e6 * (time.perf_counter() - start) / (steps - before))
-    return Measurement(samples=costs, peak_mib=meter.peak_mib())

@@ -1,9 +1,12 @@
 """For each line of input, does that piece of work and prints its steps per CPU second.
 
-It uses only what the first release had, so that it runs on any version.
+The line `peak` prints the process's peak memory instead. Apart from the export, this uses only what
+the first release had, so that it runs on any version.
 """
 
+import functools
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -16,6 +19,8 @@ import memtape as mt
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement
 from benchmarks.runners import meter
+
+OBSERVATIONS = np.random.default_rng(0).normal(0, 0.1, (200, 2)).astype(np.float32)
 
 
 class OwnEncoder(mt.Encoder):
@@ -59,25 +64,69 @@ def start(name: str) -> Any:
     )
 
 
+def _further(run: Any, steps: int) -> int:
+    before = run.metrics.get("steps", 0)
+    return run.train(before + steps).steps - before
+
+
 def training(name: str) -> Callable[[], int]:
     """One W1 iteration."""
-    run = start(name)
+    return functools.partial(_further, start(name), 1)
 
-    def iterate() -> int:
-        before = run.metrics.get("steps", 0)
-        return run.train(before + 1).steps - before
 
-    return iterate
+def recalling(case: str) -> Callable[[], int]:
+    """Iterations on cue recall. `case` has the episodes' length, their number, and the edges."""
+    length, iterations, *edges = case.split()
+    run = mt.PPO(
+        "memtape/CueRecall-v0",
+        env_args={"length": int(length)},
+        memory={"kind": "graph", "size": w.W2_FEATURES, "layers": 2, "edges": edges},
+        model={"encoder": [w.W2_FEATURES]},
+        rollout={"envs": w.W2_EPISODES, "steps": w.HORIZON_ROLLOUT_STEPS},
+        ppo={"epochs": w.EPOCHS, "minibatches": w.MINIBATCHES, "lr": w.FROZEN_LR},
+        threads=1,
+    )
+    steps = w.W2_EPISODES * w.HORIZON_ROLLOUT_STEPS
+    _further(run, 2 * steps)  # Only the second iteration reads nodes from an earlier rollout.
+    return functools.partial(_further, run, int(iterations) * steps)
 
 
 def acting(name: str) -> Callable[[], int]:
     """One episode of `agent.act`."""
     agent = start(name).agent()
-    observations = np.random.default_rng(0).normal(0, 0.1, (200, 2)).astype(np.float32)
 
     def play() -> int:
         agent.reset()
-        return len([agent.act(observation) for observation in observations])
+        return len([agent.act(observation) for observation in OBSERVATIONS])
+
+    return play
+
+
+def exported(name: str) -> Callable[[], int]:
+    """The same episode in ONNX Runtime."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    with tempfile.TemporaryDirectory() as folder:
+        start(name).agent().export(f"{folder}/policy.onnx")
+        session = onnxruntime.InferenceSession(f"{folder}/policy.onnx", options)
+    first = {
+        port.name: np.zeros(
+            [n if isinstance(n, int) else 0 for n in port.shape],
+            np.int64 if "int64" in port.type else np.float32,
+        )
+        for port in session.get_inputs()
+        if port.name.startswith("state.")
+    }
+    wanted = ["action", *(f"next_{name}" for name in first)]
+
+    def play() -> int:
+        state = first
+        for observation in OBSERVATIONS:
+            _, *values = session.run(wanted, {"observation": observation, **state})
+            state = dict(zip(first, values, strict=True))
+        return len(OBSERVATIONS)
 
     return play
 
@@ -91,10 +140,13 @@ def main() -> None:
     warnings.simplefilter("ignore", mt.Diagnostic)  # The policy is frozen on purpose.
     works: dict[str, Callable[[], int]] = {}
     for line in map(str.strip, sys.stdin):
+        if line == "peak":
+            print(meter.peak_mib(), flush=True)
+            continue
         if line not in works:
-            works[line] = (acting if line.startswith("act ") else training)(
-                line.removeprefix("act ")
-            )
+            kind, _, rest = line.partition(" ")
+            make = {"act": acting, "onnx": exported, "recall": recalling}.get(kind)
+            works[line] = make(rest) if make else training(line)
         began = time.process_time()
         print(works[line]() / (time.process_time() - began), flush=True)
 
