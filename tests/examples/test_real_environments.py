@@ -1,12 +1,22 @@
 """The examples of many agents, images and views: small by default, whole with `-m slow`."""
 
+import warnings
+
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from pettingzoo.test import parallel_api_test
 
+from memtape.run.advice import Advice
+
 pytestmark = pytest.mark.filterwarnings("error::memtape.errors.Diagnostic")
 every_seed = pytest.mark.parametrize("seed", range(3))
+
+
+def control(main, *args):
+    """A run without memory is meant not to learn, and may say so."""
+    with warnings.catch_warnings(action="ignore", category=Advice):
+        return main(*args)
 
 
 def test_three_agents(example):
@@ -49,18 +59,18 @@ def test_pendulum_with_views_and_without(example, learns, views):
 @every_seed
 def test_three_agents_go_home_only_with_memory(example, seed):
     main = example("three_agents").main
-    assert main("lstm", seed) > 0.9 and main("none", seed) < 0.4
+    assert main("lstm", seed) > 0.9 and control(main, "none", seed) < 0.4
 
 
 @pytest.mark.slow
 @every_seed
 def test_a_gru_closes_half_the_gap_on_images(example, seed):
     main = example("image_recall").main
-    assert main("gru", seed) >= (main("none", seed) + 1) / 2
+    assert main("gru", seed) >= (control(main, "none", seed) + 1) / 2
 
 
 @pytest.mark.slow
 @every_seed
 def test_views_swing_the_pendulum_up(example, seed):
     main = example("pendulum_views").main
-    assert main(True, seed) > -250 > main(False, seed)
+    assert main(True, seed) > -250 > control(main, False, seed)
