@@ -12,6 +12,8 @@ W1_ENCODER = 64
 W1_TIME_LIMIT = 500
 # Every update is computed, but the policy stays random, so episodes keep their length.
 FROZEN_LR = 1e-8
+# As memtape's settings.
+UPDATES: dict[str, Any] = {"epochs": EPOCHS, "minibatches": MINIBATCHES, "lr": FROZEN_LR}
 
 # W2: long episodes of random features.
 W2_EPISODES = 8

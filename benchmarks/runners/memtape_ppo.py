@@ -12,24 +12,11 @@ from benchmarks.runners import meter, race
 from benchmarks.runners.envs import Noise, stateless_cartpole
 
 CARTPOLE = "memtape/StatelessCartPole-v0"
-UPDATES = {"epochs": w.EPOCHS, "minibatches": w.MINIBATCHES, "lr": w.FROZEN_LR}
 
 
-class Iterations:
-    """Advances a run by whole iterations, and remembers its latest mean return."""
-
-    def __init__(self, ppo: mt.PPO, steps_each: int) -> None:
-        self._ppo = ppo
-        self._steps_each = steps_each
-        self._steps = 0
-        self.mean_return = math.nan
-
-    def __call__(self) -> int:
-        result = self._ppo.train(steps=self._steps + self._steps_each)
-        self._steps = result.steps
-        if result.mean_return is not None:
-            self.mean_return = result.mean_return
-        return self._steps
+def _iterate(ppo: mt.PPO) -> int:
+    """Train for one iteration, and give the steps so far."""
+    return ppo.train(steps=ppo.result.steps + 1).steps
 
 
 def w1(
@@ -43,11 +30,13 @@ def w1(
         memory={"kind": kind, "size": size},
         model={"encoder": [w.W1_ENCODER], "previous_action": False},
         rollout={"envs": w.W1_ENVS, "steps": rollout_steps},
-        ppo=UPDATES,
+        ppo=w.UPDATES,
     )
-    iterate = Iterations(ppo, w.W1_ENVS * rollout_steps)
+    iterate = functools.partial(_iterate, ppo)
     # CartPole pays 1 a step, so its return is the episode's length.
-    return meter.training_rate(iterate, lambda: iterate.mean_return, w.w1_span(terminate))
+    return meter.training_rate(
+        iterate, lambda: ppo.result.mean_return or math.nan, w.w1_span(terminate)
+    )
 
 
 def two_cores(kind: str | None, size: int) -> Measurement:
@@ -68,7 +57,7 @@ def _in_turns(kind: str | None, size: int, *changes: dict[str, Any]) -> Measurem
             return mt.Auto("popgym:popgym-RepeatPreviousMedium-v0", **own)
         model = {"encoder": [w.W1_ENCODER], "previous_action": False}
         rollout, memory = {"envs": w.W1_ENVS, "steps": w.W1_STEPS}, {"kind": kind, "size": size}
-        return mt.PPO(CARTPOLE, memory=memory, model=model, rollout=rollout, ppo=UPDATES, **own)
+        return mt.PPO(CARTPOLE, memory=memory, model=model, rollout=rollout, ppo=w.UPDATES, **own)
 
     def rate(run: mt.Run) -> float:
         before, start = run.result.steps, time.perf_counter()
@@ -123,6 +112,6 @@ def attention() -> Measurement:
         memory={"kind": "attention", "size": width, "layers": 1, "heads": 1, "window": w.W2_WINDOW},
         model={"encoder": [width], "previous_action": False},
         rollout={"envs": w.W2_EPISODES, "steps": w.W2_ATTENTION_STEPS},
-        ppo=UPDATES,
+        ppo=w.UPDATES,
     )
-    return meter.training_rate(Iterations(ppo, w.W2_EPISODES * w.W2_ATTENTION_STEPS))
+    return meter.training_rate(functools.partial(_iterate, ppo))

@@ -54,12 +54,7 @@ def start(name: str) -> Any:
             "previous_action": False,
         },
         rollout={"envs": w.W1_ENVS, "steps": w.W1_STEPS},
-        ppo={
-            "epochs": w.EPOCHS,
-            "minibatches": w.MINIBATCHES,
-            "lr": w.FROZEN_LR,
-            "losses": [ExtraLoss] if name == "extra loss" else [],
-        },
+        ppo=w.UPDATES | {"losses": [ExtraLoss] if name == "extra loss" else []},
         threads=1,
     )
 
@@ -75,7 +70,7 @@ def training(name: str) -> Callable[[], int]:
 
 
 def recalling(case: str) -> Callable[[], int]:
-    """Iterations on cue recall. `case` has the episodes' length, their number, and the edges."""
+    """A turn on cue recall. `case` has the episodes' length, the iterations, and the edges."""
     length, iterations, *edges = case.split()
     run = mt.PPO(
         "memtape/CueRecall-v0",
@@ -83,7 +78,7 @@ def recalling(case: str) -> Callable[[], int]:
         memory={"kind": "graph", "size": w.W2_FEATURES, "layers": 2, "edges": edges},
         model={"encoder": [w.W2_FEATURES]},
         rollout={"envs": w.W2_EPISODES, "steps": w.HORIZON_ROLLOUT_STEPS},
-        ppo={"epochs": w.EPOCHS, "minibatches": w.MINIBATCHES, "lr": w.FROZEN_LR},
+        ppo=w.UPDATES,
         threads=1,
     )
     steps = w.W2_EPISODES * w.HORIZON_ROLLOUT_STEPS
