@@ -59,7 +59,7 @@ def test_pendulum_with_views_and_without(example, learns, views):
 @every_seed
 def test_three_agents_go_home_only_with_memory(example, seed):
     main = example("three_agents").main
-    assert main("lstm", seed) > 0.9 and control(main, "none", seed) < 0.4
+    assert main("lstm", seed) > 0.9 and main("none", seed) < 0.4
 
 
 @pytest.mark.slow
