@@ -13,9 +13,9 @@ from support.worlds import Flat
 
 import memtape as mt
 from memtape.learn.adam import Adam
+from memtape.learn.ppo.share import Share
 from memtape.ops.kernels import jit, threads
 from memtape.ops.passes import Pass
-from memtape.policy.fused.policy import FusedPolicy
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 
@@ -127,6 +127,7 @@ def test_fused_iterations_act_and_learn_as_plain_ones(settings, count, monkeypat
     gradients, fused_calls, step = [], [], Adam.step
     monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
     monkeypatch.setattr(Pass, "backward", counting(Pass.backward, fused_calls))
+    monkeypatch.setattr(Share, "gradient", counting(Share.gradient, fused_calls))
 
     def results():
         run, found = trainer(**settings, threads=count), []
@@ -151,9 +152,9 @@ KINDS = ["none", "lstm", "gru+gru", "mingru", "lru", "ffm", "attention", "graph"
 @pytest.mark.parametrize("memory", KINDS)
 def test_threads_share_a_minibatch_and_a_seed_gives_one_run(memory, monkeypatch):
     monkeypatch.setattr(threads, "_THREAD_WORK", 1)
-    callers, run_part = set(), FusedPolicy.run
+    callers, gradient = set(), Share.gradient
     monkeypatch.setattr(
-        FusedPolicy, "run", lambda *args: callers.add(threading.get_ident()) or run_part(*args)
+        Share, "gradient", lambda *args: callers.add(threading.get_ident()) or gradient(*args)
     )
 
     def weights():

@@ -47,11 +47,22 @@ def _item_size(context: Any, kind: Any) -> Any:
     return cgutils.intp_t(context.get_abi_sizeof(context.get_data_type(kind.dtype)))
 
 
-def _allocate(clears: bool, context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    kind, shape = signature.return_type, _sizes(context, builder, signature.args[0], args[0])
+def _strides(context: Any, builder: Any, kind: Any, shape: list[Any]) -> list[Any]:
+    """Of a contiguous array, after its whole size."""
     strides = [_item_size(context, kind)]
     for size in reversed(shape):
         strides.insert(0, builder.mul(strides[0], size))
+    return strides
+
+
+def _contiguous(shape: Any, dtype: Any = None) -> Any:
+    axes = 1 if isinstance(shape, types.Integer) else len(shape)
+    return types.Array(types.float32 if dtype is None else dtype.dtype, axes, "C")
+
+
+def _allocate(clears: bool, context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    kind, shape = signature.return_type, _sizes(context, builder, signature.args[0], args[0])
+    strides = _strides(context, builder, kind, shape)
     owner = context.nrt.meminfo_alloc_aligned(builder, strides[0], _LINE)
     data = context.nrt.meminfo_data(builder, owner)
     if clears:
@@ -60,11 +71,7 @@ def _allocate(clears: bool, context: Any, builder: Any, signature: Any, args: An
 
 
 def _define(function: Callable[..., Any]) -> None:
-    def infer(shape: Any, dtype: Any = None) -> Any:
-        axes = 1 if isinstance(shape, types.Integer) else len(shape)
-        return types.Array(types.float32 if dtype is None else dtype.dtype, axes, "C")
-
-    type_callable(function)(lambda _: infer)
+    type_callable(function)(lambda _: _contiguous)
     allocate = functools.partial(_allocate, function is zeros)
     lower_builtin(function, types.VarArg(types.Any))(lambda *site: allocate(*site))
 
@@ -87,6 +94,22 @@ def at(_: Any, address: Any, shape: Any, strides: Any) -> Any:
         return _array(context, builder, kind, data, sizes, steps, None)
 
     return kind(address, shape, strides), emit
+
+
+@intrinsic
+def whole_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
+    """As `at`, for a contiguous array of any type."""
+    kind = _contiguous(shape, dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (first,), sizes = (_sizes(context, builder, signature.args[k], args[k]) for k in (0, 1))
+        data, steps = (
+            builder.inttoptr(first, cgutils.voidptr_t),
+            _strides(context, builder, kind, sizes),
+        )
+        return _array(context, builder, kind, data, sizes, steps[1:], None)
+
+    return kind(address, shape, dtype), emit
 
 
 @intrinsic

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.ops import stages
-from memtape.ops.kernels import program
-from memtape.ops.kernels.jit import Floats, Indices, address_of, as_floats, tensors
-from memtape.ops.kernels.recurrent import Layer
-from memtape.ops.stages import Arrays, Slopes, Stored, Values
+from memtape.ops.kernels import bfloat16, program, stages, threads
+from memtape.ops.kernels.banded import UNBOUNDED
+from memtape.ops.kernels.jit import Floats, Indices, as_floats, tensors
+from memtape.ops.kernels.stages import Frame
+from memtape.ops.stages import Operation, Program, Stored
 from memtape.ops.trace import Rows, State, Trace, TracedLog
 
 #: In place of an instruction: the stage that runs there.
@@ -35,6 +35,8 @@ class PassTrace(Trace):
         self.inputs: dict[int, tuple[int, ...]] = {}
         self.states: dict[int, tuple[int, ...]] = {}
         self.log_widths: dict[int, int] = {}
+        #: The buffers in which recurrences keep what their backward passes need.
+        self.saved: list[int] = []
         #: For the caller to evaluate: what `per_step` and `derive` were given.
         self.step_functions: list[Callable[[Indices], Tensor]] = []
         self.derived: list[tuple[Tensor, Callable[[], Tensor]]] = []
@@ -70,14 +72,11 @@ class PassTrace(Trace):
         whole = np.array_equal(x.columns.ravel(), (first >> 32 << 32) + np.arange(width))
         return first >> 32 if whole and kind < program.VECTOR else self.stored(x * 1)
 
-    def _stage(self, make: Any, shape: Sequence[int], *reads: int, **fields: Any) -> Rows:
-        """`make` gives the stage from the number of its output."""
+    def _stage(self, row: dict[str, Any], shape: Sequence[int], *reads: int, **fields: Any) -> Rows:
+        """`row` has the stage's `work`, and its fields but for the buffers."""
         out = self.new(program.STORED, shape)
         operands = {name: number << 32 for name, number in zip("ab", reads, strict=False)}
-        stage = make(out=len(self.buffers) - 1)
-        self.steps.append(
-            {"op": _STAGE, "out": int(out.flat[0]), "stage": stage} | operands | fields
-        )
+        self.steps.append({"op": _STAGE, "out": int(out.flat[0]), "stage": row} | operands | fields)
         return Rows(self, out)
 
     def scan(self, a: Any, b: Rows, state: State) -> tuple[Rows, State]:
@@ -103,10 +102,16 @@ class PassTrace(Trace):
             (size * (1 + (kind == "lstm")),),
         ):
             raise NotImplementedError
-        fields = Layer(kind, weights), number, state.number
-        places, work = list(map(self._find, weights)), sum(map(Tensor.numel, weights))
-        make = functools.partial(stages.Recurrence, *fields, places=places, work=work)
-        return self._stage(make, (size,), number, state=state.number, learns=True), state
+        row, places = stages.recurrence(kind, len(weights[0]), size), list(map(self._find, weights))
+        self.new(program.STORED, (row["saved_width"],))
+        self.saved.append(len(self.buffers) - 1)
+        row |= {
+            "saved": self.saved[-1],
+            "state": state.number,
+            "work": sum(map(Tensor.numel, weights)),
+        }
+        table = {"table": [*places[:3], places[-1]]}
+        return self._stage(row | table, (size,), number, state=state.number, learns=True), state
 
     def attend(self, queries: Rows, rows: Rows, size: Any, log: TracedLog) -> tuple[Rows, Any]:
         """Only for rows that the heads share, and that begin with their values."""
@@ -115,14 +120,14 @@ class PassTrace(Trace):
             raise NotImplementedError
         reads, self.log_widths[log.number] = (self.stored(queries), self.stored(rows)), width
         work = heads * (width + size) * min((log.window or _USUAL_READS) + 16, _USUAL_READS)
-        fields = {"heads": heads, "size": size, "log": log.number, "window": log.window}
-        make = functools.partial(stages.Attention, *reads, work=work, **fields)
-        return self._stage(make, (heads, size), *reads), log
+        window = UNBOUNDED if log.window is None else min(log.window, UNBOUNDED)
+        row = {"op": stages.ATTENTION, "width": width, "size": size, "heads": heads, "work": work}
+        return self._stage(row | {"log": log.number, "window": window}, (heads, size), *reads), log
 
     def neighbours(self, x: Rows, log: TracedLog, hops: Indices) -> tuple[Rows, Any]:
-        number, self.log_widths[log.number] = self.stored(x), x.columns.size
-        make = functools.partial(stages.Neighbours, number, log=log.number, hops=hops)
-        return self._stage(make, (2 * x.columns.size,), number), log
+        width = self.log_widths[log.number] = x.columns.size
+        row = {"op": stages.HOPS, "width": width, "log": log.number, "table": hops, "work": 0}
+        return self._stage(row, (2 * width,), self.stored(x)), log
 
 
 class Given(NamedTuple):
@@ -148,7 +153,7 @@ class Pass:
 
     Attributes:
         weights: those that learn, but for the derived ones.
-        work: as for a `Stage`.
+        work: as for a `Program`.
     """
 
     def __init__(self, trace: PassTrace, results: Sequence[Rows]) -> None:
@@ -169,9 +174,14 @@ class Pass:
         self.layout = self.lay_out({}, 0)
         self._stages = self._cut()
         self.work = sum(stage.work for stage in self._stages)
-        self._wanted = functools.cache(self._spread_wants)
+        self.code = functools.cache(self._encode)
+        self._recurs = bool(trace.saved)
+        #: A scan carries its gradient in the slope of its state.
+        self._scanned = {step["state"] for step in trace.steps if step["op"] == program.SCAN}
+        self._by_rows = not (trace.states or trace.log_widths)
+        self._size = max(len(trace.buffers) + 1, len(self._addresses), 4 * len(trace.log_widths))
 
-    def _cut(self) -> list[stages.Stage]:
+    def _cut(self) -> list[Program | Operation]:
         """Also decide which buffers are stored, since two stages share them."""
         trace = self._trace
         runs = [
@@ -191,13 +201,18 @@ class Pass:
         kept = buffers["width"] * (buffers["kind"] == program.KEPT)
         buffers["skip"], self._kept = kept.cumsum() - kept, int(kept.sum())
         vectors = np.array(trace.vectors, np.int64).reshape(-1, 3)
+        stored = np.flatnonzero(buffers["kind"] == program.STORED).tolist()
+        #: The width of each stored buffer that a stage uses.
+        self._stored = {n: trace.buffers[n][1] for n in stored if any(n in own for own in used)}
         return [
-            run[0].get("stage") or stages.Program(run, buffers, vectors, needed & rowwise)
+            Operation(run[0], needed)
+            if "stage" in run[0]
+            else Program(run, buffers, vectors, needed & rowwise)
             for run, needed in zip(runs, later, strict=True)
         ]
 
-    def _spread_wants(self, wants: tuple[bool, ...]) -> frozenset[int]:
-        """The buffers that need a gradient, from whether each input and each state does."""
+    def _encode(self, wants: tuple[bool, ...]) -> tuple[Any, frozenset[int]]:
+        """The stages and the buffers that need a gradient, if each input and each state `wants`."""
         trace = self._trace
         wanted = set(itertools.compress([*trace.inputs, *trace.states], wants))
         wanted |= {n for n, (kind, _) in enumerate(trace.buffers) if kind == program.VECTOR}
@@ -207,7 +222,8 @@ class Pass:
                 wanted |= reads - {step.get("state", -1)}
             if step.get("learns") or reads & wanted:
                 wanted.add(step["out"] >> 32)
-        return frozenset(wanted)
+        needed = frozenset(wanted)
+        return stages.encode([stage.row(needed) for stage in self._stages]), needed
 
     def fits(self, given: Given) -> bool:
         """The kernels read by address, so nothing else may reach them."""
@@ -221,27 +237,42 @@ class Pass:
             and all(given.logs[k].rows.shape[1:] == (n,) for k, n in trace.log_widths.items())
         )
 
-    def forward(self, given: Given, keep: bool = True) -> tuple[list[Floats], Values]:
-        """Without `keep`, the values cannot serve `backward`."""
-        trace, count = self._trace, given.offsets.item(-1)
-        arrays, weights = Arrays(len(trace.buffers) + 1), self._addresses
+    def forward(self, given: Given, keep: bool = True) -> tuple[list[Floats], Frame]:
+        """Without `keep`, the frame cannot serve `backward`."""
+        results, frame = self.frame(given, keep)
+        frame.run(self.code(())[0])
+        return results, frame
+
+    def frame(self, given: Given, keep: bool = True) -> tuple[list[Floats], Frame]:
+        """As `forward`, but nothing runs."""
+        trace, offsets, count = self._trace, given.offsets, given.offsets.item(-1)
+        if self._by_rows and threads.worth(count * self.work) > 1:
+            offsets = np.arange(count + 1)
+        frame = Frame(self._size, offsets, count * self.work, self._recurs and bfloat16.take())
+        values, frame.table[stages.WEIGHTS, : len(self._addresses)] = frame.values, self._addresses
         for number, x in zip(trace.inputs, given.rows, strict=True):
-            arrays[number] = as_floats(x).reshape(count, -1)
+            values[number] = as_floats(x).reshape(count, -1)
         for number, x in zip(trace.states, given.states, strict=True):
-            arrays[number] = as_floats(x)
+            values[number] = as_floats(x)
+            values[number + 1] = np.empty_like(values[number])
+        for number in (*self._stored, *trace.saved):
+            if number not in trace.inputs:
+                values.make(number, count, trace.buffers[number][1])
         if keep and self._kept:
-            arrays.make(-1, count, self._kept)
-        values = Values(arrays, weights, given.offsets, given.starts, given.logs)
-        if given.derived:
-            derived = values.saved[self] = list(map(as_floats, given.derived))
-            values.weights = weights.copy()
-            values.weights[self._derived] = list(map(address_of, derived))
-        for stage in self._stages:
-            stage.forward(values)
+            values.make(len(trace.buffers), count, self._kept)
+        for k, log in enumerate(given.logs):
+            for j, array in enumerate((*log, given.starts)):
+                frame.logs[4 * k + j] = np.ascontiguousarray(array)
+        self.derive(frame, given.derived)
         results = [
-            arrays[n].reshape(shape) for n, shape in zip(self._results, self._shapes, strict=True)
+            values[n].reshape(shape) for n, shape in zip(self._results, self._shapes, strict=True)
         ]
-        return results + [arrays[number + 1] for number in trace.states], values
+        return results + [values[number + 1] for number in trace.states], frame
+
+    def derive(self, frame: Frame, derived: Sequence[Any]) -> None:
+        """Let `frame` read these as its derived values."""
+        for number, value in zip(self._derived, derived, strict=True):
+            frame.weights[number] = as_floats(value)
 
     def lay_out(self, starts: Mapping[int, int], size: int) -> tuple[Indices, int]:
         """Where each gradient begins in a flat array, and the size that this then needs.
@@ -257,7 +288,7 @@ class Pass:
 
     def backward(
         self,
-        values: Values,
+        frame: Frame,
         slopes: Sequence[Floats],
         wants: tuple[bool, ...],
         flat: Floats,
@@ -268,18 +299,34 @@ class Pass:
         It adds those of the weights to `flat`, at the `places` from `lay_out`. It writes over
         `slopes`, which may leave out those of the states.
         """
-        trace, arrays = self._trace, values.arrays
-        darrays, numbers = Arrays(len(trace.buffers) + 1), [*trace.inputs, *trace.states]
+        code, found = self.code(wants)[0], self.turn(frame, slopes, wants, places)
+        if frame.is_spent:
+            frame.run(code)
+        frame.is_spent = self._recurs
+        frame.run(code, flat)
+        return found + self.derived_in(flat, places)
+
+    def turn(
+        self, frame: Frame, slopes: Sequence[Floats], wants: tuple[bool, ...], places: Indices
+    ) -> list[Any]:
+        """Ready `frame` for `backward`, and give the room for the inputs' and states' gradients."""
+        trace, values, own, wanted = self._trace, frame.values, frame.slopes, self.code(wants)[1]
+        frame.table[stages.PLACES, : len(places)], own.addresses[:] = places, 0
+        for number in wanted.intersection(self._stored).difference(self._results):
+            own.make(number, *values[number].shape)
         ends = [*self._results, *(number + 1 for number in trace.states)]
         for number, slope in itertools.zip_longest(ends, slopes):
-            shape = arrays[number].shape
-            darrays[number] = np.zeros(shape, np.float32) if slope is None else slope.reshape(shape)
-        found = Slopes(darrays, flat, places, self._wanted(wants))
-        for stage in reversed(self._stages):
-            stage.backward(values, found)
-        pairs = zip(numbers, wants, strict=True)
-        inputs = [darrays[number] if wanted else None for number, wanted in pairs]
-        return inputs + self._cut_out(flat, places, self._derived)
+            shape = values[number].shape
+            own[number] = np.zeros(shape, np.float32) if slope is None else slope.reshape(shape)
+        for number in trace.states:
+            if number in wanted or number in self._scanned:
+                own[number] = np.empty_like(values[number])
+        pairs = zip([*trace.inputs, *trace.states], wants, strict=True)
+        return [own[number] if wanted else None for number, wanted in pairs]
+
+    def derived_in(self, flat: Floats, places: Indices) -> list[Floats]:
+        """The gradients of the derived values."""
+        return self._cut_out(flat, places, self._derived)
 
     def _cut_out(self, flat: Floats, places: Indices, numbers: list[int]) -> list[Floats]:
         return [flat[places[k] :][: self._trace.weights[k - 1].numel()] for k in numbers]
@@ -294,9 +341,9 @@ class Pass:
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, traced: Pass, given: Given, *inputs: Tensor) -> tuple[Tensor, ...]:
-        results, ctx.values = traced.forward(given)
+        results, ctx.frame = traced.forward(given)
         ctx.traced, ctx.count = traced, len(given.rows) + len(given.states)
-        kept = ctx.values.arrays[-1]
+        kept = ctx.frame.values[len(traced._trace.buffers)]
         ctx.save_for_backward(*inputs, None if kept is None else torch.from_numpy(kept))
         # Copies, since the backward pass reads the results and the caller may change them.
         return tensors(*map(np.copy, results))
@@ -308,7 +355,7 @@ class _Node(torch.autograd.Function):
         own = [np.array(x.numpy(), order="C") for x in slopes]
         traced, (places, size) = ctx.traced, ctx.traced.layout
         flat = np.zeros(size, np.float32)
-        found = traced.backward(ctx.values, own, wants[: ctx.count], flat, places)
+        found = traced.backward(ctx.frame, own, wants[: ctx.count], flat, places)
         found += traced._cut_out(flat, places, traced._own)
         pairs = zip(found, inputs, strict=True)
         return (

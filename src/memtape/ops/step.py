@@ -138,7 +138,7 @@ class StepTrace(Trace):
         return TracedLog(log.number, log.window, rows)
 
     def neighbours(self, x: Rows, log: TracedLog, hops: Indices) -> tuple[Any, TracedLog]:
-        """`x` beside the sum of the rows that `hops` reach, as for `edges.hop_edges`."""
+        """`x` beside the sum of the rows that `hops` reach, as for `edges.hop_forward`."""
         zeros, reads = self._spread(0, x.columns.shape), []
         for hop, least in hops.tolist():
             reads.append(Rows(self, out := self.new(program.SCRATCH, x.columns.shape)))

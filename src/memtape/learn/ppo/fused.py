@@ -63,11 +63,21 @@ class FusedObjective(Objective):
         return host(own["action"]), np.ascontiguousarray(tape.columns["legal"]), recorded, *blend
 
     @functools.cached_property
+    def _loss(self) -> tuple[Any, ...]:
+        weights = tuple(map(float, (*self.weights, self.barrier, FLOOR)))
+        return self._columns, self.policy.actions.offsets, weights
+
+    @functools.cached_property
     def _taken(self) -> Taken | None:
         return Taken.of(self._fused, self.learner)
 
     def _gradient(self, steps: int, first: bool) -> Tensor:
         fused, taken = self._fused, self._taken
+        if not (first or taken is None or taken.has_modules):
+            loss = *self._loss, steps, len(self.learner.adam.weights)
+            return torch.from_numpy(
+                self._flat.total([taken.gradient(self._chosen, self._flat, loss)])
+            )
 
         def run(given: list[Given], batch: Batch) -> _Part:
             return self._part(fused.run(given), batch, steps, first)
@@ -76,7 +86,7 @@ class FusedObjective(Objective):
             batch = self._batch()
             parts = [self._part(fused.forward(batch), batch, steps, first)]
         else:
-            parts = threads.run([functools.partial(run, *own) for own in taken.share(self._chosen)])
+            parts = threads.run([functools.partial(run, *own) for own in taken.split(self._chosen)])
         flat, start = self._flat.total([part.backward for part in parts]), 0
         for weight, more in zip(self.learner.adam.trained, parts[0].extra, strict=False):
             if more is not None:
@@ -102,9 +112,7 @@ class FusedObjective(Objective):
     def _part(self, forward: Forward, batch: Batch, steps: int, first: bool) -> _Part:
         actions, flat, rows, scored = self.policy.actions, self._flat, batch.rows, batch.scored
         outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
-        weights = tuple(map(float, (*self.weights, self.barrier, FLOOR)))
-        given = rows, self._columns, actions.offsets, weights, steps
-        sums, *dheads, gaps = loss_slopes(*outputs, *given)
+        sums, *dheads, gaps = loss_slopes(*outputs, rows, *self._loss, steps)
         dheads.append(None)  # The memory's output has a slope of its own only from users' terms.
         extra: list[Any] = []
         if self.learner.losses:

@@ -3,15 +3,24 @@
 from typing import Any
 
 import numpy as np
-from numba import float32, float64
+from numba import boolean, float32, float64, int64, types
 
-from memtape.compiler import kernel, routine
+from memtape.compiler import inline, kernel, routine
 from memtape.compiler.arrays import empty, zeros
 from memtape.learn.ppo.loss import clipped_loss
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.score import add_scores, through_scores
 from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, total, where_positive
 from memtape.policy.distribution import ILLEGAL
+
+_WHOLE = float32[:, ::1]
+_HEADS = types.UniTuple(_WHOLE, 4)
+_LOSS = (
+    types.Tuple([_WHOLE, boolean[:, ::1], _WHOLE, _WHOLE, _WHOLE]),
+    int64[::1],
+    types.UniTuple(float64, 5),
+    int64,
+)
 
 
 @kernel
@@ -24,15 +33,61 @@ def loss_slopes(
     weights: tuple[float, ...],
     steps: int,
 ) -> tuple[Any, ...]:
-    """As `Objective` has them: the measures and the loss, both slopes, and the gaps in replay.
+    """The sums, both slopes and the gaps of `add_loss`."""
+    heads = parameters, values, empty(parameters.shape), empty(values.shape)
+    sums, gaps = zeros(6, np.float64), empty(len(rows))
+    add_loss(heads, rows, gaps, sums, columns, offsets, weights, steps)
+    return sums, heads[2], heads[3], gaps
 
-    It masks `parameters`. The barrier is left out of the loss, which only has to be finite.
+
+@routine(_HEADS, int64[::1], float32[::1], float64[::1], *_LOSS)
+def add_loss(
+    heads: Any,
+    rows: Indices,
+    gaps: Floats,
+    sums: Any,
+    columns: tuple[Any, ...],
+    offsets: Indices,
+    weights: tuple[float, ...],
+    steps: int,
+) -> None:
+    """Add the measures and the loss to `sums`, and fill the heads' slopes and the `gaps` in replay.
+
+    All are as `Objective` has them, but that the loss, which only has to be finite, leaves out the
+    barrier.
 
     Args:
-        columns: for the whole tape, of which these are the `rows`: the actions; the legal ones; the
-            log-probability, advantage and target as `[3, N]`; and each value's target and share.
+        heads: the parameters, which it masks, the values, and the slopes of both.
+        rows: the tape's row for each of theirs, or -1 for context, which has no loss.
+        columns: for the whole tape: the actions; the legal ones; the log-probability, advantage and
+            target as `[3, N]`; and each value's target and share.
         weights: those of `Weights`, and the barrier's weight and floor.
     """
+    first = 0
+    for n in range(len(rows) + 1):
+        if n < len(rows) and rows[n] >= 0:
+            continue
+        if n > first:
+            own = heads[0][first:n], heads[1][first:n], heads[2][first:n], heads[3][first:n]
+            _add_run(own, rows[first:n], gaps[first:n], sums, columns, offsets, weights, steps)
+        for slopes in heads[2:]:
+            for j in range(slopes.shape[1] if n < len(rows) else 0):
+                slopes[n, j] = 0
+        first = n + 1
+
+
+@inline
+def _add_run(
+    heads: Any,
+    rows: Indices,
+    gaps: Floats,
+    totals: Any,
+    columns: tuple[Any, ...],
+    offsets: Indices,
+    weights: tuple[float, ...],
+    steps: int,
+) -> None:
+    parameters, values, dparameters, dvalues = heads
     actions, legal, recorded, targets, shares = columns
     clip, value_weight, entropy_weight, barrier, floor = weights
     count, blended = len(rows), len(shares) > 0
@@ -51,10 +106,7 @@ def loss_slopes(
     add_scores(parameters, stored, offsets, log_prob, entropy, slopes)
     given = log_prob, entropy, own[3], own[0], own[1], own[2]
     sums, dloss = clipped_loss(given, (clip, 0.0 if blended else value_weight, entropy_weight))
-    dvalues, scale = (
-        empty(values.shape),
-        np.float32(1) / np.float32(steps),
-    )  # As autograd rounds it.
+    scale = np.float32(1) / np.float32(steps)  # As autograd rounds it.
     for n in range(count):
         for j in range(3):
             dloss[j, n] *= scale
@@ -64,13 +116,14 @@ def loss_slopes(
             weighed = value_weight * shares[rows[n], k] * error
             dvalues[n, k] = 2 * weighed * scale
             sums[-1] += weighed * error
-        log_prob[n] -= own[0, n]
-    dparameters = through_scores(dloss[0], dloss[1], slopes)
+        gaps[n] = log_prob[n] - own[0, n]
+    for k in range(len(sums)):
+        totals[k] += sums[k]
+    through_scores(dloss[0], dloss[1], slopes, dparameters)
     for k in range(len(offsets) - 1 if barrier else 0):
         choice = slice(offsets[k], offsets[k + 1])
         logits, dlogits = parameters[:, choice], dparameters[:, choice]
         _lift(logits, stored[:, k], slopes[0, :, choice], dlogits, barrier / steps, floor)
-    return sums, dparameters, dvalues, log_prob
 
 
 @routine(MATRIX, float32[:], MATRIX, MATRIX, float64, float64)

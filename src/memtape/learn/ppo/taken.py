@@ -1,16 +1,18 @@
 """What the fused trunks read, found once for a whole tape, so that a minibatch only picks rows."""
 
+import functools
 from typing import Any, Self
 
 import numpy as np
 import torch
 
 from memtape.learn.learner import Learner
+from memtape.learn.ppo.share import Share
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import as_floats
 from memtape.ops.passes import Given
 from memtape.policy.encoder import Encoder
-from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.fused.policy import Backward, FusedGradient, FusedPolicy
 from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.trunk import Trunk
 from memtape.state.indexing import Indices, offsets_of, ranges
@@ -35,9 +37,14 @@ class Taken:
         #: The trunks whose encoders are called as modules, by their number.
         self._called = {k: trunk for k, (own, trunk) in trunks if not own.encodes}
         self._has_losses = bool(learner.losses)
-        self._has_modules = self._has_losses or bool(self._called)
+        #: Whether a minibatch calls any, and so cannot be one kernel call.
+        self.has_modules = self._has_losses or bool(self._called)
         #: Where each of the tape's segments is in the batch.
         self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
+        starts, counts = batch.segments.offsets[:-1], batch.segments.lengths
+        first = batch.rows[offsets_of(batch.lengths)[:-1]]
+        self._layout = np.stack([starts, counts, first, batch.lengths], 1)
+        self._shares: dict[int, Share] = {}
 
     @classmethod
     def of(cls, fused: FusedPolicy, learner: Learner) -> Self | None:
@@ -50,14 +57,38 @@ class Taken:
         every = np.arange(len(episodes.lengths))
         return cls(fused, learner, episodes.batch(every, policy.initial_state))
 
-    def share(self, chosen: Indices) -> list[tuple[list[Given], Batch]]:
+    def split(self, chosen: Indices) -> list[tuple[list[Given], Batch]]:
         """The minibatch of the segments `chosen`, as a part for each thread."""
-        derived, parts = [trunk.derive() for trunk in self._fused.trunks.values()], [slice(None)]
-        if threads.count() > 1 and not self._has_modules:  # A module sees its minibatch whole.
-            offsets = offsets_of(self._batch.segments.lengths[self._places[chosen]])
-            # A backward pass takes twice a forward one, but Python, between them, is not shared.
-            parts = threads.split(offsets, 2 * self._fused.work * offsets.item(-1))
-        return [self._pick(chosen[part], derived) for part in parts]
+        derived = self._derive()
+        return [self._pick(part, derived) for part in self._parts(chosen)]
+
+    def gradient(self, chosen: Indices, flat: FusedGradient, loss: tuple[Any, ...]) -> Backward:
+        """Of that minibatch, unless it `has_modules`. `loss` is as for `Share.gradient`."""
+        derived, jobs = self._derive(), []
+        for k, part in enumerate(self._parts(chosen)):
+            places, share = self._places[part], self._shares.get(k)
+            rows = sum(self._layout[places, 1].tolist())
+            if share is None or share.segments < len(places) or share.rows < rows:
+                # Minibatches have about equal steps, so this room mostly serves them all.
+                room = 2 * len(places), rows + rows // 8
+                share = self._shares[k] = Share(flat, self._given, self._layout, *room)
+            jobs.append(functools.partial(share.gradient, places, derived, loss))
+        first, *others = threads.run(jobs)
+        return flat.ending(
+            functools.reduce(np.add, others) + first if others else first.copy(), derived
+        )
+
+    def _derive(self) -> list[list[torch.Tensor]]:
+        return [trunk.derive() for trunk in self._fused.trunks.values()]
+
+    def _parts(self, chosen: Indices) -> list[Indices]:
+        if threads.count() == 1 or self.has_modules:  # A module sees its minibatch whole.
+            return [chosen]
+        offsets = offsets_of(self._layout[self._places[chosen], 1])
+        # A backward pass takes twice a forward one.
+        return [
+            chosen[part] for part in threads.split(offsets, 3 * self._fused.work * offsets.item(-1))
+        ]
 
     def _pick(self, chosen: Indices, derived: Any) -> tuple[list[Given], Batch]:
         """The batch has no state. It has inputs and segments only if a module is to see them."""
@@ -68,7 +99,7 @@ class Taken:
             own.select(places, encoded, offsets, values)
             for own, values in zip(self._given, derived, strict=True)
         ]
-        inputs: Any = select(whole.inputs, encoded) if self._has_modules else None
+        inputs: Any = select(whole.inputs, encoded) if self.has_modules else None
         segments: Any = None
         if self._has_losses:
             segments = Segments(counts, given[0].starts, keep_state=False)

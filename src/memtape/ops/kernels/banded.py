@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import int64
+from numba import float32, int64, types
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -31,6 +31,11 @@ from memtape.ops.kernels.simd import (
 )
 
 _BLOCK = WIDTH  # Queries; a block computes this many scores beyond the window.
+#: What `attend` calls `window` if there is none.
+UNBOUNDED = 1 << 62
+_BY_GROUP, _ROWS = float32[:, :, :, ::1], float32[:, :, ::1]
+#: The queries, the new rows and the output; then the old rows, offsets, `low`, `high` and window.
+_GIVEN = _BY_GROUP, _ROWS, _BY_GROUP, types.Tuple([_ROWS, *[int64[::1]] * 3, int64])
 
 
 def attend(
@@ -74,7 +79,7 @@ class Band:
 
     def __init__(self, queries: Floats, rows: Floats, size: int, old: Floats, *band: Any) -> None:
         offsets, low, high, window = band
-        window = 1 << 62 if window is None else min(window, 1 << 62)
+        window = UNBOUNDED if window is None else min(window, UNBOUNDED)
         self._shape, new, parts = rows.shape, _grouped(rows), [slice(0, len(low))]
         asked = _by_group(queries, new.shape[1])
         self._arrays = asked, new, np.empty((*asked.shape[:3], size), np.float32)
@@ -87,15 +92,15 @@ class Band:
         ]
 
     def forward(self) -> Floats:
-        threads.run([functools.partial(_forward, *self._arrays, *part) for part in self._parts])
+        threads.run([functools.partial(_forward, *self._arrays, part) for part in self._parts])
         return _by_step(self._arrays[2])
 
     def backward(self, dout: Floats) -> tuple[Floats, Floats]:
         """The gradients of the queries and of the rows."""
         asked, new, _ = self._arrays
         dasked, dnew = np.empty_like(asked), np.empty(new.shape, np.float32)
-        run = functools.partial(_backward, *self._arrays, _by_group(dout, len(asked)), dasked, dnew)
-        threads.run([functools.partial(run, *part) for part in self._parts])
+        slopes = _by_group(dout, len(asked)), dasked, dnew
+        threads.run([functools.partial(_backward, *self._arrays, p, *slopes) for p in self._parts])
         return _by_step(dasked), dnew.reshape(self._shape)
 
 
@@ -170,16 +175,26 @@ def _weigh(queries: Floats, keys: Floats, first: int, window: int) -> tuple[Floa
 
 
 @kernel
-def _forward(
+def _forward(queries: Floats, new: Floats, out: Floats, band: Any) -> None:
+    attend_forward(queries, new, out, band)
+
+
+@kernel
+def _backward(
     queries: Floats,
     new: Floats,
     out: Floats,
-    old: Floats,
-    offsets: Indices,
-    low: Indices,
-    high: Indices,
-    window: int,
+    band: Any,
+    dout: Floats,
+    dqueries: Floats,
+    dnew: Floats,
 ) -> None:
+    attend_backward(queries, new, out, band, dout, dqueries, dnew)
+
+
+@routine(*_GIVEN)
+def attend_forward(queries: Floats, new: Floats, out: Floats, reach: Any) -> None:
+    old, offsets, low, high, window = reach
     for job in range(len(low) * len(queries)):
         s, g = divmod(job, len(queries))
         table = _table(old[low[s] : high[s], g], new[offsets[s] : offsets[s + 1], g])
@@ -191,20 +206,17 @@ def _forward(
             multiply(band, values[:, start:right], mean.reshape(len(band), -1), False)
 
 
-@kernel
-def _backward(
+@routine(*_GIVEN, _BY_GROUP, _BY_GROUP, _ROWS)
+def attend_backward(
     queries: Floats,
     new: Floats,
     out: Floats,
+    reach: Any,
     dout: Floats,
     dqueries: Floats,
     dnew: Floats,
-    old: Floats,
-    offsets: Indices,
-    low: Indices,
-    high: Indices,
-    window: int,
 ) -> None:
+    old, offsets, low, high, window = reach
     size, width = out.shape[3], queries.shape[3]
     for job in range(len(low) * len(queries)):
         s, g = divmod(job, len(queries))

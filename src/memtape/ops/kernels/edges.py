@@ -4,15 +4,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import boolean, int64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.compiler import kernel
+from memtape.compiler import kernel, routine
 from memtape.compiler.arrays import empty
 from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels
-from memtape.ops.kernels.simd import WIDTH, load, splat, store, total
+from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, total
 
-UNWEIGHTED = np.empty(0, np.float32)
+#: The rows and the output, or their slopes; the hops; and the segments' offsets and first steps.
+_HOPS = MATRIX, MATRIX, int64[:, ::1], int64[::1], int64[::1]
 
 
 def join_neighbours(
@@ -50,7 +52,7 @@ def _plain(
 
 
 def _array(weights: Tensor | None) -> Floats:
-    return UNWEIGHTED if weights is None else host(weights)
+    return np.empty(0, np.float32) if weights is None else host(weights)
 
 
 def _join(x: Tensor, weights: Tensor | None, *edges: Any) -> Tensor:
@@ -139,22 +141,47 @@ def join_backward(
     return dx, dweights
 
 
-@kernel
-def hop_edges(ends: Indices, offsets: Indices, starts: Indices, hops: Indices) -> Any:
-    """The targets and sources of `join`, where segment `i` follows the old rows up to `ends[i]`.
+@routine(*_HOPS, MATRIX, int64[::1])
+def hop_forward(
+    x: Floats,
+    out: Floats,
+    hops: Indices,
+    offsets: Indices,
+    starts: Indices,
+    old: Floats,
+    ends: Indices,
+) -> None:
+    """As `join`, where segment `i` follows the `old` rows up to `ends[i]`.
 
     A row of `hops` is how far back an edge goes, or 0 for one to step 0, and its first step.
     """
-    most, count = offsets[-1] * len(hops), 0
-    targets, sources = empty(most, np.int64), empty(most, np.int64)
+    own, sums = out[:, : x.shape[1]], out[:, x.shape[1] :]
     for s in range(len(starts)):
         for n in range(offsets[s], offsets[s + 1]):
             step = starts[s] + n - offsets[s]
-            for k in range(len(hops)):
-                source = n - (hops[k, 0] or step)
-                targets[count] = n
-                sources[count] = (
-                    source if source >= offsets[s] else ~(ends[s] + source - offsets[s])
-                )
-                count += step >= hops[k, 1]
-    return targets[:count], sources[:count]
+            for j in range(0, x.shape[1], WIDTH):
+                found = splat(0.0)
+                for k in range(len(hops)):
+                    source = n - (hops[k, 0] or step)
+                    if step >= hops[k, 1] and source >= offsets[s]:
+                        found = found + load(x, source, j)
+                    elif step >= hops[k, 1]:
+                        found = found + load(old, ends[s] + source - offsets[s], j)
+                store(own, n, j, load(x, n, j))
+                store(sums, n, j, found)
+
+
+@routine(*_HOPS, boolean)
+def hop_backward(
+    dx: Floats, dout: Floats, hops: Indices, offsets: Indices, starts: Indices, adds: bool
+) -> None:
+    down, dsums = dout[:, : dx.shape[1]], dout[:, dx.shape[1] :]
+    for s in range(len(starts)):
+        for n in range(offsets[s], offsets[s + 1]):
+            step = starts[s] + n - offsets[s]
+            for j in range(0, dx.shape[1], WIDTH):
+                store(dx, n, j, load(down, n, j) + load(dx, n, j) if adds else load(down, n, j))
+                for k in range(len(hops)):
+                    source = n - (hops[k, 0] or step)
+                    if step >= hops[k, 1] and source >= offsets[s]:
+                        store(dx, source, j, load(dx, source, j) + load(dsums, n, j))

@@ -2,17 +2,26 @@
 
     n = tanh(W_n x + b_n + r ⊙ (U_n h + c_n)),    h' = (1 − z) ⊙ n + z ⊙ h
 
-The arguments are those of `lstm.py`, with one more weight, the hidden bias c.
+Its second bias is the hidden bias c.
 """
 
 from typing import Any
 
-from memtape.compiler import inline, kernel
+from memtape.compiler import inline, routine
 from memtape.compiler.arrays import empty
-from memtape.ops.kernels.bfloat16 import multiply, pack
+from memtape.ops.kernels.bfloat16 import matmul, multiply, pack
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.lanes import gate_sum, gather, input_gradient, scatter, weight_gradient
-from memtape.ops.kernels.matmul import column_sums
+from memtape.ops.kernels.lanes import (
+    CELL,
+    FOUR,
+    gate_sum,
+    gather,
+    input_gradient,
+    order_of,
+    planes,
+    scatter,
+)
+from memtape.ops.kernels.matmul import add_row, copy_row
 from memtape.ops.kernels.simd import WIDTH, flush, fma, load, sigmoid, store, tanh
 
 
@@ -22,31 +31,23 @@ def _thirds(gates: Floats) -> tuple[Floats, Floats, Floats]:
     return gates[:, :n], gates[:, n : 2 * n], gates[:, 2 * n :]
 
 
-@kernel
-def forward(
-    x: Floats,
-    state: Floats,
-    packed: tuple[Floats, ...],
-    rounds: bool,
-    order: tuple[Indices, Indices, Indices],
-    y: Floats,
-    final: Floats,
-) -> tuple[Floats, ...]:
-    input_panels, hidden_panels, bias, hidden_bias = packed
-    lanes, times, rows = order
-    size = y.shape[1]
-    inputs, h = gather(x, rows), gather(state, lanes)
-    gates = empty((len(rows), len(bias)))
-    multiply(inputs, input_panels, gates, False, rounds)
+@routine(*CELL)
+def gru_forward(arrays: Any, weights: Any, offsets: Indices, saved: int, rounds: bool) -> None:
+    (x, state, y, final), (input_weight, hidden_weight, bias, hidden_bias) = arrays, weights
+    (lanes, times, rows), size = order_of(offsets), y.shape[1]
+    gates, old_h, recalled, inputs = planes(saved, len(rows), 3 * size, size, x.shape[1])
+    h = gather(state, lanes)
+    for n in range(len(rows)):
+        copy_row(x, rows[n], inputs, n)
+    multiply(inputs, pack(input_weight, rounds), gates, False, rounds)
     gate_r, gate_z, gate_n = _thirds(gates)
-    hidden = empty((len(lanes), 3 * size))
+    hidden, hidden_panels = empty((len(lanes), 3 * size)), pack(hidden_weight, rounds)
     hidden_r, hidden_z, hidden_n = _thirds(hidden)
-    biases = empty((1, len(bias)))
-    for j in range(len(bias)):
-        biases[0, j] = bias[j] + (hidden_bias[j] if j < 2 * size else 0)
+    biases = empty((1, 3 * size))
+    for j in range(3 * size):
+        biases[0, j] = bias[0, j] + (hidden_bias[0, j] if j < 2 * size else 0)
     bias_r, bias_z, input_bias_n = _thirds(biases)
-    bias_n = _thirds(hidden_bias[None, :])[2]
-    old_h, recalled = empty((len(rows), size)), empty((len(rows), size))
+    bias_n = _thirds(hidden_bias)[2]
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
         multiply(h[:alive], hidden_panels, hidden[:alive], False, rounds)
@@ -68,24 +69,16 @@ def forward(
                 store(h, lane, j, out)
                 store(y, rows[n], j, out)
     scatter(h, lanes, final)
-    return inputs, gates, old_h, recalled
 
 
-@kernel
-def backward(
-    dy: Floats,
-    dfinal: Floats,
-    weights: tuple[Floats, ...],
-    rounds: bool,
-    order: tuple[Indices, Indices, Indices],
-    saved: Any,
-    dx: Floats,
-    dstate: Floats,
-) -> tuple[Floats, ...]:
-    input_weight, hidden_weight, _, _ = weights
-    lanes, times, rows = order
-    inputs, gates, old_h, recalled = saved
-    size = len(hidden_weight)
+@routine(*CELL, FOUR)
+def gru_backward(
+    slopes: Any, weights: Any, offsets: Indices, saved: int, rounds: bool, dweights: Any
+) -> None:
+    """As `lstm_backward`."""
+    (dx, dstate, dy, dfinal), (input_weight, hidden_weight, _, _) = slopes, weights
+    (lanes, times, rows), size = order_of(offsets), len(hidden_weight)
+    gates, old_h, recalled, inputs = planes(saved, len(rows), 3 * size, size, dx.shape[1])
     dh = gather(dfinal, lanes)
     dgates, dnew = gates, empty(old_h.shape)
     gate_r, gate_z, gate_n = grad_r, grad_z, grad_n = _thirds(gates)
@@ -107,11 +100,11 @@ def backward(
             multiply(dgates[first : first + alive], panels, dh[:alive], True, rounds)
     if len(dstate):
         scatter(dh, lanes, dstate)
-    dhidden_weight, dhidden_bias = weight_gradient(old_h, dgates, rounds), column_sums(dgates)
+    matmul(old_h.T, dgates, dweights[1], True, rounds)
     # The input's gradient differs from the hidden one only in n, which r does not gate.
     for n in range(len(rows)):
-        for j in range(0, size, WIDTH):
-            store(grad_n, n, j, load(dnew, n, j))
+        add_row(dgates, n, dweights[3])
+        copy_row(dnew, n, grad_n, n)
+        add_row(dgates, n, dweights[2])
     input_gradient(input_weight, dgates, rows, dx, rounds)
-    dinput_weight = weight_gradient(inputs, dgates, rounds)
-    return dinput_weight, dhidden_weight, column_sums(dgates), dhidden_bias
+    matmul(inputs.T, dgates, dweights[0], True, rounds)

@@ -7,34 +7,57 @@ alive at a time are then the first few, so each step is one dense product with n
 from typing import Any
 
 import numpy as np
+from numba import boolean, int64, types
 
 from memtape.compiler import inline, kernel
-from memtape.compiler.arrays import empty, zeros
+from memtape.compiler.arrays import at, empty, zeros
 from memtape.ops.kernels.bfloat16 import matmul, pack
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.matmul import copy_row
-from memtape.ops.kernels.simd import load
+from memtape.ops.kernels.simd import MATRIX, load
 
-
-def plan(offsets: Indices) -> tuple[Indices, Indices, Indices]:
-    """Each lane's segment `[B]`, each time's first visit `[T + 1]`, each visit's row `[N]`."""
-    return _plan(offsets, np.argsort(offsets[:-1] - offsets[1:], kind="stable"))
+FOUR = types.UniTuple(MATRIX, 4)
+#: What a cell takes: its input, state, output and final state, or their slopes; its input weight,
+#: hidden weight and two biases; its segments' offsets; the address of what it saves for the
+#: backward pass; and whether it rounds to bfloat16.
+CELL = FOUR, FOUR, int64[::1], int64, boolean
 
 
 @kernel
-def _plan(offsets: Indices, lanes: Indices) -> tuple[Indices, Indices, Indices]:
-    longest = offsets[lanes[0] + 1] - offsets[lanes[0]]
-    times = zeros(longest + 1, np.int64)
-    rows = empty(offsets[-1] - offsets[0], np.int64)
-    for t in range(longest):
-        visit = times[t]
-        for segment in lanes:
-            if offsets[segment] + t >= offsets[segment + 1]:
-                break
-            rows[visit] = offsets[segment] + t
-            visit += 1
-        times[t + 1] = visit
+def plan(offsets: Indices) -> tuple[Indices, Indices, Indices]:
+    """Each lane's segment `[B]`, each time's first visit `[T + 1]`, each visit's row `[N]`."""
+    return order_of(offsets)
+
+
+@inline
+def order_of(offsets: Indices) -> tuple[Indices, Indices, Indices]:
+    longest = 0
+    for s in range(len(offsets) - 1):
+        longest = max(longest, offsets[s + 1] - offsets[s])
+    lanes, times = empty(len(offsets) - 1, np.int64), zeros(longest + 1, np.int64)
+    # A counting sort: the lanes of the segments of length `t` come after the `longer[t]`.
+    rows, longer = empty(offsets[-1] - offsets[0], np.int64), zeros(longest + 1, np.int64)
+    for s in range(len(lanes)):
+        for t in range(offsets[s + 1] - offsets[s]):
+            longer[t] += 1
+    for t in range(len(times) - 1):
+        times[t + 1] = times[t] + longer[t]
+    for s in range(len(lanes)):
+        length = offsets[s + 1] - offsets[s]
+        lane = longer[length]
+        lanes[lane], longer[length] = s, lane + 1
+        for t in range(length):
+            rows[times[t] + lane] = offsets[s] + t
     return lanes, times, rows
+
+
+@inline
+def planes(first: int, count: int, gates: int, size: int, rest: int) -> Any:
+    """What a cell saves of `count` rows: its gates, two arrays of its `size`, and the `rest`."""
+    second = first + 4 * count * gates
+    third, fourth = second + 4 * count * size, second + 8 * count * size
+    narrow = at(second, (count, size), (size, 1)), at(third, (count, size), (size, 1))
+    return at(first, (count, gates), (gates, 1)), *narrow, at(fourth, (count, rest), (rest, 1))
 
 
 @kernel
@@ -60,13 +83,6 @@ def scatter(source: Floats, rows: Indices, target: Floats) -> None:
 def gate_sum(given: Floats, bias: Floats, hidden: Floats, n: int, lane: int, j: int) -> Any:
     """In the order in which `StepTrace.recur` adds them."""
     return load(given, n, j) + load(bias, 0, j) + load(hidden, lane, j)
-
-
-@inline
-def weight_gradient(inputs: Floats, dgates: Floats, rounds: bool) -> Floats:
-    dweight = empty((inputs.shape[1], dgates.shape[1]))
-    matmul(inputs.T, dgates, dweight, False, rounds)
-    return dweight
 
 
 @inline

@@ -5,11 +5,21 @@ The state is `[B, 2H]`: h, then c. `lanes.py` explains the visiting order.
 
 from typing import Any
 
-from memtape.compiler import inline, kernel
-from memtape.compiler.arrays import empty, zeros
-from memtape.ops.kernels.bfloat16 import multiply, pack
+from memtape.compiler import inline, routine
+from memtape.compiler.arrays import empty
+from memtape.ops.kernels.bfloat16 import matmul, multiply, pack
+from memtape.ops.kernels.instructions import add
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.lanes import gate_sum, gather, input_gradient, scatter, weight_gradient
+from memtape.ops.kernels.lanes import (
+    CELL,
+    FOUR,
+    gate_sum,
+    gather,
+    input_gradient,
+    order_of,
+    planes,
+    scatter,
+)
 from memtape.ops.kernels.matmul import add_row, copy_row
 from memtape.ops.kernels.simd import WIDTH, flush, fma, load, sigmoid, store, tanh
 
@@ -20,33 +30,22 @@ def _quarters(gates: Floats) -> tuple[Floats, Floats, Floats, Floats]:
     return gates[:, :n], gates[:, n : 2 * n], gates[:, 2 * n : 3 * n], gates[:, 3 * n :]
 
 
-@kernel
-def forward(
-    x: Floats,
-    state: Floats,
-    packed: tuple[Floats, ...],
-    rounds: bool,
-    order: tuple[Indices, Indices, Indices],
-    y: Floats,
-    final: Floats,
-) -> tuple[Floats, ...]:
-    """Fill the planned rows of `y` and `final`, and return what `backward` needs."""
-    input_panels, hidden_panels, bias = packed
-    lanes, times, rows = order
-    size = y.shape[1]
+@routine(*CELL)
+def lstm_forward(arrays: Any, weights: Any, offsets: Indices, saved: int, rounds: bool) -> None:
+    (x, state, y, final), (input_weight, hidden_weight, bias, _) = arrays, weights
+    (lanes, times, rows), size = order_of(offsets), y.shape[1]
     # The input beside the old h, so that one product gives both weights' gradient.
-    joined, live = empty((len(rows), x.shape[1] + size)), gather(state, lanes)
+    gates, old_c, squashed, joined = planes(saved, len(rows), 4 * size, size, x.shape[1] + size)
+    live = gather(state, lanes)
     inputs, old_h = joined[:, : x.shape[1]], joined[:, x.shape[1] :]
     for n in range(len(rows)):
         copy_row(x, rows[n], inputs, n)
     h, c = live[:, :size], live[:, size:]
-    gates = empty((len(rows), len(bias)))
-    multiply(inputs, input_panels, gates, False, rounds)
+    multiply(inputs, pack(input_weight, rounds), gates, False, rounds)
     gate_i, gate_f, gate_g, gate_o = _quarters(gates)
-    hidden = empty((len(lanes), len(bias)))
+    hidden, hidden_panels = empty((len(lanes), 4 * size)), pack(hidden_weight, rounds)
     hidden_i, hidden_f, hidden_g, hidden_o = _quarters(hidden)
-    bias_i, bias_f, bias_g, bias_o = _quarters(bias[None, :])
-    old_c, squashed = empty((len(rows), size)), empty((len(rows), size))
+    bias_i, bias_f, bias_g, bias_o = _quarters(bias)
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
         multiply(h[:alive], hidden_panels, hidden[:alive], False, rounds)
@@ -70,31 +69,19 @@ def forward(
                 store(h, lane, j, out)
                 store(y, rows[n], j, out)
     scatter(live, lanes, final)
-    return joined, gates, old_c, squashed
 
 
-@kernel
-def backward(
-    dy: Floats,
-    dfinal: Floats,
-    weights: tuple[Floats, ...],
-    rounds: bool,
-    order: tuple[Indices, Indices, Indices],
-    saved: Any,
-    dx: Floats,
-    dstate: Floats,
-) -> tuple[Floats, ...]:
-    """Fill the planned rows of `dx` and `dstate`, and return the weights' gradients.
-
-    It overwrites the gates in `saved`. An empty `dstate` is not computed.
-    """
-    input_weight, hidden_weight, _ = weights
-    lanes, times, rows = order
-    joined, gates, old_c, squashed = saved
-    size = len(hidden_weight)
+@routine(*CELL, FOUR)
+def lstm_backward(
+    slopes: Any, weights: Any, offsets: Indices, saved: int, rounds: bool, dweights: Any
+) -> None:
+    """It writes over the saved gates, and adds to `dweights`. An empty `dstate` is left out."""
+    (dx, dstate, dy, dfinal), (input_weight, hidden_weight, _, _) = slopes, weights
+    (lanes, times, rows), size = order_of(offsets), len(hidden_weight)
+    gates, old_c, squashed, joined = planes(saved, len(rows), 4 * size, size, dx.shape[1] + size)
     live = gather(dfinal, lanes)
     dh, dc = live[:, :size], live[:, size:]
-    dgates, dbias = gates, zeros((1, gates.shape[1]))
+    dgates, dbias = gates, dweights[2]
     gate_i, gate_f, gate_g, gate_o = grad_i, grad_f, grad_g, grad_o = _quarters(gates)
     panels = pack(hidden_weight.T, rounds)
     for t in range(len(times) - 2, -1, -1):
@@ -117,5 +104,7 @@ def backward(
     if len(dstate):
         scatter(live, lanes, dstate)
     input_gradient(input_weight, dgates, rows, dx, rounds)
-    dweights, split = weight_gradient(joined, dgates, rounds), len(input_weight)
-    return dweights[:split], dweights[split:], dbias[0]
+    both = empty((joined.shape[1], 4 * size))
+    matmul(joined.T, dgates, both, False, rounds)
+    add(dweights[0], both)
+    add(dweights[1], both[len(input_weight) :])

@@ -11,9 +11,9 @@ by address, since their number varies.
 from typing import Any
 
 import numpy as np
-from numba import from_dtype, int64
+from numba import from_dtype, int64, types
 
-from memtape.compiler import inline, kernel, routine
+from memtape.compiler import inline, routine
 from memtape.compiler.arrays import address, at, empty
 from memtape.ops.kernels.dense import activate, through_activation
 from memtape.ops.kernels.instructions import (
@@ -54,10 +54,18 @@ A, B, C, WEIGHT = 1, 2, 4, 8
 #: A vector is the same for every row, and a constant is a vector with no gradient.
 STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
 #: `offset` counts the columns of earlier buffers. A stored buffer is the array of its own number.
-#: A kept one lies in the last array, after `skip` columns' worth of others. The backward pass adds
-#: to a buffer's slopes, from zero if it is to `clear` them.
+#: A kept one lies in the array after those, after `skip` columns' worth of others. The backward
+#: pass adds to a buffer's slopes, from zero if it is to `clear` them.
 BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "skip", "clear")])
 STEP = from_dtype(INSTRUCTION)
+#: The instructions, buffers and vectors; the addresses of the weights and of the arrays; the
+#: segments' offsets; and the rows to run.
+_GIVEN = (
+    types.Tuple([STEP[::1], from_dtype(BUFFER)[::1], int64[:, ::1]]),
+    *[int64[::1]] * 3,
+    int64,
+    int64,
+)
 
 
 def encode(steps: list[dict[str, Any]]) -> Any:
@@ -117,8 +125,8 @@ def _locate(buffers: Any, arrays: Indices, scratch: Floats, count: int, first: i
         start = address(scratch) + 4 * buffer.offset * min(count, _block(buffers))
         if buffer.kind == STORED and arrays[i]:
             start = arrays[i] + 4 * first * buffer.width
-        elif buffer.kind == KEPT and arrays[-1]:
-            start = arrays[-1] + 4 * (count * buffer.skip + first * buffer.width)
+        elif buffer.kind == KEPT and arrays[len(buffers)]:
+            start = arrays[len(buffers)] + 4 * (count * buffer.skip + first * buffer.width)
         places[i, 0], places[i, 1] = start, buffer.width if buffer.kind < VECTOR else 0
     return places
 
@@ -197,18 +205,12 @@ def _scan_backward(
     scan_backward(values, gradients, before, dstates, offsets, first, step.c != step.a)
 
 
-@kernel
+@routine(*_GIVEN)
 def forward(
-    steps: Any,
-    buffers: Any,
-    vectors: Indices,
-    weights: Indices,
-    arrays: Indices,
-    offsets: Indices,
-    start: int,
-    stop: int,
+    code: Any, weights: Indices, arrays: Indices, offsets: Indices, start: int, stop: int
 ) -> None:
     """The rows from `start` to `stop`. The array for kept values may have the address 0."""
+    steps, buffers, vectors = code
     count, block = offsets[-1], _block(buffers)
     scratch, packed = _scratch(buffers, count), _room_for_panels(steps)
     for first in range(start, stop, block):
@@ -232,11 +234,9 @@ def forward(
                 free += 4 * panels.size * (stop - start > block)
 
 
-@kernel
+@routine(*_GIVEN, int64[::1], int64[::1])
 def backward(
-    steps: Any,
-    buffers: Any,
-    vectors: Indices,
+    code: Any,
     weights: Indices,
     arrays: Indices,
     offsets: Indices,
@@ -246,6 +246,7 @@ def backward(
     darrays: Indices,
 ) -> None:
     """Adds to the weights' gradients, and to those rows of the stored buffers' slopes."""
+    steps, buffers, vectors = code
     count, block = offsets[-1], _block(buffers)
     scratch, dscratch = _scratch(buffers, count), _scratch(buffers, count)
     packed = _room_for_panels(steps)

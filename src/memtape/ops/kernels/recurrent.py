@@ -1,7 +1,6 @@
 """One LSTM or GRU layer over unequal segments: our kernels on the CPU, cuDNN on CUDA."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,11 +9,21 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.ops.kernels import bfloat16, gru, lanes, lstm, threads
-from memtape.ops.kernels.jit import Floats, Indices, exact_cudnn, host, on_kernels, tensors
+from memtape.ops.kernels import bfloat16, lanes, stages
+from memtape.ops.kernels.jit import (
+    Floats,
+    Indices,
+    address_of,
+    exact_cudnn,
+    host,
+    on_kernels,
+    tensors,
+)
 
 Kind = Literal["lstm", "gru"]
-_KERNELS = {"lstm": lstm, "gru": gru}
+#: The arrays of a layer that runs alone, and the places of its weights.
+_X, _STATE, _FINAL, _Y, _SAVED = range(5)
+_WEIGHTS = np.array([[0, 0], [1, 0], [2, 0], [3, 0]])
 
 
 def recur(
@@ -36,52 +45,50 @@ def recur(
         return _packed(kind, x, offsets, state, weights)
     if torch.is_grad_enabled():
         return _Recurrence.apply(kind, offsets, x, state, *weights)
-    y, final, _ = Layer(kind, weights).forward(host(x), offsets, host(state))
-    return torch.from_numpy(y), torch.from_numpy(final)
+    y, final = tensors(*_Call(kind, offsets, x, state, weights).forward())
+    return y, final
 
 
-class Layer:
-    """The kernels of one layer on arrays, which share its weights' memory."""
+class _Call:
+    """One layer on kernels, as a stage of its own."""
 
-    def __init__(self, kind: Kind, weights: Sequence[Tensor]) -> None:
-        self._kernel: Any = _KERNELS[kind]
-        self._weights = tuple(map(host, weights))
+    def __init__(
+        self, kind: Kind, offsets: Indices, x: Tensor, state: Tensor, weights: Sequence[Tensor]
+    ) -> None:
+        self._weights = list(map(host, weights))
+        (count, width), size = x.shape, len(self._weights[1])
+        work = count * (self._weights[0].size + self._weights[1].size)
+        frame = self._frame = stages.Frame(_SAVED + 1, offsets, work, bfloat16.take())
+        frame.values[_X], frame.values[_STATE] = host(x), host(state)
+        row = stages.recurrence(kind, width, size) | {"table": address_of(_WEIGHTS)}
+        frame.values.make(_SAVED, count, row["saved_width"])
+        for k, weight in enumerate(self._weights):
+            frame.weights[k] = weight
+        numbers = {"a": _X, "state": _STATE, "out": _Y, "saved": _SAVED}
+        self._stages, self._shape = stages.encode([row | numbers]), (count, size)
 
-    def forward(self, x: Floats, offsets: Indices, state: Floats) -> tuple[Floats, Floats, Any]:
-        """The outputs, the final states, and what `backward` needs."""
-        y, final = np.empty((len(x), len(self._weights[1])), np.float32), np.empty_like(state)
-        plans = _plans(offsets, len(x) * (self._weights[0].size + self._weights[1].size))
-        rounds = bfloat16.take()
-        packed = *(lanes.pack_weight(w, rounds) for w in self._weights[:2]), *self._weights[2:]
-        run = functools.partial(self._kernel.forward, x, state, packed, rounds)
-        saved = threads.run([functools.partial(run, plan, y, final) for plan in plans])
-        return y, final, [(rounds, *own) for own in zip(plans, saved, strict=True)]
+    def forward(self) -> tuple[Floats, Floats]:
+        values = self._frame.values
+        values[_Y], values[_FINAL] = (
+            np.empty(self._shape, np.float32),
+            np.empty_like(values[_STATE]),
+        )
+        self._frame.run(self._stages)
+        return values[_Y], values[_FINAL]
 
-    def backward(
-        self, saved: Any, dy: Floats, dfinal: Floats, to_state: bool
-    ) -> tuple[Floats, ...]:
-        """The gradients of the input, of the state, and of each weight. It uses `saved` up."""
-        dx = np.empty((len(dy), len(self._weights[0])), np.float32)
-        dstate = np.empty_like(dfinal if to_state else dfinal[:0])
-        run = functools.partial(self._kernel.backward, dy, dfinal, self._weights)
-        parts = threads.run([functools.partial(run, *part, dx, dstate) for part in saved])
-        return dx, dstate, *(functools.reduce(np.add, grads) for grads in zip(*parts, strict=True))
-
-
-@functools.lru_cache(maxsize=64)
-def _one_step(count: int) -> tuple[Indices, Indices, Indices]:
-    return lanes.plan(np.arange(count + 1))
-
-
-def _plans(offsets: Indices, work: int) -> list[tuple[Indices, Indices, Indices]]:
-    """One visiting order for each thread."""
-    if offsets[-1] == len(offsets) - 1:
-        return [_one_step(len(offsets) - 1)]
-    plans = []
-    for part in threads.split(offsets, work):
-        segments, times, rows = lanes.plan(offsets[part.start : part.stop + 1])
-        plans.append((segments + part.start, times, rows))
-    return plans
+    def backward(self, dy: Floats, dfinal: Floats, to_state: bool) -> list[Any]:
+        """The gradients of the input, of the state if it is to have one, and of each weight."""
+        frame, slopes = self._frame, self._frame.slopes
+        if frame.is_spent:
+            self.forward()
+        frame.is_spent, slopes[_Y], slopes[_FINAL] = True, dy, dfinal
+        slopes[_X] = np.empty_like(frame.values[_X])
+        slopes[_STATE] = np.empty_like(dfinal if to_state else dfinal[:0])
+        ends = np.cumsum([weight.size for weight in self._weights])
+        frame.table[stages.PLACES, 1 : 1 + len(ends)] = ends
+        frame.run(self._stages, flat := np.zeros(ends[-1], np.float32))
+        parts = zip(np.split(flat, ends[:-1]), self._weights, strict=True)
+        return [slopes[_X], slopes[_STATE], *(part.reshape(like.shape) for part, like in parts)]
 
 
 class _Recurrence(torch.autograd.Function):
@@ -89,17 +96,14 @@ class _Recurrence(torch.autograd.Function):
     def forward(
         ctx: Any, kind: Kind, offsets: Indices, x: Tensor, state: Tensor, *weights: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.layer, ctx.arguments = Layer(kind, weights), (host(x), offsets, host(state))
-        y, final, ctx.saved = ctx.layer.forward(*ctx.arguments)
-        return tensors(y, final)
+        ctx.call = _Call(kind, offsets, x, state, weights)
+        return tensors(*ctx.call.forward())
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
-        # The kernel uses up what was saved, so a second backward pass runs forward again.
-        saved, ctx.saved = ctx.saved or ctx.layer.forward(*ctx.arguments)[2], None
         to_state = ctx.needs_input_grad[3]
-        dx, dstate, *rest = tensors(*ctx.layer.backward(saved, host(dy), host(dfinal), to_state))
+        dx, dstate, *rest = tensors(*ctx.call.backward(host(dy), host(dfinal), to_state))
         return None, None, dx, dstate if to_state else None, *rest
 
 

@@ -124,14 +124,13 @@ def add_scores(
 
 
 @inline
-def through_scores(dlog_prob: Floats, dentropy: Floats, slopes: Floats) -> Floats:
-    gradient, first, second = empty(slopes[0].shape), slopes[0], slopes[1]
+def through_scores(dlog_prob: Floats, dentropy: Floats, slopes: Floats, gradient: Floats) -> None:
+    first, second = slopes[0], slopes[1]
     for n in range(len(gradient)):
         for j in range(0, gradient.shape[1], WIDTH):
             store(
                 gradient, n, j, load(first, n, j) * dlog_prob[n] + load(second, n, j) * dentropy[n]
             )
-    return gradient
 
 
 @kernel
@@ -144,4 +143,6 @@ def _forward(parameters: Floats, stored: Floats, offsets: Indices) -> tuple[Floa
 
 @kernel
 def _backward(dlog_prob: Floats, dentropy: Floats, slopes: Floats) -> Floats:
-    return through_scores(dlog_prob, dentropy, slopes)
+    gradient = empty(slopes[0].shape)
+    through_scores(dlog_prob, dentropy, slopes, gradient)
+    return gradient

@@ -9,7 +9,7 @@ import contextvars
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -66,7 +66,7 @@ def split(offsets: Indices, work: int) -> list[slice]:
     return list(map(slice, cuts[:-1], cuts[1:]))
 
 
-def run(jobs: list[Callable[[], T]]) -> list[T]:
+def run(jobs: Sequence[Callable[[], T]]) -> list[T]:
     """The results of `jobs`, the first of which runs on this thread. All have its context."""
     if len(jobs) == 1:
         return [jobs[0]()]

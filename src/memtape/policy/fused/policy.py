@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from memtape.ops.fuse import Parts, tracing
 from memtape.ops.kernels.jit import Floats, Indices, on_kernels
+from memtape.ops.kernels.stages import Frame
 from memtape.ops.passes import Given, Pass, PassTrace
-from memtape.ops.stages import Values
 from memtape.policy.fused.layers import hooked, is_dense
 from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.policy import Policy
@@ -27,7 +27,7 @@ class Forward(NamedTuple):
     outputs: list[Floats]
     #: What each trunk's pass read and found, and then the heads' pass.
     given: list[Given]
-    values: list[Values]
+    frames: list[Frame]
 
     @property
     def recalled(self) -> Any:
@@ -94,14 +94,51 @@ class FusedPolicy:
     def run(self, given: list[Given]) -> Forward:
         """As `forward`, from what `take` gives."""
         found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
-        recalled, values = [results[0] for results, _ in found], [own for _, own in found]
-        return self._finish(recalled, given[0].offsets, given, values)
+        recalled, frames = [results[0] for results, _ in found], [own for _, own in found]
+        return self._finish(recalled, given[0].offsets, given, frames)
 
     def _finish(
-        self, recalled: Any, offsets: Indices, given: list[Given], values: list[Values]
+        self, recalled: Any, offsets: Indices, given: list[Given], frames: list[Frame]
     ) -> Forward:
         outputs, own = self._heads.forward(last := Given(recalled, offsets))
-        return Forward(outputs, [*given, last], [*values, own])
+        return Forward(outputs, [*given, last], [*frames, own])
+
+
+class Chain:
+    """Every pass on the arrays that it is `given`, ready for `stages.run` to go there and back.
+
+    Attributes:
+        code: the stages, their frames, whether they round, the heads' outputs and then their
+            slopes, and `flat`.
+        flat: room for the gradient.
+    """
+
+    def __init__(
+        self, passes: list[Pass], places: list[Indices], size: int, given: list[Given]
+    ) -> None:
+        found = [one.frame(own) for one, own in zip(passes, given, strict=False)]
+        recalled = [results[0] for results, _ in found]
+        outputs, last = passes[-1].frame(Given(recalled, given[0].offsets))
+        self._passes, self._frames = passes, [*(frame for _, frame in found), last]
+        dheads = list(map(np.empty_like, outputs))
+        wants = [(False,) * (len(own.rows) + len(own.states)) for own in given]
+        wants.append((True,) * len(recalled))
+        for k, slope in enumerate(passes[-1].turn(last, dheads, wants[-1], places[-1])):
+            passes[k].turn(self._frames[k], [slope], wants[k], places[k])
+        codes = [one.code(own)[0].copy() for one, own in zip(passes, wants, strict=True)]
+        tables = np.zeros(
+            (len(passes), *max(frame.table.shape for frame in self._frames)), np.int64
+        )
+        for k, (code, frame) in enumerate(zip(codes, self._frames, strict=True)):
+            code["frame"] = k
+            frame.move(tables[k])
+        rounds, self.flat = any(frame.rounds for frame in self._frames), np.empty(size, np.float32)
+        self.code = np.concatenate(codes), tables, rounds, (*outputs, *dheads), self.flat
+
+    def derive(self, derived: Sequence[Sequence[Tensor]]) -> None:
+        """Take each trunk's derived values as they are now."""
+        for one, frame, values in zip(self._passes, self._frames, derived, strict=False):
+            one.derive(frame, values)
 
 
 class FusedGradient:
@@ -123,7 +160,7 @@ class FusedGradient:
         """The slope of each trunk's output. It adds the heads' gradient to any `flat`."""
         flat = np.zeros(self._size, np.float32) if flat is None else flat
         wants = (True,) * len(forward.given[-1].rows)
-        return self._passes[-1].backward(forward.values[-1], dheads, wants, flat, self._places[-1])
+        return self._passes[-1].backward(forward.frames[-1], dheads, wants, flat, self._places[-1])
 
     def backward(
         self,
@@ -142,10 +179,20 @@ class FusedGradient:
         for k, (given, slope) in enumerate(zip(forward.given[:-1], slopes, strict=False)):
             wants = tuple(map(_wants, (*given.rows, *given.states)))
             found = self._passes[k].backward(
-                forward.values[k], [slope], wants, flat, self._places[k]
+                forward.frames[k], [slope], wants, flat, self._places[k]
             )
             ends += zip((*given.rows, *given.states, *given.derived), found, strict=True)
         return Backward(flat, [end for end in ends if _wants(end[0])], pull)
+
+    def chain(self, given: list[Given]) -> Chain:
+        return Chain(self._passes, self._places, self._size, given)
+
+    def ending(self, flat: Floats, derived: Sequence[Sequence[Tensor]]) -> Backward:
+        """For `total`, from the gradient of a `Chain` and each trunk's derived values."""
+        ends: list[tuple[Tensor, Floats]] = []
+        for one, places, values in zip(self._passes, self._places, derived, strict=False):
+            ends += zip(values, one.derived_in(flat, places), strict=True)
+        return Backward(flat, [end for end in ends if _wants(end[0])], None)
 
     def total(self, parts: Sequence[Backward]) -> Floats:
         flat = functools.reduce(np.add, [part.flat for part in parts])[: self._used]

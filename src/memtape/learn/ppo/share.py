@@ -1,0 +1,107 @@
+"""One thread's share of a minibatch, from picking its rows to its gradient, as one kernel call.
+
+Threads that run no Python do not wait for one another.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from memtape.compiler import kernel
+from memtape.compiler.arrays import address, at, empty, zeros
+from memtape.learn.ppo.loss import MEASURES
+from memtape.learn.ppo.slopes import add_loss
+from memtape.ops.kernels.jit import Floats, Indices, address_of
+from memtape.ops.kernels.matmul import copy_row
+from memtape.ops.kernels.stages import run
+from memtape.ops.passes import Given
+from memtape.policy.fused.policy import FusedGradient
+
+
+class Share:
+    """It has room for so many `segments` and `rows` of the `whole` tape.
+
+    Args:
+        layout: for each segment of `whole`: its first row there and its count of rows, and then the
+            tape's row and the count of those that are scored, which are its last ones.
+    """
+
+    def __init__(
+        self, flat: FusedGradient, whole: list[Given], layout: Indices, segments: int, rows: int
+    ) -> None:
+        self.segments, self.rows, self._layout = segments, rows, layout
+        picks = np.zeros(segments, np.int64), np.zeros(rows, np.int64), np.array([0, rows])
+        given = [own.select(*picks, own.derived) for own in whole]
+        self._chain = flat.chain(given)
+        copies = []
+        for source, target in zip(whole, given, strict=True):
+            for by_row, arrays in ((1, _of_rows), (0, _of_segments)):
+                pairs = zip(arrays(source), arrays(target), strict=True)
+                copies += [
+                    (address_of(a), address_of(b), a[0].nbytes // 4, by_row) for a, b in pairs
+                ]
+        self._copies = np.array(copies, np.int64)
+
+    def gradient(self, chosen: Indices, derived: Sequence[Any], loss: tuple[Any, ...]) -> Floats:
+        """Of the segments `chosen` of `whole`. The next call writes over it.
+
+        Args:
+            loss: the last arguments of `add_loss`, and the place of the sums in the gradient.
+        """
+        chain = self._chain
+        chain.derive(derived)
+        _gradient(*chain.code, self._copies, self._layout, chosen, *loss)
+        return chain.flat
+
+
+def _of_rows(given: Given) -> Sequence[Any]:
+    return given.rows
+
+
+def _of_segments(given: Given) -> list[Any]:
+    return [given.starts, *given.states, *(ends for log in given.logs for ends in log[1:])]
+
+
+@kernel
+def _gradient(
+    stages: Any,
+    frames: Indices,
+    rounds: bool,
+    heads: tuple[Floats, Floats, Floats, Floats],
+    flat: Floats,
+    copies: Indices,
+    layout: Indices,
+    chosen: Indices,
+    columns: Any,
+    choices: Indices,
+    weights: Any,
+    steps: int,
+    place: int,
+) -> None:
+    """A row of `copies` is a source, a target, the floats in a row, and whether rows are steps."""
+    count, offsets = len(chosen), zeros(len(chosen) + 1, np.int64)
+    for s in range(count):
+        offsets[s + 1] = offsets[s] + layout[chosen[s], 1]
+        for k in range(len(copies)):
+            width, by_row = copies[k, 2], copies[k, 3]
+            source = copies[k, 0] + 4 * width * (layout[chosen[s], 0] if by_row else chosen[s])
+            target = copies[k, 1] + 4 * width * (offsets[s] if by_row else s)
+            shape = 1, width * (offsets[s + 1] - offsets[s] if by_row else 1)
+            copy_row(at(source, shape, (0, 1)), 0, at(target, shape, (0, 1)), 0)
+    run(stages, frames, offsets, rounds, 0, count, -1)
+    rows = empty(offsets[count], np.int64)
+    for s in range(count):
+        first = offsets[s + 1] - layout[chosen[s], 3]
+        for n in range(offsets[s], offsets[s + 1]):
+            rows[n] = layout[chosen[s], 2] + n - first if n >= first else -1
+    sums = zeros(_SUMS, np.float64)
+    add_loss(heads, rows, empty(len(rows)), sums, columns, choices, weights, steps)
+    for k in range(len(flat)):
+        flat[k] = 0
+    run(stages, frames, offsets, rounds, 0, count, address(flat))
+    for k in range(_SUMS):
+        flat[place + k] = sums[k]
+
+
+_SUMS = len(MEASURES) + 1
