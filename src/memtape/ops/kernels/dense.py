@@ -15,6 +15,7 @@ from memtape.ops.kernels.simd import (
     MATRIX,
     WIDTH,
     at_least,
+    columns,
     load,
     sigmoid,
     store,
@@ -89,6 +90,7 @@ class _Dense(torch.autograd.Function):
 @routine(MATRIX, MATRIX, int64)
 def activate(y: Floats, bias: Floats, code: int) -> None:
     """`y = activation(y + bias)`, for `bias: [1, D]` or `[N, D]`."""
+    bias = columns(bias, 0, y.shape[1])
     for i in range(len(y)):
         for j in range(0, y.shape[1], WIDTH):
             value = load(y, i, j) + load(bias, min(i, len(bias) - 1), j)
@@ -104,6 +106,7 @@ def activate(y: Floats, bias: Floats, code: int) -> None:
 @routine(MATRIX, MATRIX, MATRIX, int64)
 def through_activation(y: Floats, dy: Floats, dz: Floats, code: int) -> None:
     """Set `dz`, the gradient before the activation that gave `y`."""
+    dy, dz = columns(dy, 0, y.shape[1]), columns(dz, 0, y.shape[1])
     for i in range(len(y)):
         for j in range(0, y.shape[1], WIDTH):
             out, grad = load(y, i, j), load(dy, i, j)

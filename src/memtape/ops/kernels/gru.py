@@ -22,13 +22,12 @@ from memtape.ops.kernels.lanes import (
     scatter,
 )
 from memtape.ops.kernels.matmul import add_row, copy_row
-from memtape.ops.kernels.simd import WIDTH, flush, fma, load, sigmoid, store, tanh
+from memtape.ops.kernels.simd import WIDTH, columns, flush, fma, load, sigmoid, store, tanh
 
 
 @inline
-def _thirds(gates: Floats) -> tuple[Floats, Floats, Floats]:
-    n = gates.shape[1] // 3
-    return gates[:, :n], gates[:, n : 2 * n], gates[:, 2 * n :]
+def _thirds(gates: Floats, n: int) -> tuple[Floats, Floats, Floats]:
+    return columns(gates, 0, n), columns(gates, n, n), columns(gates, 2 * n, n)
 
 
 @routine(*CELL)
@@ -40,14 +39,14 @@ def gru_forward(arrays: Any, weights: Any, offsets: Indices, saved: int, rounds:
     for n in range(len(rows)):
         copy_row(x, rows[n], inputs, n)
     multiply(inputs, pack(input_weight, rounds), gates, False, rounds)
-    gate_r, gate_z, gate_n = _thirds(gates)
+    gate_r, gate_z, gate_n = _thirds(gates, size)
     hidden, hidden_panels = empty((len(lanes), 3 * size)), pack(hidden_weight, rounds)
-    hidden_r, hidden_z, hidden_n = _thirds(hidden)
+    hidden_r, hidden_z, hidden_n = _thirds(hidden, size)
     biases = empty((1, 3 * size))
     for j in range(3 * size):
         biases[0, j] = bias[0, j] + (hidden_bias[0, j] if j < 2 * size else 0)
-    bias_r, bias_z, input_bias_n = _thirds(biases)
-    bias_n = _thirds(hidden_bias)[2]
+    bias_r, bias_z, input_bias_n = _thirds(biases, size)
+    bias_n = _thirds(hidden_bias, size)[2]
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
         multiply(h[:alive], hidden_panels, hidden[:alive], False, rounds)
@@ -81,7 +80,7 @@ def gru_backward(
     gates, old_h, recalled, inputs = planes(saved, len(rows), 3 * size, size, dx.shape[1])
     dh = gather(dfinal, lanes)
     dgates, dnew = gates, empty(old_h.shape)
-    gate_r, gate_z, gate_n = grad_r, grad_z, grad_n = _thirds(gates)
+    gate_r, gate_z, gate_n = grad_r, grad_z, grad_n = _thirds(gates, size)
     panels = pack(hidden_weight.T, rounds)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]

@@ -13,6 +13,7 @@ from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.simd import (
     MATRIX,
     WIDTH,
+    columns,
     flush,
     fma,
     load,
@@ -28,13 +29,16 @@ EPSILON = 1e-5
 
 @routine(MATRIX, MATRIX, MATRIX, MATRIX)
 def multiply_add(out: Floats, a: Floats, b: Floats, c: Floats) -> None:
+    width = out.shape[1]
+    a, b, c = columns(a, 0, width), columns(b, 0, width), columns(c, 0, width)
     for i in range(len(out)):
-        for j in range(0, out.shape[1], WIDTH):
+        for j in range(0, width, WIDTH):
             store(out, i, j, fma(load(a, i, j), load(b, i, j), load(c, i, j)))
 
 
 @routine(MATRIX, MATRIX)
 def add(out: Floats, a: Floats) -> None:
+    a = columns(a, 0, out.shape[1])
     for i in range(len(out)):
         for j in range(0, out.shape[1], WIDTH):
             store(out, i, j, load(out, i, j) + load(a, i, j))

@@ -21,13 +21,12 @@ from memtape.ops.kernels.lanes import (
     scatter,
 )
 from memtape.ops.kernels.matmul import add_row, copy_row
-from memtape.ops.kernels.simd import WIDTH, flush, fma, load, sigmoid, store, tanh
+from memtape.ops.kernels.simd import WIDTH, columns, flush, fma, load, sigmoid, store, tanh
 
 
 @inline
-def _quarters(gates: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-    n = gates.shape[1] // 4
-    return gates[:, :n], gates[:, n : 2 * n], gates[:, 2 * n : 3 * n], gates[:, 3 * n :]
+def _quarters(gates: Floats, n: int) -> tuple[Floats, Floats, Floats, Floats]:
+    return columns(gates, 0, n), columns(gates, n, n), columns(gates, 2 * n, n), columns(gates, 3 * n, n)
 
 
 @routine(*CELL)
@@ -37,15 +36,15 @@ def lstm_forward(arrays: Any, weights: Any, offsets: Indices, saved: int, rounds
     # The input beside the old h, so that one product gives both weights' gradient.
     gates, old_c, squashed, joined = planes(saved, len(rows), 4 * size, size, x.shape[1] + size)
     live = gather(state, lanes)
-    inputs, old_h = joined[:, : x.shape[1]], joined[:, x.shape[1] :]
+    inputs, old_h = joined[:, : x.shape[1]], columns(joined, x.shape[1], size)
     for n in range(len(rows)):
         copy_row(x, rows[n], inputs, n)
-    h, c = live[:, :size], live[:, size:]
+    h, c = columns(live, 0, size), columns(live, size, size)
     multiply(inputs, pack(input_weight, rounds), gates, False, rounds)
-    gate_i, gate_f, gate_g, gate_o = _quarters(gates)
+    gate_i, gate_f, gate_g, gate_o = _quarters(gates, size)
     hidden, hidden_panels = empty((len(lanes), 4 * size)), pack(hidden_weight, rounds)
-    hidden_i, hidden_f, hidden_g, hidden_o = _quarters(hidden)
-    bias_i, bias_f, bias_g, bias_o = _quarters(bias)
+    hidden_i, hidden_f, hidden_g, hidden_o = _quarters(hidden, size)
+    bias_i, bias_f, bias_g, bias_o = _quarters(bias, size)
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
         multiply(h[:alive], hidden_panels, hidden[:alive], False, rounds)
@@ -79,10 +78,10 @@ def lstm_backward(
     (dx, dstate, dy, dfinal), (input_weight, hidden_weight, _, _) = slopes, weights
     (lanes, times, rows), size = order_of(offsets), len(hidden_weight)
     gates, old_c, squashed, joined = planes(saved, len(rows), 4 * size, size, dx.shape[1] + size)
-    live = gather(dfinal, lanes)
-    dh, dc = live[:, :size], live[:, size:]
+    live, dy = gather(dfinal, lanes), columns(dy, 0, size)
+    dh, dc = columns(live, 0, size), columns(live, size, size)
     dgates, dbias = gates, dweights[2]
-    gate_i, gate_f, gate_g, gate_o = grad_i, grad_f, grad_g, grad_o = _quarters(gates)
+    gate_i, gate_f, gate_g, gate_o = grad_i, grad_f, grad_g, grad_o = _quarters(gates, size)
     panels = pack(hidden_weight.T, rounds)
     for t in range(len(times) - 2, -1, -1):
         first, alive = times[t], times[t + 1] - times[t]

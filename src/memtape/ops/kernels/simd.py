@@ -18,6 +18,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from memtape.compiler import inline
+from memtape.compiler.arrays import address as address_in
+from memtape.compiler.arrays import at as view_at
 
 WIDTH = 16
 #: For the signatures of routines.
@@ -296,11 +298,10 @@ def _sum(builder: Any, a: Any) -> Any:
     return sums
 
 
-def _power_of_two(builder: Any, exponent: Any) -> Any:
-    # The sum holds the biased exponent in its low bits. A cast would be undefined for a NaN.
-    shift = ir.FloatType()(2.0**23 + 127)
-    biased = builder.bitcast(builder.fadd(exponent, _repeat(builder, shift)), INTS)
-    return builder.bitcast(builder.shl(biased, _repeat(builder, _I32(23))), FLOATS)
+def _power_of_two(builder: Any, biased: Any) -> Any:
+    """Of an exponent plus `_SHIFT`. A cast to integers would be undefined for a NaN."""
+    bits = builder.shl(builder.bitcast(biased, INTS), _repeat(builder, _I32(23)))
+    return builder.bitcast(bits, FLOATS)
 
 
 def _flush(builder: Any, a: Any) -> Any:
@@ -324,7 +325,6 @@ _largest = _unary(
 )
 #: Zero for a tiny value. A fading gradient would reach denormals, which are very slow.
 flush = _unary(_flush)
-_round = _unary(lambda builder, a: call(builder, "llvm.rint.v16f32", FLOATS, a))
 sqrt = _unary(lambda builder, a: call(builder, "llvm.sqrt.v16f32", FLOATS, a))
 _two_to = _unary(_power_of_two)
 # A NaN in `a` comes through all three.
@@ -334,29 +334,43 @@ where_positive = binary(
     lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, _ZEROS), a, _ZEROS)
 )
 
-_LN2 = math.log(2)
+_LOG2_E = math.log2(math.e)
+#: Adding this rounds to a whole number, and leaves it in the low bits with an exponent's bias.
+_SHIFT = 1.5 * 2.0**23 + 127
+
+
+@inline
+def _factors(x: Any, gain: float) -> Any:
+    """e^(gain x) as 2^r and 2^n, with |r| ≤ 1/2. The polynomial is fitted to err by 1e-7 at most."""
+    x = at_most(at_least(x, -60 / abs(gain)), 60 / abs(gain))
+    shifted = fma(x, gain * _LOG2_E, _SHIFT)
+    r = fma(x, gain * _LOG2_E, _SHIFT - shifted)
+    high = fma(fma(r, 0.0013264727, 0.0096715129), r, 0.0555073375)
+    return fma(fma(fma(high, r, 0.2402224208), r, 0.6931469776), r, 1.0), _two_to(shifted)
 
 
 @inline
 def exp(x: Any) -> Any:
-    """e^x = 2^n e^r with |r| ≤ ln(2) / 2, where the series to r^6 errs by about 1e-7."""
-    x = at_most(at_least(x, -60.0), 60.0)
-    n = _round(x * (1 / _LN2))
-    r = x - n * _LN2
-    series = 1.0 + r * (
-        1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720)))))
-    )
-    return series * _two_to(n)
+    fraction, whole = _factors(x, 1.0)
+    return fraction * whole
 
 
 @inline
 def sigmoid(x: Any) -> Any:
-    return 1.0 / (1.0 + exp(x * -1.0))
+    fraction, whole = _factors(x, -1.0)
+    return 1.0 / fma(fraction, whole, 1.0)
 
 
 @inline
 def tanh(x: Any) -> Any:
-    return 1.0 - 2.0 / (1.0 + exp(x * 2.0))
+    fraction, whole = _factors(x, 2.0)
+    return 1.0 - 2.0 / fma(fraction, whole, 1.0)
+
+
+@inline
+def columns(x: Any, first: int, width: int) -> Any:
+    """`x[:, first : first + width]`. Views that share a `width` share the check for a row's end."""
+    return view_at(address_in(x) + 4 * first, (len(x), width), (x.strides[0] >> 2, 1))
 
 
 @inline
