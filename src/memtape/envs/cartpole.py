@@ -11,7 +11,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from memtape.compiler import kernel
-from memtape.compiler.arrays import empty
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.vector import Array, VectorTask
 
@@ -26,9 +25,9 @@ def _spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
 
 
 @kernel
-def _advance_carts(physics: Array, actions: Array, limits: Array) -> Array:
-    """One Euler step of each row: position, speed, angle, spin. Gives which poles have fallen."""
-    fallen, lever = empty(len(physics), np.bool_), _POLE_MASS * _HALF_LENGTH / _MASS
+def _advance_carts(physics: Array, actions: Array, limits: Array, fallen: Array) -> None:
+    """One Euler step of each row: position, speed, angle, spin. It notes which poles have fallen."""
+    lever = _POLE_MASS * _HALF_LENGTH / _MASS
     for i in range(len(physics)):
         x, speed, angle, spin = physics[i, 0], physics[i, 1], physics[i, 2], physics[i, 3]
         sin, cos = math.sin(angle), math.cos(angle)
@@ -39,7 +38,6 @@ def _advance_carts(physics: Array, actions: Array, limits: Array) -> Array:
         physics[i, 2] = angle + _SECONDS * spin
         physics[i, 3] = spin + _SECONDS * turn
         fallen[i] = abs(physics[i, 0]) > limits[0] or abs(physics[i, 2]) > limits[1]
-    return fallen
 
 
 def _draw(generator: np.random.Generator) -> Array:
@@ -65,8 +63,10 @@ class StatelessCartPole(gym.Env[Array, Any]):
         return self._physics[0, ::2].astype(np.float32), {}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        (fallen,) = _advance_carts(self._physics, np.array([int(action)]), self._limits).tolist()
-        return self._physics[0, ::2].astype(np.float32), 1.0, fallen, False, {}
+        _advance_carts(
+            self._physics, np.array([int(action)]), self._limits, fallen := np.empty(1, bool)
+        )
+        return self._physics[0, ::2].astype(np.float32), 1.0, fallen.item(), False, {}
 
     def render(self) -> Any:
         place, _, angle, _ = self._physics[0]
@@ -95,7 +95,8 @@ class VectorStatelessCartPole(VectorTask):
         self._physics[slot] = _draw(generator)
 
     def _advance(self, actions: Array) -> tuple[Array, Array]:
-        return self._rewards.copy(), _advance_carts(self._physics, actions, self._limits)
+        _advance_carts(self._physics, actions, self._limits, fallen := np.empty(len(actions), bool))
+        return self._rewards.copy(), fallen
 
     def _observe(self) -> Array:
         return self._physics[:, ::2].astype(np.float32)

@@ -53,7 +53,7 @@ class VectorTask(VectorEnv[Array, Array, Array]):
         if seed is not None:
             for slot in np.flatnonzero(chosen).tolist():
                 self._generators[slot] = seeding.np_random(seed + slot)[0]
-        self._restart(chosen)
+        self._restart(np.flatnonzero(chosen))
         self._ended = self._ended & ~chosen
         return self._observe(), {}
 
@@ -70,18 +70,23 @@ class VectorTask(VectorEnv[Array, Array, Array]):
         info: dict[str, Any] = {}
         if self.autoreset_mode is AutoresetMode.NEXT_STEP:
             filler = self._ended
-            self._restart(filler)
+            self._restart(filler.nonzero()[0])
             rewards[filler] = terminated[filler] = truncated[filler] = 0
             self._ended = terminated | truncated
         elif self.autoreset_mode is AutoresetMode.SAME_STEP:
             ended = terminated | truncated
-            if np.count_nonzero(ended):
-                info = {"final_obs": self._observe(), "_final_obs": ended}
-                info |= {"final_info": {}, "_final_info": ended}
-                self._restart(ended)
+            if len(slots := ended.nonzero()[0]):
+                final = self._observe()
+                info = {
+                    "final_obs": final,
+                    "_final_obs": ended,
+                    "final_info": {},
+                    "_final_info": ended,
+                }
+                self._restart(slots)
         return self._observe(), rewards, terminated, truncated, info
 
-    def _restart(self, chosen: Array) -> None:
-        for slot in chosen.nonzero()[0].tolist():
+    def _restart(self, slots: Array) -> None:
+        for slot in slots.tolist():
             self._steps[slot] = 0
             self._start(slot, self._generators[slot])

@@ -4,6 +4,8 @@ The gradient G of each matrix is turned into the eigenbases of the running means
 Adam's moments are kept in those bases, and its step is turned back. Vectors get plain Adam.
 """
 
+import functools
+import itertools
 import math
 import warnings
 from collections.abc import Iterable
@@ -15,9 +17,10 @@ from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
 from memtape.learn.adam import Adam
-from memtape.ops.kernels import soap
+from memtape.ops.kernels import soap, threads
 from memtape.ops.kernels.adam import adapt
 from memtape.ops.kernels.jit import Indices, on_kernels
+from memtape.state.indexing import offsets_of
 
 _BETAS, _EPSILON = (0.9, 0.99), 1e-7
 #: Steps between two additions to the covariances, and between two renewals of the bases.
@@ -40,6 +43,7 @@ class Soap(Adam):
             if parameter.ndim > 1 and min(parameter.flatten(1).shape) > 1:
                 self.matrices.append(_Matrix(start, parameter.flatten(1)))
             start += parameter.numel()
+        self._costs = offsets_of(np.array([matrix.cost for matrix in self.matrices], np.int64))
 
     def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         norm = float(torch.linalg.vector_norm(gradient))
@@ -47,40 +51,49 @@ class Soap(Adam):
             return norm
         steps = int(self.steps.add_(1))
         gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
-        if steps % _OBSERVE == 0 or steps < _OBSERVE:
-            self._observe(gradient)
-        for matrix in self.matrices if steps % _RENEW == 0 or steps in _EARLY else ():
-            matrix.renew(self.mean, self.square)
-        self._turn(gradient, False)
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
-        change = self._change(gradient, _EPSILON * second)
-        self._turn(change, True)
-        self.weights.sub_(change, alpha=lr * second / first)
+        # Each thread takes some of the matrices, with the vectors that follow them.
+        parts = threads.split(self._costs, 2 * self._costs.item(-1) * on_kernels(gradient))
+        matrices = list(self.matrices)
+        cuts = [0, *(matrices[part.start].start for part in parts[1:]), len(gradient)]
+        change = functools.partial(self._change, gradient, steps, _EPSILON * second)
+        spans = itertools.starmap(slice, itertools.pairwise(cuts))
+        threads.run([functools.partial(change, matrices[p], span) for p, span in zip(parts, spans, strict=True)])
+        self.weights.sub_(gradient, alpha=lr * second / first)
         return norm
 
-    def _change(self, gradient: Tensor, epsilon: float) -> Tensor:
-        """Update the moments, and give Adam's step. It uses `gradient` up."""
-        if on_kernels(gradient):
-            adapt(gradient.numpy(), *self._arrays[1:3], _BETAS, epsilon)
-            return gradient
-        self.mean.lerp_(gradient, 1 - _BETAS[0])
-        self.square.lerp_(gradient.square_(), 1 - _BETAS[1])
-        return self.mean / self.square.sqrt().add_(epsilon)
-
-    def _observe(self, gradient: Tensor) -> None:
-        if on_kernels(gradient):
-            return soap.observe(gradient.numpy(), self._table("covariance"), _DECAY)
-        for matrix in self.matrices:
-            matrix.observe(gradient)
-
-    def _turn(self, flat: Tensor, back: bool) -> None:
+    def _change(
+        self, flat: Tensor, steps: int, epsilon: float, matrices: list["_Matrix"], span: slice
+    ) -> None:
+        """Update the moments, and replace the gradient `flat[span]` by its step."""
+        if steps % _OBSERVE == 0 or steps < _OBSERVE:
+            _observe(flat, matrices)
+        for matrix in matrices if steps % _RENEW == 0 or steps in _EARLY else ():
+            matrix.renew(self.mean, self.square)
         if on_kernels(flat):
-            return soap.turn(flat.numpy(), self._table("basis"), back)
-        for matrix in self.matrices:
-            matrix.turn(flat, back)
+            array, table = flat.numpy(), _table(matrices, "basis")
+            soap.turn(array, table, False)
+            adapt(array[span], self._arrays[1][span], self._arrays[2][span], _BETAS, epsilon)
+            soap.turn(array, table, True)
+            return
+        for matrix in matrices:
+            matrix.turn(flat, False)
+        self.mean.lerp_(flat, 1 - _BETAS[0])
+        self.square.lerp_(flat.square_(), 1 - _BETAS[1])
+        torch.div(self.mean, self.square.sqrt().add_(epsilon), out=flat)
+        for matrix in matrices:
+            matrix.turn(flat, True)
 
-    def _table(self, name: str) -> Indices:
-        return np.array([matrix.row(name) for matrix in self.matrices], np.int64).reshape(-1, 5)
+
+def _observe(gradient: Tensor, matrices: list["_Matrix"]) -> None:
+    if on_kernels(gradient):
+        return soap.observe(gradient.numpy(), _table(matrices, "covariance"), _DECAY)
+    for matrix in matrices:
+        matrix.observe(gradient)
+
+
+def _table(matrices: list["_Matrix"], name: str) -> Indices:
+    return np.array([matrix.row(name) for matrix in matrices], np.int64).reshape(-1, 5)
 
 
 class _Matrix(nn.Module):
@@ -91,6 +104,8 @@ class _Matrix(nn.Module):
         self.start, self.shape = start, like.shape
         most = _LONGEST if like.numel() < _LARGE else min(_LONGEST, _STRETCH * min(like.shape) - 1)
         self.axes = [axis for axis in (0, 1) if like.shape[axis] <= most]
+        #: The multiply-adds of one turn.
+        self.cost = like.numel() * sum(like.shape[axis] for axis in self.axes)
         for axis in self.axes:
             eye = torch.eye(like.shape[axis], device=like.device)
             self.register_buffer(f"covariance{axis}", torch.zeros_like(eye))

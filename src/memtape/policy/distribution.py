@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from memtape.compiler import kernel
-from memtape.compiler.arrays import empty, zeros
+from memtape.compiler.arrays import empty
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.score import score_actions
 from memtape.spaces.actions import Actions
@@ -38,11 +38,15 @@ def sample(
             uniform = generator.random((len(parameters), actions.choices))
         if actions.values:
             normal = generator.standard_normal((len(parameters), actions.values))
-    legal = _NO_MASK if legal is None else legal
-    broken, drawn = _draw(parameters, legal, uniform, normal, actions.offsets, actions.bounds)
+    stored = np.empty((len(parameters), actions.choices + actions.values), np.float32)
+    features = np.zeros((len(parameters), actions.feature_size), np.float32)
+    masked, legal = (parameters, _NO_MASK) if legal is None else (parameters.copy(), legal)
+    broken = _draw(
+        masked, legal, uniform, normal, actions.offsets, actions.bounds, stored, features
+    )
     if broken >= 0:
         raise _broken_output(broken)
-    return drawn
+    return stored, features, masked
 
 
 def require_finite(outputs: Mapping[str, Floats]) -> None:
@@ -62,22 +66,24 @@ def _broken_output(index: int) -> BadRow:
 
 @kernel
 def _draw(
-    given: Floats,
+    parameters: Floats,
     legal: Any,
     uniform: Any,
     normal: Any,
     offsets: Indices,
     bounds: Floats,
-) -> Any:
-    rows, choices, logits, count = len(given), len(offsets) - 1, offsets[-1], bounds.shape[1]
-    stored = zeros((rows, choices + count))
-    features, parameters = zeros((rows, logits + count)), empty(given.shape)
+    stored: Floats,
+    features: Floats,
+) -> int:
+    """The first row that is not finite, or -1. Numba is slow to return arrays, so it fills them."""
+    choices, logits, count = len(offsets) - 1, offsets[-1], bounds.shape[1]
     masses = empty(logits, np.float64)
-    for n in range(rows):
+    for n in range(len(parameters)):
         finite = True
-        for j in range(given.shape[1]):
-            finite &= np.isfinite(given[n, j])
-            parameters[n, j] = ILLEGAL if j < legal.shape[1] and not legal[n, j] else given[n, j]
+        for j in range(parameters.shape[1]):
+            finite &= np.isfinite(parameters[n, j])
+            if j < legal.shape[1] and not legal[n, j]:
+                parameters[n, j] = ILLEGAL
         for k in range(choices if finite else 0):
             low, high, chosen = offsets[k], offsets[k + 1], offsets[k]
             for j in range(low + 1, high):
@@ -93,13 +99,13 @@ def _draw(
                         chosen = j
             stored[n, k], features[n, chosen] = chosen - low, 1
         for j in range(count):
-            noise = np.exp(given[n, logits + count + j]) * normal[n, j] if len(normal) else 0.0
-            value = stored[n, choices + j] = np.float32(given[n, logits + j] + noise)
+            noise = np.exp(parameters[n, logits + count + j]) * normal[n, j] if len(normal) else 0.0
+            value = stored[n, choices + j] = np.float32(parameters[n, logits + j] + noise)
             features[n, logits + j] = min(max(value, bounds[0, j]), bounds[1, j])
             finite &= np.isfinite(value)
         if not finite:
-            return n, (stored, features, parameters)
-    return -1, (stored, features, parameters)
+            return n
+    return -1
 
 
 def score(actions: Actions, parameters: Tensor, stored: Tensor) -> tuple[Tensor, Tensor]:

@@ -52,7 +52,8 @@ class Streams:
         }
         #: Says which slots take any legal action at their steps. The others take the best.
         self.explore: Callable[[Indices, Indices], np.ndarray] | None = None
-        self._everyone = b""
+        #: All slots, as bytes and as the array in which they were last given.
+        self._everyone, self._all = b"", self.steps
         #: The whole step as one kernel if it can be, or else the heads on kernels, or neither.
         self._step: FusedStep | None = None
         self._fused: FusedPolicy | None = None
@@ -65,13 +66,18 @@ class Streams:
             self.state = concat([self.state, new]) if len(self.steps) else new
             self.steps = np.pad(self.steps, (0, extra))
             self.previous = {k: np.pad(v, ((0, extra), (0, 0))) for k, v in self.previous.items()}
-            self._everyone = np.arange(count).tobytes()
+            self._all = np.arange(count)
+            self._everyone = self._all.tobytes()
 
     def index(self, slots: Indices) -> Any:
         """`slots` as an index: a slice if they are all, which NumPy takes far more quickly."""
-        return _ALL if slots.tobytes() == self._everyone else slots
+        if slots is not self._all:
+            if slots.tobytes() != self._everyone:
+                return slots
+            self._all = slots
+        return _ALL
 
-    def restart(self, slots: Indices) -> None:
+    def restart(self, slots: Indices | int) -> None:
         """Begin new episodes. Their state is made at their first step, from the weights then."""
         self.steps[slots] = 0
         for name in self.policy.extras:
@@ -79,7 +85,7 @@ class Streams:
 
     def pay(self, slots: Indices, rewards: Any) -> None:
         if "previous_reward" in self.policy.extras:
-            self.previous["previous_reward"][slots, 0] += rewards
+            self.previous["previous_reward"][self.index(slots), 0] += rewards
 
     def fuse(self) -> None:
         """Act on kernels where the model allows, until its weights change; then call this again.
@@ -129,9 +135,10 @@ class Streams:
 
         To `forget` is to show the model every step as a first one.
         """
-        policy, inputs, steps = self.policy, self.inputs(slots, observations), self.steps[slots]
+        policy, index, fused = self.policy, self.index(slots), self._step
+        inputs = self.inputs(slots, observations) if policy.extras else observations
+        steps = self.steps if index is _ALL else self.steps[slots]
         shown = 0 * steps if forget else steps
-        index, fused = self.index(slots), self._step
         choices: list[Any] = []
         if fused is not None and fused.traced and reads is None:
             outputs, self.state = fused(self.state, slots, inputs, shown)
@@ -148,7 +155,10 @@ class Streams:
             allowed = None if legal is None else legal[random]
             drawn = policy.sample(policy.actions, 0 * own[random], allowed, self.generator)
             actions[random], features[random], _ = drawn
-        self.steps[index] = steps + 1
+        if index is _ALL:  # The step keeps the old array.
+            self.steps = steps + 1
+        else:
+            self.steps[slots] = steps + 1
         for name in policy.extras:
             self.previous[name][index] = features if name == "previous_action" else 0
         return Step(inputs, steps, choices, outputs, actions)

@@ -1,6 +1,6 @@
 """One policy's side of a rollout: its streams, their returns, and where their segments begin."""
 
-from itertools import compress, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -76,11 +76,11 @@ class Actor:
     def settle(self, report: Report) -> None:
         """Take in the rewards and endings of `report`, and make room for its new streams."""
         recorder, streams = self._recorder, self.streams
-        if len(report.paid):
-            self._returns[streams.index(report.paid)] += report.rewards
-            streams.pay(report.paid, report.rewards)
+        if len(paid := report.paid):
+            self._returns[streams.index(paid)] += report.rewards
+            streams.pay(paid, report.rewards)
             if recorder is not None:
-                recorder.pay(self._rows[report.paid], report.rewards)
+                recorder.pay(self._rows[paid], report.rewards)
         if len(report.terminated):
             if recorder is not None:
                 recorder.end(self._rows[report.terminated], "terminated")
@@ -101,20 +101,20 @@ class Actor:
             self._recorder.end(self._rows[slots], how, inputs, select(state, slots), legal)
 
     def _finish(self, slots: Indices, infos: list[dict[str, float]]) -> None:
-        columns = [x[slots].tolist() for x in (self._returns, self.streams.steps, self._envs)]
         if infos and max(map(len, infos)) > _MOST_NUMBERS:
             infos = [dict(islice(info.items(), _MOST_NUMBERS)) for info in infos]
-        ended = map(Finished, *columns, *([infos] if infos else []))
-        exploration = self._exploration
-        self.finished += compress(ended, exploration.is_greedy(slots)) if exploration else ended
-        self._begin(slots)
+        counted = self._exploration.is_greedy(slots) if self._exploration else None
+        # Few end at a tick, and for a few a loop is quicker than indexing with an array.
+        for i, slot in enumerate(slots.tolist()):
+            if counted is None or counted[i]:
+                own = self._returns.item(slot), self.streams.steps.item(slot), self._envs.item(slot)
+                self.finished.append(Finished(*own, *infos[i : i + 1]))
+            self._begin(slot)
 
-    def _begin(self, slots: Indices) -> None:
-        self._returns[slots] = 0
-        self._next_cut[slots] = self._segment_steps or _NEVER
-        self._episodes[slots] = np.arange(self._begun, self._begun + len(slots))
-        self._begun += len(slots)
-        self.streams.restart(slots)
+    def _begin(self, slot: int) -> None:
+        self._returns[slot], self._next_cut[slot] = 0, self._segment_steps or _NEVER
+        self._episodes[slot], self._begun = self._begun, self._begun + 1
+        self.streams.restart(slot)
 
     def _grow(self, count: int) -> None:
         new = np.arange(len(self._rows), count)
@@ -123,7 +123,8 @@ class Actor:
         self._envs, self._episodes, self._rows, self._next_cut = np.pad(
             [self._envs, self._episodes, self._rows, self._next_cut], ((0, 0), (0, len(new)))
         )
-        self._begin(new)
+        for slot in new.tolist():
+            self._begin(slot)
         if self._takes_turns:
             state = select(self.streams.state, new)
             self._before = concat([self._before, state]) if new[0] else state

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
@@ -115,7 +116,7 @@ def last_infos(numbers: Sequence[dict[str, float] | None]) -> list[dict[str, flo
 def as_rewards(values: Any) -> NDArray[np.float64]:
     try:
         rewards = np.array(values, np.float64).reshape(len(values))
-        if sum(map(abs, rewards.tolist())) < 1e30:
+        if math.hypot(*rewards.tolist()) < 1e30:
             return rewards
     except (TypeError, ValueError):
         pass

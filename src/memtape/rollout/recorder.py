@@ -9,10 +9,12 @@ from memtape.policy.streams import Step
 from memtape.state.columns import Columns, to_device
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
-from memtape.tape.tape import Following, Tape, join_columns
+from memtape.tape.tape import Following, Tape
 
 #: What a tick costs in Python objects, however few its rows.
 _TICK_BYTES = 2500
+#: The columns that a `Step` fills, in its order.
+_STEP = "inputs", "step", "choices", "outputs", "action"
 
 
 class Recorder:
@@ -22,7 +24,8 @@ class Recorder:
         self._device, self._logits = device, logits
         self.rows = 0
         self.snapshot_bytes = 0
-        self._chunks: list[dict[str, Any]] = []
+        #: Each tick's slots, environments, episodes, legal actions or None, and `Step`.
+        self._ticks: list[tuple[Any, ...]] = []
         self._carried = self._measured = self._bytes = 0
         self._rewards: list[tuple[Indices, Any]] = []
         self._snapshots: list[tuple[Indices, Tree]] = []
@@ -33,29 +36,14 @@ class Recorder:
         self, slots: Indices, envs: Indices, episodes: Indices, legal: Any, step: Step
     ) -> Indices:
         """Record one step of each of `slots`, and return their rows."""
-        return self._add(
-            {
-                "slot": slots,
-                "env": envs,
-                "episode": episodes,
-                "step": step.steps,
-                "inputs": step.inputs,
-                "choices": step.choices,
-                "outputs": step.outputs,
-                "legal": np.empty((len(slots), 0), bool) if legal is None else legal,
-                "action": step.actions,
-            }
-        )
-
-    def _add(self, chunk: dict[str, Any]) -> Indices:
-        self._chunks.append(chunk)
-        first, self.rows = self.rows, self.rows + len(chunk["slot"])
+        self._ticks.append((slots, envs, episodes, legal, step))
+        first, self.rows = self.rows, self.rows + len(slots)
         return np.arange(first, self.rows)
 
     def measure(self) -> tuple[int, int]:
         """The ticks so far, and about their bytes. The latest stands for those not yet measured."""
-        if new := len(self._chunks) - self._measured:
-            self._bytes += new * (count_bytes(self._chunks[-1]) + _TICK_BYTES)
+        if new := len(self._ticks) - self._measured:
+            self._bytes += new * (count_bytes(self._ticks[-1]) + _TICK_BYTES)
         self._measured += new
         return self._measured, self._bytes
 
@@ -90,7 +78,7 @@ class Recorder:
         following = Recorder(self._device, self._logits)
         if not self.rows:
             return None, following
-        columns, rewards = join_columns(self._chunks), self._sum_rewards()
+        columns, rewards = self._columns(), self._sum_rewards()
         order = np.argsort(columns["slot"], kind="stable")
         if len(held):
             following._take_over(select(columns, held), rewards[held], held_state)
@@ -107,8 +95,25 @@ class Recorder:
             return None, following
         return self._tape(columns | self._marks() | {"reward": rewards}, order), following
 
+    def _columns(self) -> dict[str, Any]:
+        slots, envs, episodes, masks, steps = zip(*self._ticks, strict=True)
+        legal = np.empty((self.rows, 0), bool)
+        if any(mask is not None for mask in masks):  # A tick that has none allows everything.
+            pairs = zip(masks, map(len, slots), strict=True)
+            legal = np.concatenate(
+                [np.ones((n, self._logits), bool) if x is None else x for x, n in pairs]
+            )
+        parts = zip(
+            ("slot", "env", "episode", *_STEP),
+            (slots, envs, episodes, *zip(*steps, strict=True)),
+            strict=True,
+        )
+        return {name: concat(own) for name, own in parts} | {"legal": legal}
+
     def _take_over(self, chunk: dict[str, Any], rewards: Any, state: Tree) -> None:
-        rows = self._add(chunk)
+        step = Step(*(chunk[name] for name in _STEP))
+        legal = chunk["legal"] if chunk["legal"].shape[1] else None
+        rows = self.add(chunk["slot"], chunk["env"], chunk["episode"], legal, step)
         self._carried = len(rows)
         self.pay(rows, rewards)
         resumed = np.flatnonzero(chunk["step"])

@@ -20,7 +20,7 @@ from memtape.rollout.infos import info_of, is_bare, numbers_in
 from memtape.rollout.masking import vector_source
 from memtape.spaces.masks import first_legal, legal_actions
 from memtape.state.columns import BadRow, Columns
-from memtape.state.indexing import Indices
+from memtape.state.indexing import Indices, any_of
 
 
 class VectorEnvs(Envs):
@@ -43,16 +43,18 @@ class VectorEnvs(Envs):
         self._policy = policies[self._name]
 
     def reset(self, seed: int | None) -> dict[str, Report]:
-        self._ages = np.zeros(self.count, np.int64)
-        self._live = np.ones(self.count, bool)
+        #: The ticks so far, and the tick at which each slot's episode began.
+        self._tick, self._began = 0, np.zeros(self.count, np.int64)
+        self._live, self._ready = np.ones(self.count, bool), self._all
         self.running = True
         waiting = self._all
         if self._ended.any() and _keeps_pending_resets(self._env, self._mode):
             # Those slots reset themselves once more at the next step, and begin one tick late.
             waiting = np.flatnonzero(~self._ended)
+            self._began += self._ended
         observations, info = self._guarded(self._env.reset, seed=seed)
         self._reset_keys = {key for slot in self._all for key in info_of(slot, info)}
-        return self._report(waiting, observations, info)
+        return self._report(waiting, observations, info, {})
 
     def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
         acted = self._waiting
@@ -62,32 +64,36 @@ class VectorEnvs(Envs):
             self._sent = self._sent.copy()
             self._sent[acted] = actions[self._name]
         batch = self._policy.actions.to_batch(self._sent)
-        observations, rewards, terminated, truncated, info = self._guarded(self._env.step, batch)
-        rewards = rewards if acted is self._all else rewards[acted]
-        fields = {"paid": acted, "rewards": located(as_rewards, rewards, self._where(acted))}
+        try:
+            observations, rewards, terminated, truncated, info = self._env.step(batch)
+        except Exception as error:
+            raise self._blame(error) from error
+        try:
+            rewards = as_rewards(rewards if acted is self._all else rewards[acted])
+        except BadRow as bad:
+            raise EnvError(f"{self._where(acted)(bad.index)}: {bad}") from None
+        fields, waiting = {"paid": acted, "rewards": rewards}, self._ready
         self.steps += len(acted)
-        self._ages[acted] += 1
-        ended, ready = np.logical_or(terminated, truncated), self._live
-        self._ended = ended
-        if np.count_nonzero(ended):
+        self._tick += 1
+        ended = self._ended = np.logical_or(terminated, truncated)
+        if any_of(ended):
             fields |= self._endings(ended, terminated, observations, info)
             if not restart:
-                ready = self._live = self._live & ~ended
-                self.running = bool(ready.any())
+                self._live = self._live & ~ended
+                waiting = self._ready = self._live.nonzero()[0]
+                self.running = len(waiting) > 0
             if self._mode is AutoresetMode.NEXT_STEP:
-                ready = ready & ~ended
+                waiting = (self._live & ~ended).nonzero()[0]
             elif self._mode is AutoresetMode.DISABLED:
                 observations, info = self._reset_some(ended, info)
-        everyone = np.count_nonzero(ready) == self.count
-        return self._report(
-            self._all if everyone else ready.nonzero()[0], observations, info, fields
-        )
+        return self._report(waiting, observations, info, fields)
 
     def _endings(self, ended: Any, terminated: Any, observations: Any, info: Any) -> dict[str, Any]:
-        slots = (ended & self._live).nonzero()[0]
+        slots = (ended if self._ready is self._all else ended & self._live).nonzero()[0]
         stopped = np.asarray(terminated, bool)[slots]
-        fields: dict[str, Any] = {"terminated": slots[stopped]}
-        if len(fields["terminated"]) < len(slots):
+        fields: dict[str, Any] = {"terminated": slots}
+        if not all(stopped.tolist()):
+            fields["terminated"] = slots[stopped]
             cut = fields["truncated"] = slots[~stopped]
             if self._mode is AutoresetMode.SAME_STEP:
                 infos = [info_of(slot, info) for slot in cut]
@@ -110,7 +116,7 @@ class VectorEnvs(Envs):
             order = [*fields["terminated"], *fields.get("truncated", ())]
             fields["infos"] = last_infos([self._last_numbers(slot, info) for slot in order])
         self.episodes += len(slots)
-        self._ages[slots] = 0
+        self._began[slots] = self._tick + (self._mode is AutoresetMode.NEXT_STEP)
         return fields
 
     def _last_numbers(self, slot: int, info: Any) -> dict[str, float]:
@@ -127,7 +133,7 @@ class VectorEnvs(Envs):
         return observations, [info_of(slot, fresh if ended[slot] else info) for slot in self._all]
 
     def _report(
-        self, waiting: Indices, observations: Any, info: Any, fields: dict[str, Any] | None = None
+        self, waiting: Indices, observations: Any, info: Any, fields: dict[str, Any]
     ) -> dict[str, Report]:
         self._waiting, columns, legal = waiting, {}, None
         if len(waiting):
@@ -139,10 +145,11 @@ class VectorEnvs(Envs):
                 read = functools.partial(legal_actions, self._policy.actions)
                 legal = located(read, masks, self._where(waiting))
             self._keep_idle_legal(mask_of)
-        report = Report(
-            **(fields or {}), waiting=waiting, envs=waiting, observations=columns, legal=legal
-        )
-        return {self._name: report}
+        return {
+            self._name: Report(
+                **fields, waiting=waiting, envs=waiting, observations=columns, legal=legal
+            )
+        }
 
     def _keep_idle_legal(self, mask_of: Callable[[Any], Any]) -> None:
         """A slot that runs on off the tape still must not be sent an illegal action."""
@@ -155,9 +162,12 @@ class VectorEnvs(Envs):
                 self._sent[slot, : actions.choices] = first_legal(actions, mask_of(slot))
 
     def _observe(self, observations: Any, slots: Indices) -> Columns:
-        chosen = None if slots is self._all else slots
-        convert = functools.partial(self._policy.observations.from_batch, rows=chosen)
-        return located(convert, observations, self._where(slots))
+        try:
+            return self._policy.observations.from_batch(
+                observations, None if slots is self._all else slots
+            )
+        except BadRow as bad:
+            raise EnvError(f"{self._where(slots)(bad.index)}: {bad}") from None
 
     def _mask_reader(self, observations: Any, info: Any) -> Callable[[Any], Any]:
         source = self._masks
@@ -176,10 +186,13 @@ class VectorEnvs(Envs):
         try:
             return method(*args, **kwargs)
         except Exception as error:
-            raise blame(error, "the vector environment", f"after {self.steps} steps") from error
+            raise self._blame(error) from error
+
+    def _blame(self, error: Exception) -> Exception:
+        return blame(error, "the vector environment", f"after {self.steps} steps")
 
     def _where(self, slots: Indices) -> Callable[[int], str]:
-        return lambda index: place(slots[index], SOLE_AGENT, self._ages[slots[index]])
+        return lambda index: place(slots[index], SOLE_AGENT, self._tick - self._began[slots[index]])
 
     def locate(self, policy: str, index: int) -> str:
         return self._where(self._waiting)(index)

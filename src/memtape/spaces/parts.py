@@ -141,7 +141,7 @@ class Part:
 
     def _require_finite(self, array: NDArray[Any]) -> None:
         finite = np.isfinite(array)
-        if np.count_nonzero(finite) < array.size:
+        if 0 in finite.tobytes():
             place = np.argwhere(~finite)[0]
             raise BadRow(
                 int(place[0]),

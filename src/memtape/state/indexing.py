@@ -27,6 +27,11 @@ def offsets_of(lengths: Indices) -> Indices:
     return offsets
 
 
+def any_of(flags: NDArray[np.bool_]) -> bool:
+    """`flags.any()`, which takes ten times as long for a few."""
+    return 1 in flags.tobytes()
+
+
 def owners(lengths: Indices) -> Indices:
     """The run that each row belongs to."""
     return np.arange(len(lengths)).repeat(lengths)

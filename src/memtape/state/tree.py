@@ -63,6 +63,8 @@ def concat(trees: Sequence[Tree]) -> Tree:
             np.concatenate(parts) if isinstance(parts[0], np.ndarray) else parts[0]._concat(parts)
         )
 
+    if len(trees) > 1 and type(trees[0]) is np.ndarray:
+        return np.concatenate(trees)
     return trees[0] if len(trees) == 1 else optree.tree_map(concat_leaves, *trees)
 
 

@@ -26,7 +26,12 @@ from memtape.ops.kernels.simd import WIDTH, columns, flush, fma, load, sigmoid, 
 
 @inline
 def _quarters(gates: Floats, n: int) -> tuple[Floats, Floats, Floats, Floats]:
-    return columns(gates, 0, n), columns(gates, n, n), columns(gates, 2 * n, n), columns(gates, 3 * n, n)
+    return (
+        columns(gates, 0, n),
+        columns(gates, n, n),
+        columns(gates, 2 * n, n),
+        columns(gates, 3 * n, n),
+    )
 
 
 @routine(*CELL)

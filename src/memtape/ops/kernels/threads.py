@@ -20,7 +20,7 @@ from memtape.ops.kernels.jit import Indices
 T = TypeVar("T")
 
 #: What waking a thread and running its Python cost the others, counted in multiply-adds.
-_THREAD_WORK = 14_000_000
+_THREAD_WORK = 5_000_000
 _count = contextvars.ContextVar("threads", default=1)
 
 
