@@ -22,7 +22,12 @@ from memtape.compiler import cache, libraries
 # for the next instead of faulting their pages in again.
 np.empty(31 << 20, np.uint8)
 
-_OPTIONS = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}, "no_cfunc_wrapper": True}
+_OPTIONS = {
+    "error_model": "numpy",
+    "fastmath": {"contract", "reassoc"},
+    "no_cfunc_wrapper": True,
+    "no_rewrites": True,
+}
 #: Compiled code finds a routine by its name, so a name has to outlive its module.
 _SYMBOLS: list[Any] = []
 

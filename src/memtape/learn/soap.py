@@ -58,7 +58,12 @@ class Soap(Adam):
         cuts = [0, *(matrices[part.start].start for part in parts[1:]), len(gradient)]
         change = functools.partial(self._change, gradient, steps, _EPSILON * second)
         spans = itertools.starmap(slice, itertools.pairwise(cuts))
-        threads.run([functools.partial(change, matrices[p], span) for p, span in zip(parts, spans, strict=True)])
+        threads.run(
+            [
+                functools.partial(change, matrices[p], span)
+                for p, span in zip(parts, spans, strict=True)
+            ]
+        )
         self.weights.sub_(gradient, alpha=lr * second / first)
         return norm
 

@@ -162,7 +162,7 @@ class Pass:
         for rows in results:
             taken = (number := trace.stored(rows)) in (*trace.inputs, *numbers)
             numbers.append(trace.stored(rows * 1) if taken else number)
-        trace.prune(numbers)
+        trace.simplify(numbers)
         self._trace, self._results = trace, numbers
         self._shapes = [(-1, *rows.columns.shape) for rows in results]
         self._constants = torch.tensor(trace.constants, dtype=torch.float32, device="cpu")

@@ -126,7 +126,7 @@ class StepTrace(Trace):
             raise NotImplementedError
         rows, asked = Rows(self, self._in_one_run(rows)), self._in_one_run(queries)
         out = self.new(program.SCRATCH, (heads, size))
-        shape = {"row_stride": width, "column_stride": heads}
+        shape = {"row_stride": width, "column_stride": heads, "b_width": width}
         self._emit(step.ATTEND, out, asked, b=rows.columns, weight=log.number, **shape)
         return Rows(self, out), self.append(log, rows)
 
@@ -148,7 +148,7 @@ class StepTrace(Trace):
 
     def finish(self) -> None:
         """Give each buffer and each packed matrix its place."""
-        self.prune()
+        self.simplify()
         kinds, widths = np.array(self.buffers).T
         rows = np.where(kinds < program.VECTOR, step.BLOCK, 1)
         starts = np.append(0, (-(-rows * widths // WIDTH) * WIDTH).cumsum())

@@ -1,7 +1,7 @@
 """Recording what a function does to each row, as instructions for `kernels/program.py`."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from memtape.ops.kernels import program
 from memtape.ops.kernels.dense import activation_code
 from memtape.ops.kernels.instructions import EPSILON
 from memtape.ops.kernels.jit import Indices
+from memtape.ops.simplify import without_copies, without_unread
 
 
 class Trace:
@@ -70,14 +71,14 @@ class Trace:
             return *last[:2], a
         return a, b, c
 
-    def prune(self, needed: Iterable[int] = ()) -> None:
-        """Drop each `multiply_add` whose buffer is neither read nor `needed`."""
-        read, steps = set(needed), []
-        for step in reversed(self.steps):
-            if step["op"] != program.MULTIPLY_ADD or step["out"] >> 32 in read:
-                read.update(step[x] >> 32 for x in "abc" if x in step)
-                steps.append(step)
-        self.steps = steps[::-1]
+    def simplify(self, needed: Sequence[int] = ()) -> None:
+        """`needed` are the buffers of the results. Nothing may be recorded after this."""
+        steps = without_unread(self.steps, needed)
+        self.steps = without_copies(steps, self.buffers, needed, self._is_copy)
+
+    def _is_copy(self, step: dict[str, Any]) -> bool:
+        constants = [self._known.get(step.get(x, -1)) for x in "bc"]
+        return step["op"] == program.MULTIPLY_ADD and constants == [1, 0]
 
     def product(self, x: "Rows", matrices: Tensor, bias: Any = 0) -> "Rows":
         """`x: [N, heads, I]` times `matrices: [heads, I, O]`."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from memtape.errors import Error
@@ -62,6 +61,8 @@ class Collector:
             self.tick(restart=not whole)
         if rollout.overrun:
             self._overrun(envs.steps + envs.count * rollout.overrun, ended + envs.count)
+        if self.limit is not None:
+            self.limit.check()
         tapes = {name: self.actors[name].cut(report) for name, report in self.reports.items()}
         used = 0 if self.limit is None else self.limit.used
         return Rollout(tapes, envs.steps - before, envs.episodes - ended, self.finished(), used)
@@ -91,22 +92,18 @@ class Collector:
 
     def tick(self, restart: bool) -> None:
         """Act once. Without `restart`, an environment that ends stops."""
-        actions = {
-            name: self._act(name, report)
-            for name, report in self.reports.items()
-            if len(report.waiting)
-        }
+        actions = {}
+        for name, report in self.reports.items():
+            try:
+                if len(report.waiting):
+                    actions[name] = self.actors[name].act(report)
+            except BadRow as bad:
+                raise Error(f"{self.envs.locate(name, bad.index)}: {bad}") from None
         if self.limit is not None:
-            self.limit.check()
+            self.limit.tick()
         before = self.envs.episodes
         self._take(self.envs.step(actions, restart=restart))
         self._ended = self.envs.episodes > before
-
-    def _act(self, name: str, report: Report) -> np.ndarray:
-        try:
-            return self.actors[name].act(report)
-        except BadRow as bad:
-            raise Error(f"{self.envs.locate(name, bad.index)}: {bad}") from None
 
     def _take(self, reports: dict[str, Report]) -> None:
         self.reports = reports

@@ -13,6 +13,9 @@ from memtape.tape.episodes import Episodes
 
 #: The tape is measured again after this many ticks or bytes.
 _TICKS, _BYTES = 64, 2**23
+#: A built-in memory adds at most a row a tick. While its state is under this share of the limit, it
+#: is left unmeasured for so many ticks.
+_FAR, _REST = 1 / 64, 15
 
 
 class Limits:
@@ -26,10 +29,17 @@ class Limits:
     ) -> None:
         self._rollout, self._limit = rollout, rollout.state_limit_bytes
         self._actors, self._wait = actors.values(), 0
+        self._rest = 0
         self._episodes = [own for own in episodes if own.context]
         #: The latest count, in bytes.
         self.used = 0
         self._live, self._slots, self._grows = 0, 0, True
+
+    def tick(self) -> None:
+        """`check` the state and the tape, each when it is due."""
+        self._rest, self._wait = self._rest - 1, self._wait - 1
+        if self._rest < 0 or self._wait < 0:
+            self.check()
 
     def check(self) -> None:
         """Raise if the state is past the limit, or one more such tick would take it there."""
@@ -47,7 +57,8 @@ class Limits:
         self.used = self._live + snapshots + context
         if self.used + growth > self._limit:
             raise Error(self._explain(growth, context))
-        self._wait -= 1
+        is_far = self.used < _FAR * self._limit
+        self._rest = _REST * (is_far and all(actor.streams.is_one_kernel for actor in self._actors))
         if self._wait < 0:
             self._check_tape(slots)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import address, at, empty, zeros
+from memtape.compiler import inline, kernel
+from memtape.compiler.arrays import address, at, empty, whole_at, zeros
 from memtape.learn.ppo.loss import MEASURES
 from memtape.learn.ppo.slopes import add_loss
 from memtape.ops.kernels.jit import Floats, Indices, address_of
@@ -17,6 +17,8 @@ from memtape.ops.kernels.matmul import copy_row
 from memtape.ops.kernels.stages import run
 from memtape.ops.passes import Given
 from memtape.policy.fused.policy import FusedGradient
+
+_SUMS = len(MEASURES) + 1
 
 
 class Share:
@@ -63,6 +65,19 @@ def _of_segments(given: Given) -> list[Any]:
     return [given.starts, *given.states, *(ends for log in given.logs for ends in log[1:])]
 
 
+@inline
+def _between(x: Floats, first: int, last: int) -> Floats:
+    """`x[first:last]`, which takes Numba far longer to compile."""
+    return whole_at(address(x) + first * x.strides[0], (last - first, x.shape[1]), np.float32)
+
+
+@inline
+def _clear(x: Floats) -> None:
+    flat = whole_at(address(x), x.size, np.float32)
+    for k in range(np.uint64(x.size)):
+        flat[k] = 0
+
+
 @kernel
 def _gradient(
     stages: Any,
@@ -90,18 +105,26 @@ def _gradient(
             shape = 1, width * (offsets[s + 1] - offsets[s] if by_row else 1)
             copy_row(at(source, shape, (0, 1)), 0, at(target, shape, (0, 1)), 0)
     run(stages, frames, offsets, rounds, 0, count, -1)
-    rows = empty(offsets[count], np.int64)
-    for s in range(count):
-        first = offsets[s + 1] - layout[chosen[s], 3]
-        for n in range(offsets[s], offsets[s + 1]):
-            rows[n] = layout[chosen[s], 2] + n - first if n >= first else -1
-    sums = zeros(_SUMS, np.float64)
-    add_loss(heads, rows, empty(len(rows)), sums, columns, choices, weights, steps)
-    for k in range(len(flat)):
-        flat[k] = 0
+    sums, rows, first = zeros(_SUMS, np.float64), empty(offsets[count], np.int64), 0
+    for s in range(count):  # Segments without context between them are scored together.
+        scored = offsets[s + 1] - layout[chosen[s], 3]
+        for n in range(scored, offsets[s + 1]):
+            rows[n] = layout[chosen[s], 2] + n - scored
+        if scored > offsets[s]:
+            first = scored
+            _clear(_between(heads[2], offsets[s], scored))
+            _clear(_between(heads[3], offsets[s], scored))
+        if s + 1 == count or layout[chosen[s + 1], 3] < layout[chosen[s + 1], 1]:
+            last = offsets[s + 1]
+            own = (
+                _between(heads[0], first, last),
+                _between(heads[1], first, last),
+                _between(heads[2], first, last),
+                _between(heads[3], first, last),
+            )
+            taken = whole_at(address(rows) + 8 * first, last - first, np.int64)
+            add_loss(own, taken, empty(last - first), sums, columns, choices, weights, steps)
+    _clear(whole_at(address(flat), (1, len(flat)), np.float32))
     run(stages, frames, offsets, rounds, 0, count, address(flat))
     for k in range(_SUMS):
         flat[place + k] = sums[k]
-
-
-_SUMS = len(MEASURES) + 1

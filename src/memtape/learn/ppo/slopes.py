@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import boolean, float32, float64, int64, types
 
-from memtape.compiler import inline, kernel, routine
+from memtape.compiler import kernel, routine
 from memtape.compiler.arrays import empty, zeros
 from memtape.learn.ppo.loss import clipped_loss
 from memtape.ops.kernels.jit import Floats, Indices
@@ -45,48 +45,24 @@ def add_loss(
     heads: Any,
     rows: Indices,
     gaps: Floats,
-    sums: Any,
-    columns: tuple[Any, ...],
-    offsets: Indices,
-    weights: tuple[float, ...],
-    steps: int,
-) -> None:
-    """Add the measures and the loss to `sums`, and fill the heads' slopes and the `gaps` in replay.
-
-    All are as `Objective` has them, but that the loss, which only has to be finite, leaves out the
-    barrier.
-
-    Args:
-        heads: the parameters, which it masks, the values, and the slopes of both.
-        rows: the tape's row for each of theirs, or -1 for context, which has no loss.
-        columns: for the whole tape: the actions; the legal ones; the log-probability, advantage and
-            target as `[3, N]`; and each value's target and share.
-        weights: those of `Weights`, and the barrier's weight and floor.
-    """
-    first = 0
-    for n in range(len(rows) + 1):
-        if n < len(rows) and rows[n] >= 0:
-            continue
-        if n > first:
-            own = heads[0][first:n], heads[1][first:n], heads[2][first:n], heads[3][first:n]
-            _add_run(own, rows[first:n], gaps[first:n], sums, columns, offsets, weights, steps)
-        for slopes in heads[2:]:
-            for j in range(slopes.shape[1] if n < len(rows) else 0):
-                slopes[n, j] = 0
-        first = n + 1
-
-
-@inline
-def _add_run(
-    heads: Any,
-    rows: Indices,
-    gaps: Floats,
     totals: Any,
     columns: tuple[Any, ...],
     offsets: Indices,
     weights: tuple[float, ...],
     steps: int,
 ) -> None:
+    """Add the measures and the loss to `totals`, and fill the heads' slopes and the `gaps` in replay.
+
+    All are as `Objective` has them, but that the loss, which only has to be finite, leaves out the
+    barrier.
+
+    Args:
+        heads: the parameters, which it masks, the values, and the slopes of both.
+        rows: the tape's row for each of theirs.
+        columns: for the whole tape: the actions; the legal ones; the log-probability, advantage and
+            target as `[3, N]`; and each value's target and share.
+        weights: those of `Weights`, and the barrier's weight and floor.
+    """
     parameters, values, dparameters, dvalues = heads
     actions, legal, recorded, targets, shares = columns
     clip, value_weight, entropy_weight, barrier, floor = weights

@@ -28,6 +28,7 @@ from memtape.ops.kernels.simd import (
     splat,
     store,
     total,
+    within,
 )
 
 _BLOCK = WIDTH  # Queries; a block computes this many scores beyond the window.
@@ -130,20 +131,14 @@ def _dot(a: Floats, i: int, b: Floats, k: int) -> float:
 @routine(MATRIX, int64, int64, int64)
 def _softmax(scores: Floats, i: int, low: int, high: int) -> None:
     """Turn row `i` into weights over `[low, high)`, and zeros elsewhere."""
-    band = scores[:, low:high]
-    peak = peak_of(band, i)
-    for j in range(0, high - low, WIDTH):
-        store(band, i, j, exp(load(band, i, j) - peak))
-    sums = splat(0.0)
-    for j in range(0, high - low, WIDTH):
-        sums = sums + load(band, i, j)
-    scale = 1 / total(sums)
-    for j in range(0, high - low, WIDTH):
-        store(band, i, j, load(band, i, j) * scale)
-    for j in range(low):
-        scores[i, j] = 0
-    for j in range(high, scores.shape[1]):
-        scores[i, j] = 0
+    peak, sums, first = peak_of(scores, i, low, high), splat(0.0), low & -WIDTH
+    for j in range(first, high, WIDTH):
+        mass = within(low - j, high - j, exp(load(scores, i, j) - peak), 0.0)
+        store(scores, i, j, mass)
+        sums = sums + mass
+    scale = np.float32(1) / total(sums)
+    for j in range(0, scores.shape[1], WIDTH):
+        store(scores, i, j, load(scores, i, j) * scale if first <= j < high else splat(0.0))
 
 
 @inline
@@ -162,7 +157,7 @@ def _weigh(queries: Floats, keys: Floats, first: int, window: int) -> tuple[Floa
 
     Also gives the first of those rows, the first that is read, and the end of those read.
     """
-    count, heads = queries.shape[:2]
+    count, heads, _ = queries.shape
     start, right = max(first - window, 0), first + count
     left = start // WIDTH * WIDTH
     panels = keys[left // WIDTH : -(-right // WIDTH)]
@@ -257,7 +252,7 @@ def attend_row(queries: Floats, stored: Floats, own: Floats, means: Floats) -> N
     For one step, packing the rows would cost more than reading them where they lie.
     """
     last, width = len(stored), queries.shape[1]
-    weights, keys = empty((len(queries), last + 1)), stored[:, -width:]
+    weights, keys = empty((len(queries), (last | WIDTH - 1) + 1)), stored[:, -width:]
     for head in range(len(queries)):
         for i in range(last):
             weights[head, i] = _dot(queries, head, keys, i)

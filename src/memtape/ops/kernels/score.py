@@ -22,6 +22,7 @@ from memtape.ops.kernels.simd import (
     splat,
     store,
     total,
+    within,
 )
 
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
@@ -71,15 +72,16 @@ def _add_choice(
     dentropy: Floats,
 ) -> None:
     width = logits.shape[1]
+    kept = empty((1, width + WIDTH))  # Whole vectors are read back sooner.
     for n in range(len(logits)):
-        peak, masses, sums = peak_of(logits, n), splat(0.0), splat(0.0)
+        peak, masses, sums = peak_of(logits, n, 0, width), splat(0.0), splat(0.0)
         for j in range(0, width, WIDTH):
-            store(dlog, n, j, flush(exp(load(logits, n, j) - peak)))
-            mass = load(dlog, n, j)  # It has zeros past the row's end.
+            mass = within(0, width - j, flush(exp(load(logits, n, j) - peak)), 0.0)
+            store(kept, 0, j, mass)
             masses, sums = masses + mass, sums + mass * (load(logits, n, j) - peak)
         scale, mean = np.float32(-1) / total(masses), total(sums) / total(masses)
         for j in range(0, width, WIDTH):
-            slope = load(dlog, n, j) * scale
+            slope = load(kept, 0, j) * scale
             store(dlog, n, j, slope)
             store(dentropy, n, j, slope * (load(logits, n, j) - peak - mean))
         taken, normalizer = np.int64(chosen[n]), np.log(total(masses))

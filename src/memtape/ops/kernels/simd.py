@@ -120,6 +120,10 @@ def _define_access(function: Any) -> None:
             builder.ret_void()
         else:
             builder.ret(builder.load(address, align=4))
+    if value and not cpu_has("avx512f"):
+        builder.call(_define_short_store(function), function.args)
+        builder.ret_void()
+        return
     lanes = ir.Constant(INTS, list(range(WIDTH)))
     where = (
         address,
@@ -131,6 +135,34 @@ def _define_access(function: Any) -> None:
         builder.ret_void()
     else:
         builder.ret(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *where, _ZEROS))
+
+
+def _define_short_store(like: Any) -> Any:
+    """In halves of halves, since AMD's masked stores take five times as long before AVX-512."""
+    function = ir.Function(like.module, like.ftype, "memtape.store_short")
+    function.linkage = "linkonce_odr"
+    function.attributes.add("noinline")
+    builder, (address, left, value) = ir.IRBuilder(function.append_basic_block()), function.args
+    for count in (8, 4, 2, 1):
+        low, high = (
+            builder.shuffle_vector(
+                value, value, ir.Constant(ir.VectorType(_I32, count), list(lanes))
+            )
+            for lanes in (range(count), range(count, 2 * count))
+        )
+        address, bit = (
+            builder.bitcast(address, low.type.as_pointer()),
+            builder.and_(left, left.type(count)),
+        )
+        is_set = builder.icmp_signed("!=", bit, left.type(0))
+        with builder.if_then(is_set):
+            builder.store(low, address, align=4)
+        address, value = (
+            cgutils.pointer_add(builder, address, builder.mul(bit, left.type(4))),
+            builder.select(is_set, high, low),
+        )
+    builder.ret_void()
+    return function
 
 
 def _whole(builder: Any, address: Any) -> Any:
@@ -274,6 +306,26 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     )
 
 
+@intrinsic
+def within(_: Any, low: Any, high: Any, a: Any, b: Any) -> Any:
+    """`a` in the lanes from `low` to `high`, which may lie outside the vector, and else `b`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes, (first, end) = (
+            ir.Constant(INTS, list(range(WIDTH))),
+            (
+                _repeat(builder, context.cast(builder, args[k], signature.args[k], types.int32))
+                for k in (0, 1)
+            ),
+        )
+        inside = builder.and_(
+            builder.icmp_signed(">=", lanes, first), builder.icmp_signed("<", lanes, end)
+        )
+        return builder.select(inside, *_vectors(context, builder, signature, args)[2:])
+
+    return _vector(low, high, a, b), emit
+
+
 def _overload(operation: Any, instruction: str) -> None:
     @type_callable(operation)
     def infer(_: Any) -> Any:
@@ -298,6 +350,13 @@ def _sum(builder: Any, a: Any) -> Any:
     return sums
 
 
+def _largest(builder: Any, a: Any) -> Any:
+    for bit in (8, 4, 2, 1):
+        b = builder.shuffle_vector(a, a, ir.Constant(INTS, [n ^ bit for n in range(WIDTH)]))
+        a = builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    return builder.extract_element(a, _I32(0))
+
+
 def _power_of_two(builder: Any, biased: Any) -> Any:
     """Of an exponent plus `_SHIFT`. A cast to integers would be undefined for a NaN."""
     bits = builder.shl(builder.bitcast(biased, INTS), _repeat(builder, _I32(23)))
@@ -319,10 +378,8 @@ def _turn(builder: Any, a: Any) -> Any:
 turn = _unary(_turn)
 splat = _unary(lambda builder, a: a)
 total = _unary(_sum, types.float32)
-_largest = _unary(
-    lambda builder, a: call(builder, "llvm.vector.reduce.fmax.v16f32", ir.FloatType(), a),
-    types.float32,
-)
+#: A NaN may be missed.
+_greatest = _unary(_largest, types.float32)
 #: Zero for a tiny value. A fading gradient would reach denormals, which are very slow.
 flush = _unary(_flush)
 sqrt = _unary(lambda builder, a: call(builder, "llvm.sqrt.v16f32", FLOATS, a))
@@ -374,12 +431,9 @@ def columns(x: Any, first: int, width: int) -> Any:
 
 
 @inline
-def peak_of(matrix: Any, i: int) -> Any:
-    """The largest number in row `i`."""
-    whole, peaks = matrix.shape[1] // WIDTH * WIDTH, splat(matrix[i, 0])
-    for j in range(0, whole, WIDTH):
-        peaks = at_least(peaks, load(matrix, i, j))
-    peak = _largest(peaks)
-    for j in range(whole, matrix.shape[1]):
-        peak = max(peak, matrix[i, j])
-    return peak
+def peak_of(matrix: Any, i: int, low: int, high: int) -> Any:
+    """The largest of `matrix[i, low:high]`."""
+    peaks = splat(-math.inf)
+    for j in range(low & -WIDTH, high, WIDTH):
+        peaks = at_least(peaks, within(low - j, high - j, load(matrix, i, j), peaks))
+    return _greatest(peaks)
