@@ -26,7 +26,7 @@ def _spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
 
 @kernel
 def _advance_carts(physics: Array, actions: Array, limits: Array, fallen: Array) -> None:
-    """One Euler step of each row: position, speed, angle, spin. It notes which poles have fallen."""
+    """One Euler step of each row: position, speed, angle, spin. It notes which poles fell."""
     lever = _POLE_MASS * _HALF_LENGTH / _MASS
     for i in range(len(physics)):
         x, speed, angle, spin = physics[i, 0], physics[i, 1], physics[i, 2], physics[i, 3]

@@ -50,4 +50,5 @@ def without_copies(
 
 def _span(step: Step, operand: str) -> int:
     """A stage's operands are whole buffers, which stay where they are."""
-    return step.get(f"{operand}_width", step.get("depth" if operand == "a" else "width", 0))
+    usual = step.get("depth" if operand == "a" else "width", 0)
+    return int(step.get(f"{operand}_width", usual))

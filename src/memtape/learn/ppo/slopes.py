@@ -51,7 +51,7 @@ def add_loss(
     weights: tuple[float, ...],
     steps: int,
 ) -> None:
-    """Add the measures and the loss to `totals`, and fill the heads' slopes and the `gaps` in replay.
+    """Add the measures and the loss to `totals`, and fill the slopes and the `gaps` in replay.
 
     All are as `Objective` has them, but that the loss, which only has to be finite, leaves out the
     barrier.

@@ -398,7 +398,7 @@ _SHIFT = 1.5 * 2.0**23 + 127
 
 @inline
 def _factors(x: Any, gain: float) -> Any:
-    """e^(gain x) as 2^r and 2^n, with |r| ≤ 1/2. The polynomial is fitted to err by 1e-7 at most."""
+    """e^(gain x) as 2^r and 2^n, with |r| ≤ 1/2. The fitted polynomial errs by under 1e-7."""
     x = at_most(at_least(x, -60 / abs(gain)), 60 / abs(gain))
     shifted = fma(x, gain * _LOG2_E, _SHIFT)
     r = fma(x, gain * _LOG2_E, _SHIFT - shifted)
