@@ -1,4 +1,5 @@
 import contextlib
+import ctypes
 import importlib
 import os
 from pathlib import Path
@@ -18,6 +19,15 @@ from memtape.ops.kernels import jit
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned():
+    """glibc fills new and freed memory with junk, so a kernel that reads either goes wrong."""
+    perturb, set_option = -6, getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+    set_option(perturb, 129)
+    yield
+    set_option(perturb, 0)
 
 
 @pytest.fixture(params=["kernels", "plain", "cuda"])

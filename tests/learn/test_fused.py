@@ -1,6 +1,7 @@
 """The fused paths against plain PyTorch, on whole iterations."""
 
 import threading
+import weakref
 
 import numpy as np
 import optree
@@ -13,11 +14,14 @@ from support.worlds import Flat
 
 import memtape as mt
 from memtape.learn.adam import Adam
+from memtape.learn.ppo import share
 from memtape.learn.ppo.share import Share
 from memtape.ops.kernels import jit, threads
 from memtape.ops.passes import Pass
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
+
+pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 class Doubled(mt.Head):
@@ -124,8 +128,15 @@ def trainer(**settings):
 @pytest.mark.parametrize("settings", MODELS, ids=str)
 def test_fused_iterations_act_and_learn_as_plain_ones(settings, count, monkeypatch):
     monkeypatch.setattr(threads, "_THREAD_WORK", 1)
-    gradients, fused_calls, step = [], [], Adam.step
-    monkeypatch.setattr(Adam, "step", lambda *args: gradients.append(args[1]) or step(*args))
+    gradients, applied, fused_calls, step = [], [], [], Adam.step
+
+    def step_alike(adam, gradient, *args):
+        """Both runs follow the fused gradients, so that rounding does not drive them apart."""
+        gradients.append(gradient)
+        applied.append(gradient.clone())
+        return step(adam, applied[len(gradients) - 1].clone(), *args)
+
+    monkeypatch.setattr(Adam, "step", step_alike)
     monkeypatch.setattr(Pass, "backward", counting(Pass.backward, fused_calls))
     monkeypatch.setattr(Share, "gradient", counting(Share.gradient, fused_calls))
 
@@ -142,7 +153,7 @@ def test_fused_iterations_act_and_learn_as_plain_ones(settings, count, monkeypat
         gradients.clear()
         return found
 
-    assert_all_close(results(), jit.plain()(results)(), 1e-4)
+    assert_all_close(results(), jit.plain()(results)())
     assert len(fused_calls) >= 2 * 11
 
 
@@ -164,6 +175,21 @@ def test_threads_share_a_minibatch_and_a_seed_gives_one_run(memory, monkeypatch)
 
     assert torch.equal(weights(), weights())
     assert len(callers) == 2
+
+
+@pytest.mark.parametrize("memory", KINDS)
+def test_a_share_keeps_every_array_that_it_copies_alive(memory, monkeypatch):
+    arrays, address_of, gradient = [], share.address_of, Share.gradient
+
+    def checked(*args):
+        assert arrays and all(array() is not None for array in arrays)
+        return gradient(*args)
+
+    monkeypatch.setattr(
+        share, "address_of", lambda x: arrays.append(weakref.ref(x)) or address_of(x)
+    )
+    monkeypatch.setattr(Share, "gradient", checked)
+    trainer(memory=memory, threads=1, ppo={"minibatches": 1}).iterate()
 
 
 @pytest.mark.parametrize("memory", KINDS)

@@ -9,6 +9,8 @@ import memtape as mt
 from memtape.ops import fuse
 from memtape.ops.kernels import jit, threads
 
+pytestmark = pytest.mark.usefixtures("poisoned")
+
 KINDS = ["mingru", "lru", "ffm", "attention"]
 
 

@@ -18,6 +18,8 @@ from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.recurrent import recur
 from memtape.ops.kernels.score import score_actions
 
+pytestmark = pytest.mark.usefixtures("poisoned")
+
 
 def assert_as_plain(function, inputs):
     assert_same(function, jit.plain()(function), inputs)
@@ -119,12 +121,20 @@ def test_dense_follows_a_weight_that_becomes_computed():
 @pytest.mark.slow
 def test_kernels_hold_on_a_cpu_without_avx(tmp_path):
     plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    names = "kernels", "bfloat16", "fuse", "public"
+    names = "kernels", "bfloat16", "fuse", "public", "simd", "simplify"
     files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
     files += [Path(__file__).parents[1] / "policy" / "test_fused_step.py"]
     files += [Path(__file__).parents[1] / "learn" / f"test_{n}.py" for n in ("fused", "soap")]
     subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-k", "not plain or fuse or soap", *files],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-k",
+            "not plain or fuse or soap or simplify",
+            *files,
+        ],
         env=os.environ | plain_cpu | {"NUMBA_CACHE_DIR": str(tmp_path)},
         check=True,
     )

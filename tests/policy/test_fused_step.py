@@ -13,6 +13,8 @@ from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.settings.resolve import resolve
 
+pytestmark = pytest.mark.usefixtures("poisoned")
+
 OBSERVED = spaces.Dict(place=spaces.Box(-1, 1, (3,)), card=spaces.Discrete(4))
 ACTIONS = spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))])
 #: More than the kernel takes at a time.

@@ -36,9 +36,9 @@ def without_copies(
             (step, x)
             for step in kept
             for x in ("out", *"abc")
-            if x in step and step[x] < end and first < step[x] + _span(step, x)
+            if x in step and step[x] < end and first < step[x] + span(step, x)
         ]
-        inside = all(first <= step[x] and step[x] + _span(step, x) <= end for step, x in uses)
+        inside = all(first <= step[x] and step[x] + span(step, x) <= end for step, x in uses)
         kind, target = buffers[first >> 32][0], copy["out"] >> 32
         if inside and kind in (program.KEPT, program.SCRATCH) and first >> 32 not in fixed:
             kept = [step for step in kept if step is not copy]
@@ -48,7 +48,7 @@ def without_copies(
     return kept
 
 
-def _span(step: Step, operand: str) -> int:
-    """A stage's operands are whole buffers, which stay where they are."""
-    usual = step.get("depth" if operand == "a" else "width", 0)
+def span(step: Step, operand: str) -> int:
+    """The count of its columns, or 0 for a stage, whose operands are whole buffers."""
+    usual: int = step.get("depth" if operand == "a" else "width", 0)
     return int(step.get(f"{operand}_width", usual))

@@ -1,6 +1,7 @@
 """Writing the parts of a traced pass as rows for `kernels/stages.py`."""
 
 import functools
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +9,13 @@ import numpy as np
 from memtape.ops.kernels import program, stages
 from memtape.ops.kernels.jit import Floats, Indices, address_of
 from memtape.ops.kernels.simd import WIDTH
+from memtape.ops.simplify import span
 
 _OPERANDS = "a", "b", "c"
 #: A pointwise operation on a column takes as long as so many multiply-adds of a product.
 _POINTWISE = 16
+#: The slopes that an instruction can write, in place of adding to zeros.
+_WRITABLE = {program.DENSE: program.A, program.MULTIPLY_ADD: program.A | program.B | program.C}
 
 
 class Stored(NamedTuple):
@@ -55,17 +59,32 @@ class Program:
 
     def _wanting(self, wanted: frozenset[int]) -> tuple[Any, Any]:
         steps, buffers = [], self._buffers.copy()
-        for step in self._steps:
-            reads = {1 << i: step[x] >> 32 for i, x in enumerate(_OPERANDS) if x in step}
-            wants = sum(bit for bit, number in reads.items() if number in wanted)
+        # Going backward: the columns whose slopes are in use, and the buffers that need zeros.
+        begun: set[int] = set()
+        unwritten: set[int] = set()
+        for step in reversed(self._steps):
+            reads = {1 << i: x for i, x in enumerate(_OPERANDS) if x in step}
+            wants = sum(bit for bit, x in reads.items() if step[x] >> 32 in wanted)
             if step["op"] == program.SCAN and step["out"] >> 32 in wanted:
                 wants = sum(reads)
-            touched = [step["out"] >> 32, *(n for bit, n in reads.items() if wants & bit)]
-            wants |= program.WEIGHT * step.get("learns", False)
-            buffers["clear"][touched] |= bool(wants)
-            steps.append(step | {"wants": wants})
-        buffers["clear"][list(self._later & wanted)] = False
-        return program.encode(steps), buffers
+            wants, writes = wants | program.WEIGHT * step.get("learns", False), 0
+            for bit, x in [
+                (0, "out"),
+                *((bit, x) for bit, x in reads.items() if wants & bit),
+            ] * bool(wants):
+                number, columns = step[x] >> 32, set(range(step[x], step[x] + span(step, x)))
+                is_own = buffers["kind"][number] < program.VECTOR and number not in self._later
+                if is_own and bit & _WRITABLE.get(step["op"], 0) and begun.isdisjoint(columns):
+                    writes |= bit
+                elif not columns <= begun:
+                    unwritten.add(number)
+                begun |= columns
+            steps.append(step | {"wants": wants, "writes": writes})
+        # What an earlier stage or the caller reads has to be whole.
+        counts = Counter(column >> 32 for column in begun)
+        unwritten |= {n for n, count in counts.items() if count < buffers["width"][n]}
+        buffers["clear"][list(unwritten - (self._later & wanted))] = True
+        return program.encode(steps[::-1]), buffers
 
 
 class Operation:

@@ -36,6 +36,7 @@ class Share:
         picks = np.zeros(segments, np.int64), np.zeros(rows, np.int64), np.array([0, rows])
         given = [own.select(*picks, own.derived) for own in whole]
         self._chain = flat.chain(given)
+        self._held = whole, given  # The kernel copies between them by address.
         copies = []
         for source, target in zip(whole, given, strict=True):
             for by_row, arrays in ((1, _of_rows), (0, _of_segments)):

@@ -17,7 +17,7 @@ from memtape.compiler import inline, kernel, routine
 from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import Floats, Indices, host, tensors
-from memtape.ops.kernels.matmul import copy_row, matmul, multiply, pack
+from memtape.ops.kernels.matmul import copy_row, dot, matmul, multiply, pack
 from memtape.ops.kernels.simd import (
     MATRIX,
     WIDTH,
@@ -118,14 +118,6 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # It refuses those that have been changed in place.
         return *tensors(*ctx.band.backward(host(dout))), *[None] * 6
-
-
-@inline
-def _dot(a: Floats, i: int, b: Floats, k: int) -> float:
-    product = splat(0.0)
-    for j in range(0, a.shape[1], WIDTH):
-        product = product + load(a, i, j) * load(b, k, j)
-    return total(product)
 
 
 @routine(MATRIX, int64, int64, int64)
@@ -230,7 +222,7 @@ def attend_backward(
             )
             multiply(dmean, values[left // WIDTH : -(-right // WIDTH)], dscores, False)
             for i in range(count):
-                centre = _dot(mean, i, dmean, i)
+                centre = dot(mean, i, dmean, i)
                 for j in range(0, weights.shape[1], WIDTH):
                     slope = load(weights, i, j) * (load(dscores, i, j) - centre)
                     store(dscores, i, j, flush(slope))
@@ -255,8 +247,8 @@ def attend_row(queries: Floats, stored: Floats, own: Floats, means: Floats) -> N
     weights, keys = empty((len(queries), (last | WIDTH - 1) + 1)), stored[:, -width:]
     for head in range(len(queries)):
         for i in range(last):
-            weights[head, i] = _dot(queries, head, keys, i)
-        weights[head, last] = _dot(queries, head, own[:, -width:], 0)
+            weights[head, i] = dot(queries, head, keys, i)
+        weights[head, last] = dot(queries, head, own[:, -width:], 0)
         _softmax(weights, head, 0, last + 1)
         for j in range(0, means.shape[1], WIDTH):
             even, odd = load(own, 0, j) * weights[head, last], splat(0.0)

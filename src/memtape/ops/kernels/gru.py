@@ -42,11 +42,11 @@ def gru_forward(arrays: Any, weights: Any, offsets: Indices, saved: int, rounds:
     gate_r, gate_z, gate_n = _thirds(gates, size)
     hidden, hidden_panels = empty((len(lanes), 3 * size)), pack(hidden_weight, rounds)
     hidden_r, hidden_z, hidden_n = _thirds(hidden, size)
-    biases = empty((1, 3 * size))
-    for j in range(3 * size):
-        biases[0, j] = bias[0, j] + (hidden_bias[0, j] if j < 2 * size else 0)
-    bias_r, bias_z, input_bias_n = _thirds(biases, size)
-    bias_n = _thirds(hidden_bias, size)[2]
+    bias_r, bias_z, input_bias_n = empty((1, size)), empty((1, size)), columns(bias, 2 * size, size)
+    for j in range(size):
+        bias_r[0, j] = bias[0, j] + hidden_bias[0, j]
+        bias_z[0, j] = bias[0, size + j] + hidden_bias[0, size + j]
+    bias_n = columns(hidden_bias, 2 * size, size)
     for t in range(len(times) - 1):
         first, alive = times[t], times[t + 1] - times[t]
         multiply(h[:alive], hidden_panels, hidden[:alive], False, rounds)

@@ -10,6 +10,7 @@ import numpy as np
 from memtape.compiler import inline, routine
 from memtape.compiler.arrays import address, at
 from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.matmul import copy_row, dot
 from memtape.ops.kernels.simd import (
     MATRIX,
     WIDTH,
@@ -42,6 +43,21 @@ def add(out: Floats, a: Floats) -> None:
     for i in range(len(out)):
         for j in range(0, out.shape[1], WIDTH):
             store(out, i, j, load(out, i, j) + load(a, i, j))
+
+
+@routine(MATRIX, MATRIX)
+def copy(out: Floats, a: Floats) -> None:
+    for i in range(len(out)):
+        copy_row(a, i, out, i)
+
+
+@routine(MATRIX, MATRIX, MATRIX)
+def dots(out: Floats, a: Floats, b: Floats) -> None:
+    """`out = a @ b.T`, for a `b` of so few rows that a panel would be mostly zeros."""
+    b = columns(b, 0, a.shape[1])
+    for i in range(np.uint64(len(out))):
+        for k in range(np.uint64(len(b))):
+            out[i, k] = dot(a, i, b, k)
 
 
 @inline

@@ -15,7 +15,7 @@ from memtape.compiler import inline, routine
 from memtape.compiler.arrays import address, at, empty, zeros
 from memtape.ops.kernels import simd
 from memtape.ops.kernels.jit import Floats
-from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, transpose
+from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, total, transpose
 
 ROW_BLOCK, DEPTH_BLOCK, COLUMN_BLOCK = 96, 256, 512
 #: For so few rows, reading panels where they lie costs less than copying them, unless they are
@@ -119,6 +119,14 @@ def matmul(a: Floats, b: Floats, out: Floats, add: bool) -> None:
             else:
                 panels = pack(block)
             multiply(a[:, k : k + DEPTH_BLOCK], panels, out[:, j:right], add or k > 0)
+
+
+@inline
+def dot(a: Floats, i: int, b: Floats, k: int) -> float:
+    product = splat(0.0)
+    for j in range(0, a.shape[1], WIDTH):
+        product = product + load(a, i, j) * load(b, k, j)
+    return total(product)
 
 
 @inline

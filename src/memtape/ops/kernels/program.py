@@ -14,10 +14,12 @@ import numpy as np
 from numba import from_dtype, int64, types
 
 from memtape.compiler import inline, routine
-from memtape.compiler.arrays import address, at, empty
+from memtape.compiler.arrays import address, at, empty, zeros
 from memtape.ops.kernels.dense import activate, through_activation
 from memtape.ops.kernels.instructions import (
     add,
+    copy,
+    dots,
     multiply_add,
     normalize,
     normalize_backward,
@@ -47,9 +49,10 @@ DENSE, MULTIPLY_ADD, NORMALIZE, ACTIVATE, REPEAT, RSQRT, SCAN = range(7)
 INSTRUCTION = np.dtype(
     [(name, np.int64) for name in ("op", "width", "depth", "out", "a", "b", "c", "activation")]
     + [(name, np.int64) for name in ("weight", "offset", "row_stride", "column_stride")]
-    + [("state", np.int64), ("wants", np.int64), ("rounds", np.int64)]
+    + [("state", np.int64), ("wants", np.int64), ("writes", np.int64), ("rounds", np.int64)]
 )
-#: The bits of `wants`, which says what gets a gradient.
+#: The bits of `wants`, which says what gets a gradient, and of `writes`, which says which slopes
+#: get their first term, and are not added to.
 A, B, C, WEIGHT = 1, 2, 4, 8
 #: A vector is the same for every row, and a constant is a vector with no gradient.
 STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
@@ -57,6 +60,8 @@ STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
 #: A kept one lies in the array after those, after `skip` columns' worth of others. The backward
 #: pass adds to a buffer's slopes, from zero if it is to `clear` them.
 BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "skip", "clear")])
+#: The widest product that is quicker without panels.
+_THIN = 4
 STEP = from_dtype(INSTRUCTION)
 #: The instructions, buffers and vectors; the addresses of the weights and of the arrays; the
 #: segments' offsets; and the rows to run.
@@ -158,8 +163,9 @@ def pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: Fl
             activate(out, c, activation)
 
 
-@routine(STEP, int64[:, ::1], int64[:, ::1], int64)
-def _pointwise_backward(step: Any, places: Indices, slopes: Indices, rows: int) -> None:
+@routine(STEP, int64[:, ::1], int64[:, ::1], int64, int64)
+def _pointwise_backward(step: Any, places: Indices, slopes: Indices, rows: int, zero: int) -> None:
+    """`zero` is the address of a row of zeros."""
     out, a, b, _ = operands_of(step, places, rows)
     dout, da, db, dc = operands_of(step, slopes, rows)
     if step.op == NORMALIZE:
@@ -172,11 +178,14 @@ def _pointwise_backward(step: Any, places: Indices, slopes: Indices, rows: int) 
         through_activation(out, dout, dout, step.activation)
         add(da, dout)
     else:
+        none = at(zero, out.shape, (0, 1))
         if step.wants & A:
-            multiply_add(da, dout, b, da)
+            multiply_add(da, dout, b, none if step.writes & A else da)
         if step.wants & B:
-            multiply_add(db, dout, a, db)
-        if step.wants & C:
+            multiply_add(db, dout, a, none if step.writes & B else db)
+        if step.writes & C:
+            copy(dc, dout)
+        elif step.wants & C:
             add(dc, dout)
 
 
@@ -224,6 +233,9 @@ def forward(
                 _scan(step, places, arrays, offsets, first, rows)
             elif step.op != DENSE:
                 pointwise(step.op, step.activation, out, a, b, c)
+            elif step.width <= _THIN and step.row_stride == 1:
+                dots(out, a, _matrix(weights, step).T)
+                activate(out, b, step.activation)
             else:
                 panels = panels_at(free, step.depth, step.width)
                 if first == start:
@@ -249,7 +261,7 @@ def backward(
     steps, buffers, vectors = code
     count, block = offsets[-1], _block(buffers)
     scratch, dscratch = _scratch(buffers, count), _scratch(buffers, count)
-    packed = _room_for_panels(steps)
+    packed, zero = _room_for_panels(steps), zeros(buffers[-1].offset + buffers[-1].width)
     for last in range(stop, start, -block):
         first = max(last - block, start)
         places, rows = _locate(buffers, arrays, scratch, count, first), last - first
@@ -269,20 +281,20 @@ def backward(
             if step.wants and step.op == SCAN:
                 _scan_backward(step, places, slopes, arrays, darrays, offsets, first, rows)
             elif step.wants and step.op != DENSE:
-                _pointwise_backward(step, places, slopes, rows)
+                _pointwise_backward(step, places, slopes, rows, address(zero))
             elif step.wants:
                 out, a, _, _ = operands_of(step, places, rows)
                 dout, da, db, _ = operands_of(step, slopes, rows)
                 if step.activation:
                     through_activation(out, dout, dout, step.activation)
-                if step.wants & B:
-                    add(db, dout)
                 if step.wants & A:
                     panels = panels_at(free, step.width, step.depth)
                     if last == stop:
                         pack_into(_matrix(weights, step).T, panels)
-                    multiply(dout, panels, da, True)
+                    multiply(dout, panels, da, not step.writes & A)
                     free += 4 * panels.size
+                if step.wants & B:
+                    add(db, dout)
                 if step.wants & WEIGHT and step.column_stride == 1:
                     matmul(a.T, dout, _matrix(dweights, step), True)
                 elif step.wants & WEIGHT:

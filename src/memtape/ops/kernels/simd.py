@@ -121,7 +121,8 @@ def _define_access(function: Any) -> None:
         else:
             builder.ret(builder.load(address, align=4))
     if value and not cpu_has("avx512f"):
-        builder.call(_define_short_store(function), function.args)
+        with builder.if_then(builder.icmp_signed(">", left, left.type(0))):
+            builder.call(_define_short_store(function), function.args)
         builder.ret_void()
         return
     lanes = ir.Constant(INTS, list(range(WIDTH)))
@@ -426,7 +427,10 @@ def tanh(x: Any) -> Any:
 
 @inline
 def columns(x: Any, first: int, width: int) -> Any:
-    """`x[:, first : first + width]`. Views that share a `width` share the check for a row's end."""
+    """`x[:, first : first + width]`. Views that share a `width` share the check for a row's end.
+
+    The view does not keep `x` alive, and Numba frees an array right after its last use.
+    """
     return view_at(address_in(x) + 4 * first, (len(x), width), (x.strides[0] >> 2, 1))
 
 

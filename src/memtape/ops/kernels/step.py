@@ -13,6 +13,7 @@ from memtape.compiler.arrays import address, at
 from memtape.ops.kernels.banded import attend_row
 from memtape.ops.kernels.bfloat16 import multiply, paired_depth
 from memtape.ops.kernels.dense import activate
+from memtape.ops.kernels.instructions import copy
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.matmul import copy_row, panels_at
 from memtape.ops.kernels.program import DENSE, SCAN, STEP, operands_of, pointwise, view_of
@@ -32,12 +33,6 @@ from memtape.ops.kernels.simd import MATRIX, WIDTH, flush, load, splat, store, t
 TAKE, GIVE, RECALL, KEEP, TURN, ATTEND, APPEND, BACK = range(SCAN + 1, SCAN + 9)
 #: The rows that a buffer has room for.
 BLOCK = 36
-
-
-@routine(MATRIX, MATRIX)
-def _copy(out: Floats, a: Floats) -> None:
-    for i in range(len(out)):
-        copy_row(a, i, out, i)
 
 
 @routine(MATRIX, MATRIX)
@@ -99,10 +94,10 @@ def run(
             elif step.op < SCAN:
                 pointwise(step.op, step.activation, out, a, b, c)
             elif step.op == TAKE:
-                _copy(out, given[first:, step.offset :])
+                copy(out, given[first:, step.offset :])
             elif step.op == GIVE:
                 start = address(results) + 4 * (step.offset * count + first * width)
-                _copy(at(start, (rows, width), (width, 1)), a)
+                copy(at(start, (rows, width), (width, 1)), a)
             elif step.op == TURN:
                 _turn(out, a)
             elif step.op > TURN:

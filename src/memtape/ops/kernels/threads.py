@@ -4,16 +4,16 @@ Kernels are serial and release the GIL. Numba's own parallel mode would change P
 count and break forked children.
 """
 
+import bisect
 import contextlib
 import contextvars
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
-
-import numpy as np
 
 from memtape.ops.kernels.jit import Indices
 
@@ -60,10 +60,13 @@ def split(offsets: Indices, work: int) -> list[slice]:
     parts = worth(work)
     if parts < 2:
         return [slice(0, len(offsets) - 1)]
-    targets = np.linspace(0, offsets[-1], parts + 1)
-    middles = (offsets[:-1] + offsets[1:]) / 2
-    cuts = np.unique(np.searchsorted(middles, targets)).tolist()
-    return list(map(slice, cuts[:-1], cuts[1:]))
+    # A segment goes to the run that holds its middle.
+    ends, total = offsets.tolist(), offsets.item(-1)
+    cuts = {0, len(ends) - 1}
+    for part in range(1, parts):
+        cut = bisect.bisect(ends, target := total * part / parts)
+        cuts.add(cut - (ends[cut - 1] + ends[cut] >= 2 * target))
+    return list(itertools.starmap(slice, itertools.pairwise(sorted(cuts))))
 
 
 def run(jobs: Sequence[Callable[[], T]]) -> list[T]:
