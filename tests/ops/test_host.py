@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -38,6 +39,18 @@ def test_autocast_changes_no_memory(kind, device):
         for cast in (True, False)
     )
     torch.testing.assert_close(found, expected)
+
+
+def test_an_error_waits_for_the_other_threads():
+    failed, done = threading.Event(), []
+
+    def fail():
+        failed.set()
+        raise KeyboardInterrupt
+
+    with threads.use(2), pytest.raises(KeyboardInterrupt):
+        threads.run([fail, lambda: (failed.wait(), time.sleep(0.05), done.append(1))])
+    assert done
 
 
 def test_switches_belong_to_their_thread():

@@ -2,14 +2,18 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from support.compare import assert_same
 from torch import nn
 
+import memtape as mt
 from memtape.ops import fuse
 from memtape.ops.kernels import jit, program, threads
-from memtape.ops.passes import Pass, PassTrace
+from memtape.ops.passes import Given, Pass, PassTrace
+from memtape.ops.stages import Stored
+from memtape.ops.trace import TracedLog
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -58,6 +62,27 @@ def test_a_random_program_is_as_plain(seed, monkeypatch):
     with threads.use(1 + seed % 3):
         assert_same(lambda: module(x, y), jit.plain()(lambda: module(x, y)), inputs, 5e-5)
     assert all(traced for _, traced in fuse._PASSES[module].values())
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_stages_add_to_a_slope_that_others_share(count, monkeypatch):
+    monkeypatch.setattr(threads, "_THREAD_WORK", 1)
+    trace, segments = PassTrace([]), mt.Segments([3, 40, 1, 22])
+    rows = trace.input((5,))
+    means, _ = trace.attend(rows.unflatten(1, (1, 5)), rows, 2, TracedLog(0, 4))
+    both, _ = trace.neighbours(rows, TracedLog(1, None), np.array([[1, 1]]))
+    traced = Pass(trace, [torch.cat([means.flatten(1), both, rows], 1)])
+    x, none = torch.randn(66, 5, requires_grad=True), np.zeros(4, np.int64)
+    logs = [Stored(np.empty((0, 5), np.float32), none, none)] * 2
+
+    @jit.plain()
+    def slow():
+        read, _ = mt.ops.attend(x[:, None], x, 2, segments, mt.Log(4, window=4), scale=1)
+        before = x.roll(1, 0) * torch.from_numpy(segments.steps > 0)[:, None]
+        return torch.cat([read[:, 0], x, before, x], 1)
+
+    with threads.use(count):
+        assert_same(lambda: traced(Given([x], segments.offsets, none, (), logs)), slow, [x])
 
 
 def test_products_write_straight_into_what_joins_them():

@@ -176,11 +176,11 @@ class StepTrace(Trace):
             self._scratch[targets] = weights[number][offsets]
         rounds = bool(self._may_round.any()) and bfloat16.take()
         self._code["rounds"] = self._may_round * rounds
-        for start, one in zip(self._starts, self._products, strict=True):
-            shape, strides = (one["depth"], one["width"]), (one["row_stride"], one["column_stride"])
-            first = weights[one["weight"]][one["offset"] :]
-            matrix = np.lib.stride_tricks.as_strided(first, shape, [4 * n for n in strides])
-            panels = pack_weight(matrix.copy(), rounds and bool(one["rounds"])).ravel()
+        fields = ["weight", "offset", "depth", "width", "row_stride", "column_stride", "rounds"]
+        for start, one in zip(self._starts.tolist(), self._products[fields].tolist(), strict=True):
+            weight, offset, depth, width, down, across, may_round = one
+            given = (depth, width), np.float32, weights[weight], 4 * offset, (4 * down, 4 * across)
+            panels = pack_weight(np.ndarray(*given).copy(), rounds and may_round > 0).ravel()
             self._panels[start : start + len(panels)] = panels
 
     def run(

@@ -4,8 +4,6 @@
 quick environment's step.
 """
 
-import itertools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -52,30 +50,31 @@ class SingleEnvs(Envs):
         return self._report(observations, masks, {})
 
     def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
-        acted, results = self._live, []
+        acted, results, envs = self._live, [], self._envs
         try:
             # One pass with nothing between the steps, which keeps their code in the cache.
             for env, action in zip(
                 acted, self._policy.actions.to_list(actions[self._name]), strict=True
             ):
-                result = _, _, _, _, _ = self._envs[env].step(action)
+                result = _, _, _, _, _ = envs[env].step(action)
                 results.append(result)
         except Exception as error:
             raise self._blame(error, acted[len(results)]) from error
         seen, rewards, stopped, cut, infos = zip(*results, strict=True)
-        observations, masks = list(seen), [None] * len(acted)
-        over = list(map(operator.or_, map(bool, stopped), map(bool, cut)))
-        has_infos = any(infos)
+        observations, masks, has_infos = list(seen), [None] * len(acted), any(infos)
+        ended = []
+        if any(stopped) or any(cut):
+            ended = [i for i in range(len(acted)) if stopped[i] or cut[i]]
         if self._may_mask or (has_infos and any(MASK_KEY in info for info in filter(None, infos))):
             for i, env in enumerate(acted):
-                masks[i] = None if over[i] else self._mask(env, seen[i], infos[i])
+                masks[i] = None if stopped[i] or cut[i] else self._mask(env, seen[i], infos[i])
         fields = {
             "paid": self._waiting,
             "rewards": located(as_rewards, rewards, self._where(acted)),
         }
         self.steps += len(acted)
         self._tick += 1
-        if ended := list(itertools.compress(range(len(over)), over)):
+        if ended:
             finals = {acted[i]: seen[i] for i in ended if not stopped[i] and seen[i] is not None}
             fields |= self._end([acted[i] for i in ended], finals)
             if finals and (has_infos or self._may_mask):

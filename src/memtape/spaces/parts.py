@@ -14,7 +14,7 @@ from memtape.errors import Error
 from memtape.spaces.layouts import guess_layout
 from memtape.spaces.paths import Path, dotted, leaves_of
 from memtape.state.columns import BadRow, Columns
-from memtape.state.indexing import offsets_of
+from memtape.state.indexing import any_of, offsets_of
 from memtape.state.ragged import Ragged
 
 Kind = Literal["real", "binary", "category", "image", "set", "graph"]
@@ -87,6 +87,11 @@ class Part:
             return np.int64
         return np.uint8 if self.space.dtype == np.uint8 and self.kind == "image" else np.float32
 
+    @cached_property
+    def _range(self) -> tuple[Any, Any]:
+        """A category's start and size. Unsigned, a number below 0 is past any size."""
+        return np.array(self.space.start, np.int64), self.sizes.astype(np.uint64)
+
     def convert(self, values: Sequence[Any]) -> Columns:
         """Copy a batch of this leaf's values into columns, checking each.
 
@@ -110,9 +115,12 @@ class Part:
         if array.dtype.kind == "f":
             self._require_finite(array)
         if self.kind == "category":
-            given, array = array, array.astype(np.int64) - self.space.start
-            outside = (array < 0) | (array >= self.sizes) | (array + self.space.start != given)
-            if outside.any():
+            start, sizes = self._range
+            given, array = array, array.astype(np.int64, copy=False) - start
+            outside = array.view(np.uint64) >= sizes
+            if given.dtype != np.int64:
+                outside |= array + start != given
+            if any_of(outside):
                 index = int(np.argwhere(outside)[0, 0])
                 raise BadRow(index, f"{self.name} is {values[index]}, which is not in {self.space}")
         elif array.dtype != self._dtype:

@@ -19,14 +19,16 @@ from memtape.ops.passes import Given
 from memtape.policy.fused.policy import FusedGradient
 
 _SUMS = len(MEASURES) + 1
+#: Of a segment: its first row in the whole batch, its rows there, how many of the last of them are
+#: scored, its number in that batch, and its first row on the tape.
+_FIRST, _ROWS, _SCORED, _NUMBER, _ON_TAPE = range(5)
 
 
 class Share:
     """It has room for so many `segments` and `rows` of the `whole` tape.
 
     Args:
-        layout: for each segment of `whole`: its first row there and its count of rows, and then the
-            tape's row and the count of those that are scored, which are its last ones.
+        layout: a row for each of the tape's segments, with the columns named above.
     """
 
     def __init__(
@@ -47,7 +49,7 @@ class Share:
         self._copies = np.array(copies, np.int64)
 
     def gradient(self, chosen: Indices, derived: Sequence[Any], loss: tuple[Any, ...]) -> Floats:
-        """Of the segments `chosen` of `whole`. The next call writes over it.
+        """Of the tape's segments `chosen`. The next call writes over it.
 
         Args:
             loss: the last arguments of `add_loss`, and the place of the sums in the gradient.
@@ -98,24 +100,24 @@ def _gradient(
     """A row of `copies` is a source, a target, the floats in a row, and whether rows are steps."""
     count, offsets = len(chosen), zeros(len(chosen) + 1, np.int64)
     for s in range(count):
-        offsets[s + 1] = offsets[s] + layout[chosen[s], 1]
+        offsets[s + 1] = offsets[s] + layout[chosen[s], _ROWS]
         for k in range(len(copies)):
             width, by_row = copies[k, 2], copies[k, 3]
-            source = copies[k, 0] + 4 * width * (layout[chosen[s], 0] if by_row else chosen[s])
+            source = copies[k, 0] + 4 * width * (layout[chosen[s], _FIRST if by_row else _NUMBER])
             target = copies[k, 1] + 4 * width * (offsets[s] if by_row else s)
             shape = 1, width * (offsets[s + 1] - offsets[s] if by_row else 1)
             copy_row(at(source, shape, (0, 1)), 0, at(target, shape, (0, 1)), 0)
     run(stages, frames, offsets, rounds, 0, count, -1)
     sums, rows, first = zeros(_SUMS, np.float64), empty(offsets[count], np.int64), 0
     for s in range(count):  # Segments without context between them are scored together.
-        scored = offsets[s + 1] - layout[chosen[s], 3]
+        scored = offsets[s + 1] - layout[chosen[s], _SCORED]
         for n in range(scored, offsets[s + 1]):
-            rows[n] = layout[chosen[s], 2] + n - scored
+            rows[n] = layout[chosen[s], _ON_TAPE] + n - scored
         if scored > offsets[s]:
             first = scored
             _clear(_between(heads[2], offsets[s], scored))
             _clear(_between(heads[3], offsets[s], scored))
-        if s + 1 == count or layout[chosen[s + 1], 3] < layout[chosen[s + 1], 1]:
+        if s + 1 == count or layout[chosen[s + 1], _SCORED] < layout[chosen[s + 1], _ROWS]:
             last = offsets[s + 1]
             own = (
                 _between(heads[0], first, last),

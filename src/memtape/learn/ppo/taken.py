@@ -41,9 +41,11 @@ class Taken:
         self.has_modules = self._has_losses or bool(self._called)
         #: Where each of the tape's segments is in the batch.
         self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
-        starts, counts = batch.segments.offsets[:-1], batch.segments.lengths
-        first = batch.rows[offsets_of(batch.lengths)[:-1]]
-        self._layout = np.stack([starts, counts, first, batch.lengths], 1)
+        columns = batch.segments.offsets[:-1], batch.segments.lengths, batch.lengths
+        #: As `Share` takes it.
+        self._layout = np.stack(
+            [*(x[self._places] for x in columns), self._places, batch.tape.offsets[:-1]], 1
+        )
         self._shares: dict[int, Share] = {}
 
     @classmethod
@@ -60,35 +62,31 @@ class Taken:
     def split(self, chosen: Indices) -> list[tuple[list[Given], Batch]]:
         """The minibatch of the segments `chosen`, as a part for each thread."""
         derived = self._derive()
-        return [self._pick(part, derived) for part in self._parts(chosen)]
+        return [self._pick(part, derived) for part, _ in self._parts(chosen)]
 
     def gradient(self, chosen: Indices, flat: FusedGradient, loss: tuple[Any, ...]) -> Backward:
         """Of that minibatch, unless it `has_modules`. `loss` is as for `Share.gradient`."""
         derived, jobs = self._derive(), []
-        for k, part in enumerate(self._parts(chosen)):
-            places, share = self._places[part], self._shares.get(k)
-            rows = sum(self._layout[places, 1].tolist())
-            if share is None or share.segments < len(places) or share.rows < rows:
+        for k, (part, rows) in enumerate(self._parts(chosen)):
+            share = self._shares.get(k)
+            if share is None or share.segments < len(part) or share.rows < rows:
                 # Minibatches have about equal steps, so this room mostly serves them all.
-                room = 2 * len(places), rows + rows // 8
+                room = 2 * len(part), rows + rows // 8
                 share = self._shares[k] = Share(flat, self._given, self._layout, *room)
-            jobs.append(functools.partial(share.gradient, places, derived, loss))
+            jobs.append(functools.partial(share.gradient, part, derived, loss))
         first, *others = threads.run(jobs)
-        return flat.ending(
-            functools.reduce(np.add, others) + first if others else first.copy(), derived
-        )
+        return flat.ending(sum(others, first) if others else first.copy(), derived)
 
     def _derive(self) -> list[list[torch.Tensor]]:
         return [trunk.derive() for trunk in self._fused.trunks.values()]
 
-    def _parts(self, chosen: Indices) -> list[Indices]:
-        if threads.count() == 1 or self.has_modules:  # A module sees its minibatch whole.
-            return [chosen]
-        offsets = offsets_of(self._layout[self._places[chosen], 1])
-        # A backward pass takes twice a forward one.
-        return [
-            chosen[part] for part in threads.split(offsets, 3 * self._fused.work * offsets.item(-1))
-        ]
+    def _parts(self, chosen: Indices) -> list[tuple[Indices, int]]:
+        """Each thread's segments, and their count of rows."""
+        offsets = offsets_of(self._layout[chosen, 1])
+        # A backward pass takes twice a forward one. A module has to see its minibatch whole.
+        work = 0 if self.has_modules else 3 * self._fused.work * offsets.item(-1)
+        parts = threads.split(offsets, work)
+        return [(chosen[p], offsets.item(p.stop) - offsets.item(p.start)) for p in parts]
 
     def _pick(self, chosen: Indices, derived: Any) -> tuple[list[Given], Batch]:
         """The batch has no state. It has inputs and segments only if a module is to see them."""

@@ -12,7 +12,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from memtape.ops.kernels.jit import Indices
@@ -76,4 +76,8 @@ def run(jobs: Sequence[Callable[[], T]]) -> list[T]:
     pool = _pool(os.getpid(), max(_count.get() - 1, 1))
     with use(1):  # The others are busy.
         others = [pool.submit(contextvars.copy_context().run, job) for job in jobs[1:]]
-        return [jobs[0](), *(future.result() for future in others)]
+        try:
+            return [jobs[0](), *(future.result() for future in others)]
+        except BaseException:  # The others write by address, into what the caller is about to free.
+            wait(others)
+            raise
