@@ -195,8 +195,10 @@ class Log(Leaf):
     def _move(self, episodes: Indices, pool: Pool) -> None:
         """Give `episodes` blocks of their own in `pool`, with room to double."""
         numbers, blocks = self._numbers.copy(), self._blocks.copy()
+        # A window's worth at once spares a young episode its first moves.
+        least = min(max(2 * (self.window or 0) + 2, _LEAST_CAPACITY), 2 * _LEAST_CAPACITY)
         sizes = {
-            i: max(2 * (self.lengths.item(i) - self.first.item(i)), _LEAST_CAPACITY)
+            i: max(2 * (self.lengths.item(i) - self.first.item(i)), least)
             for i in episodes.tolist()
         }
         pool.make_room(sum(sizes.values()))
