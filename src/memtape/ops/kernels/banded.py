@@ -135,7 +135,12 @@ def _softmax(scores: Floats, i: int, low: int, high: int) -> None:
 
 @inline
 def _table(old: Floats, new: Floats) -> Floats:
-    table = empty((len(old) + len(new), new.shape[1]))
+    """Filled up with zeros to whole panels, which are far quicker to pack."""
+    count = len(old) + len(new)
+    table = empty((-(-count // WIDTH) * WIDTH, new.shape[1]))
+    for i in range(count, len(table)):
+        for j in range(0, table.shape[1], WIDTH):
+            store(table, i, j, splat(0.0))
     for i in range(len(old)):
         copy_row(old, i, table, i)
     for i in range(len(new)):
@@ -187,7 +192,7 @@ def attend_forward(queries: Floats, new: Floats, out: Floats, reach: Any) -> Non
         table = _table(old[low[s] : high[s], g], new[offsets[s] : offsets[s + 1], g])
         keys, values = pack(table[:, -queries.shape[3] :].T), pack(table[:, : out.shape[3]])
         for first in range(offsets[s], offsets[s + 1], _BLOCK):
-            last, at = min(first + _BLOCK, offsets[s + 1]), len(table) - offsets[s + 1] + first
+            last, at = min(first + _BLOCK, offsets[s + 1]), high[s] - low[s] + first - offsets[s]
             weights, left, start, right = _weigh(queries[g, first:last], keys, at, window)
             band, mean = weights[:, start - left : right - left], out[g, first:last]
             multiply(band, values[:, start:right], mean.reshape(len(band), -1), False)
