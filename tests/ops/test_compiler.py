@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import pytest
+import torch
 from numba.core import caching, event
 
 import memtape as mt
@@ -166,7 +167,10 @@ def allocate(rows):
     x = empty((rows, 5))
     for i in range(x.size):
         x[i // 5, i % 5] = i
-    return x, at(address(x) + 4, (2, rows), (2, 5)).copy(), zeros((2, rows, 3), np.int64)
+    view, copy = at(address(x) + 4, (2, rows), (2, 5)), empty((2, rows))
+    for i in range(copy.size):
+        copy[i % 2, i // 2] = view[i % 2, i // 2]
+    return x, copy, zeros((2, rows, 3), np.int64)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 7])
@@ -187,3 +191,19 @@ def test_arrays_are_freed_and_too_large_a_one_is_refused():
     assert held < 10_000 and peak > 500_000
     with pytest.raises(MemoryError):
         allocate(1 << 55)
+
+
+@pytest.mark.parametrize("kind", ["lstm", "hybrid", "attention", "graph", "lru"])
+def test_arrays_that_routines_borrow_are_freed(kind):
+    memory, x = mt.make_memory(kind, 32), torch.randn(300, 32)
+
+    def both_ways():
+        memory(x, mt.Segments([100, 200]), memory.initial_state(2))[0].sum().backward()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    both_ways()
+    tracemalloc.start()
+    before, *_, after = [both_ways() for _ in range(4)]
+    tracemalloc.stop()
+    assert after - before < 10_000

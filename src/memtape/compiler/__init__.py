@@ -17,6 +17,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, is_jitted
 
 from memtape.compiler import cache, libraries
+from memtape.compiler.views import borrowed, general
 
 # Freeing one large block raises glibc's thresholds, so that it keeps the buffers of one minibatch
 # for the next instead of faulting their pages in again.
@@ -31,8 +32,14 @@ _OPTIONS = {
 #: Compiled code finds a routine by its name, so a name has to outlive its module.
 _SYMBOLS: list[Any] = []
 
-#: Its code is copied into each caller.
-inline: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Its code is copied into each caller. It borrows its matrices, and returns no part of one."""
+    compiled: Any = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    if is_jitted(compiled):  # Numba would compile it anew for each constant and each layout.
+        template = compiled.get_call_template
+        compiled.get_call_template = lambda args, named: template(tuple(map(general, args)), named)
+    return compiled
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -47,6 +54,7 @@ def vectorized(function: Callable[..., Any]) -> Any:
 
 def routine(*parameters: Any) -> Callable[[Any], Any]:
     """For kernels to call, with these types and no result. It is compiled when one first does."""
+    parameters = tuple(map(borrowed, parameters))  # The caller holds them until the call is over.
 
     def decorate(function: Any) -> Any:
         name, entry = f"{function.__module__}.{function.__name__}", ctypes.c_void_p()

@@ -13,6 +13,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
+from memtape.compiler.views import View, borrowed
+
 _LINE = 64
 
 
@@ -83,7 +85,7 @@ _define(zeros)
 @intrinsic
 def at(_: Any, address: Any, shape: Any, strides: Any) -> Any:
     """The floats at `address`, with `strides` in floats. Their owner has to outlive the view."""
-    kind = types.Array(types.float32, len(shape), "A")
+    kind = View(types.float32, len(shape), "A")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (first,), sizes, steps = (
@@ -99,7 +101,7 @@ def at(_: Any, address: Any, shape: Any, strides: Any) -> Any:
 @intrinsic
 def whole_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
     """As `at`, for a contiguous array of any type."""
-    kind = _contiguous(shape, dtype)
+    kind = borrowed(_contiguous(shape, dtype))
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (first,), sizes = (_sizes(context, builder, signature.args[k], args[k]) for k in (0, 1))
