@@ -200,10 +200,12 @@ def test_arrays_that_routines_borrow_are_freed(kind):
     def both_ways():
         memory(x, mt.Segments([100, 200]), memory.initial_state(2))[0].sum().backward()
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
 
     both_ways()
     tracemalloc.start()
-    before, *_, after = [both_ways() for _ in range(4)]
+    for _ in range(4):
+        both_ways()
+    # Smaller blocks are names in the interpreter's own cache.
+    held = [trace.size for trace in tracemalloc.take_snapshot().traces if trace.size > 128]
     tracemalloc.stop()
-    assert after - before < 10_000
+    assert sum(held) < 4_000
