@@ -6,6 +6,7 @@ import os
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -209,3 +210,11 @@ def test_arrays_that_routines_borrow_are_freed(kind):
     held = [trace.size for trace in tracemalloc.take_snapshot().traces if trace.size > 128]
     tracemalloc.stop()
     assert sum(held) < 4_000
+
+
+def test_a_kernels_cache_follows_the_modules_that_emit_its_code(monkeypatch):
+    digest, read = cache._digest.__wrapped__, Path.read_bytes
+    monkeypatch.setattr(cache, "_digest", digest)
+    before = digest("memtape.ops.kernels.matmul")
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) * (path.name != "tile.py"))
+    assert digest("memtape.ops.kernels.matmul") != before

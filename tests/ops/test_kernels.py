@@ -13,7 +13,7 @@ import torch
 from support.compare import assert_all_close, assert_same
 
 from memtape.learn.ppo.loss import Weights, ppo_loss
-from memtape.ops.kernels import jit, matmul, simd
+from memtape.ops.kernels import jit, matmul, tile
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.recurrent import recur
 from memtape.ops.kernels.score import score_actions
@@ -31,7 +31,7 @@ def leaf(*shape, scale=1.0):
 
 @pytest.mark.parametrize("panels", [1, 2, 4])
 def test_every_processors_tiles_add_to_each_row_once(panels):
-    tiles, generator = matmul.make_tiles(panels, simd.add_product), np.random.default_rng(0)
+    tiles, generator = matmul.make_tiles(panels, tile.add_product), np.random.default_rng(0)
     add = numba.njit(lambda a, b, out: tiles(a, matmul.pack(b), out, True))
     for rows, columns in itertools.product([*range(1, 16), 97], [1, 16, 23, 64, 71, 128]):
         shapes = (rows, 5), (5, columns), (rows + 1, columns + 1)

@@ -30,13 +30,18 @@ def _digest(name: str) -> str:
     sources = {
         str(getattr(value, "__module__", ""))
         for value in vars(module).values()
-        if is_jitted(value) or type(value).__module__.startswith("numba.")
+        if is_jitted(value) or type(value).__module__.startswith("numba.") or _emits(value)
     }
     others = [_digest(n) for n in sorted(sources) if n[:8] == "memtape." and n != name]
     paths = [Path(str(module.__file__)), *sorted(Path(__file__).parent.glob("*.py"))]
     return hashlib.sha256(
         b"".join(map(Path.read_bytes, paths)) + "".join(others).encode()
     ).hexdigest()
+
+
+def _emits(value: Any) -> bool:
+    """Whether it is a function that may write compiled code for its callers."""
+    return "intrinsic" in getattr(value, "__globals__", ())
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Writing the parts of a traced pass as rows for `kernels/stages.py`."""
 
 import functools
+import operator
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from memtape.ops.kernels.jit import Floats, Indices, address_of
 from memtape.ops.kernels.simd import WIDTH
 from memtape.ops.simplify import span
 
-_OPERANDS = "a", "b", "c"
+_BITS = (program.A, "a"), (program.B, "b"), (program.C, "c")
 #: A pointwise operation on a column takes as long as so many multiply-adds of a product.
 _POINTWISE = 16
 #: The slopes that an instruction can write, in place of adding to zeros.
@@ -39,7 +40,7 @@ class Program:
 
     def __init__(self, steps: list[Any], buffers: Any, vectors: Indices, later: set[int]) -> None:
         self._steps, self._later = steps, later
-        used = sorted({step[x] >> 32 for step in steps for x in ("out", *_OPERANDS) if x in step})
+        used = sorted({step[x] >> 32 for step in steps for x in ("out", *"abc") if x in step})
         self._buffers = np.zeros_like(buffers)
         self._buffers[used] = buffers[used]
         widths = -(-self._buffers["width"] // WIDTH) * WIDTH
@@ -58,33 +59,35 @@ class Program:
         return {"op": stages.PROGRAM, **dict(addresses), **dict(counts)}
 
     def _wanting(self, wanted: frozenset[int]) -> tuple[Any, Any]:
-        steps, buffers = [], self._buffers.copy()
-        # Going backward: the columns whose slopes are in use, and the buffers that need zeros.
+        steps = [step | {"wants": _wants(step, wanted), "writes": 0} for step in self._steps]
+        buffers = self._buffers.copy()
+        buffers["clear"][list(self._mark_writes(steps) - (self._later & wanted))] = True
+        return program.encode(steps), buffers
+
+    def _mark_writes(self, steps: list[Any]) -> set[int]:
+        """Let a slope's first term be written, and give the buffers that need zeros even so."""
         begun: set[int] = set()
         unwritten: set[int] = set()
-        for step in reversed(self._steps):
-            reads = {1 << i: x for i, x in enumerate(_OPERANDS) if x in step}
-            wants = sum(bit for bit, x in reads.items() if step[x] >> 32 in wanted)
-            if step["op"] == program.SCAN and step["out"] >> 32 in wanted:
-                wants = sum(reads)
-            wants, writes = wants | program.WEIGHT * step.get("learns", False), 0
-            for bit, x in [
-                (0, "out"),
-                *((bit, x) for bit, x in reads.items() if wants & bit),
-            ] * bool(wants):
+        for step in filter(operator.itemgetter("wants"), reversed(steps)):
+            for bit, x in (0, "out"), *(pair for pair in _BITS if step["wants"] & pair[0]):
                 number, columns = step[x] >> 32, set(range(step[x], step[x] + span(step, x)))
-                is_own = buffers["kind"][number] < program.VECTOR and number not in self._later
+                is_own = (
+                    self._buffers["kind"][number] < program.VECTOR and number not in self._later
+                )
                 if is_own and bit & _WRITABLE.get(step["op"], 0) and begun.isdisjoint(columns):
-                    writes |= bit
+                    step["writes"] |= bit
                 elif not columns <= begun:
                     unwritten.add(number)
                 begun |= columns
-            steps.append(step | {"wants": wants, "writes": writes})
         # What an earlier stage or the caller reads has to be whole.
         counts = Counter(column >> 32 for column in begun)
-        unwritten |= {n for n, count in counts.items() if count < buffers["width"][n]}
-        buffers["clear"][list(unwritten - (self._later & wanted))] = True
-        return program.encode(steps[::-1]), buffers
+        return unwritten | {n for n, count in counts.items() if count < self._buffers["width"][n]}
+
+
+def _wants(step: dict[str, Any], wanted: frozenset[int]) -> int:
+    gives_all = step["op"] == program.SCAN and step["out"] >> 32 in wanted
+    bits = (bit for bit, x in _BITS if x in step and (gives_all or step[x] >> 32 in wanted))
+    return sum(bits) | program.WEIGHT * bool(step.get("learns"))
 
 
 class Operation:

@@ -119,12 +119,8 @@ def _gradient(
             _clear(_between(heads[3], offsets[s], scored))
         if s + 1 == count or layout[chosen[s + 1], _SCORED] < layout[chosen[s + 1], _ROWS]:
             last = offsets[s + 1]
-            own = (
-                _between(heads[0], first, last),
-                _between(heads[1], first, last),
-                _between(heads[2], first, last),
-                _between(heads[3], first, last),
-            )
+            outputs = _between(heads[0], first, last), _between(heads[1], first, last)
+            own = (*outputs, _between(heads[2], first, last), _between(heads[3], first, last))
             taken = whole_at(address(rows) + 8 * first, last - first, np.int64)
             add_loss(own, taken, empty(last - first), sums, columns, choices, weights, steps)
     _clear(whole_at(address(flat), (1, len(flat)), np.float32))

@@ -20,6 +20,7 @@ from memtape.ops.kernels import simd
 from memtape.ops.kernels.jit import Floats
 from memtape.ops.kernels.matmul import COLUMN_BLOCK, DEPTH_BLOCK, PANELS, ROW_BLOCK
 from memtape.ops.kernels.simd import FLOATS, INTS, MATRIX, WIDTH, load, splat, store
+from memtape.ops.kernels.tile import add_product
 
 #: Without the instruction, two float32 products take its place.
 NATIVE = simd.cpu_has("avx512bf16")
@@ -77,7 +78,7 @@ def _emit_products(builder: Any, sums: Any, *operands: Any) -> Any:
         return simd.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, *halves)
     for pick, bits in ((builder.and_, _HIGH), (builder.shl, _SHIFT)):
         widened = (builder.bitcast(pick(builder.bitcast(x, INTS), bits), FLOATS) for x in operands)
-        sums = simd.add_product(builder, sums, *widened)
+        sums = add_product(builder, sums, *widened)
     return sums
 
 

@@ -16,6 +16,7 @@ from memtape.compiler.arrays import address, at, empty, zeros
 from memtape.ops.kernels import simd
 from memtape.ops.kernels.jit import Floats
 from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, store, total, transpose
+from memtape.ops.kernels.tile import add_product, make_tile
 
 ROW_BLOCK, DEPTH_BLOCK, COLUMN_BLOCK = 96, 256, 512
 #: For so few rows, reading panels where they lie costs less than copying them, unless they are
@@ -25,7 +26,7 @@ PANELS = types.float32[:, :, :]
 
 
 def _make_strip(count: int, accumulate: Callable[..., Any]) -> Any:
-    tile2, tile4, tile6 = (simd.make_tile(rows, count, accumulate) for rows in (2, 4, 6))
+    tile2, tile4, tile6 = (make_tile(rows, count, accumulate) for rows in (2, 4, 6))
 
     @inline
     def strip(a: Floats, i: int, end: int, panels: Floats, p: int, out: Floats, add: bool) -> None:
@@ -61,7 +62,7 @@ def make_tiles(wide: int, accumulate: Callable[..., Any]) -> Any:
 
 
 # Only AVX-512 has the registers for a tile of two panels. The results are the same.
-_tiles = make_tiles(2 if simd.cpu_has("avx512f") else 1, simd.add_product)
+_tiles = make_tiles(2 if simd.cpu_has("avx512f") else 1, add_product)
 
 
 @inline

@@ -1,7 +1,7 @@
 """A vector of 16 floats for Numba, which LLVM splits into whatever registers the CPU has.
 
-Numba leaves `exp` and `tanh` scalar and cannot keep a tile of a matrix product in registers.
-Loads and stores address a matrix whose rows are contiguous, and stop at the end of a row.
+Numba leaves `exp` and `tanh` scalar. Loads and stores address a matrix whose rows are contiguous,
+and stop at the end of a row.
 """
 
 import math
@@ -17,17 +17,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from memtape.compiler import inline
-from memtape.compiler.arrays import address as address_in
-from memtape.compiler.arrays import at as view_at
+from memtape.compiler import arrays, inline
 
 WIDTH = 16
 #: For the signatures of routines.
 MATRIX = types.float32[:, :]
 FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 INTS = ir.VectorType(ir.IntType(32), WIDTH)
-_I32 = ir.IntType(32)
-_ZEROS = ir.Constant(FLOATS, None)
+I32 = ir.IntType(32)
+ZEROS = ir.Constant(FLOATS, None)
 
 
 def cpu_has(feature: str) -> bool:
@@ -52,10 +50,10 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, FLOATS)
 
 
-def _repeat(builder: Any, scalar: Any) -> Any:
+def repeated(builder: Any, scalar: Any) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), None)
     return builder.shuffle_vector(
-        builder.insert_element(empty, scalar, _I32(0)), empty, ir.Constant(INTS, None)
+        builder.insert_element(empty, scalar, I32(0)), empty, ir.Constant(INTS, None)
     )
 
 
@@ -64,7 +62,7 @@ def _vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]
     return [
         arg
         if kind == _vector
-        else _repeat(builder, context.cast(builder, arg, kind, types.float32))
+        else repeated(builder, context.cast(builder, arg, kind, types.float32))
         for arg, kind in zip(args, signature.args, strict=True)
     ]
 
@@ -82,13 +80,13 @@ def _unpack(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
             model = context.data_model_manager[kind]
             parts = {name: model.get(builder, arg, name) for name in ("data", "shape", "strides")}
             return SimpleNamespace(**parts)
-        whole = isinstance(kind, types.Integer)
-        return context.cast(builder, arg, kind, types.intp) if whole else arg
+        is_whole = isinstance(kind, types.Integer)
+        return context.cast(builder, arg, kind, types.intp) if is_whole else arg
 
     return list(map(unpack, args, signature.args))
 
 
-def _address(builder: Any, array: Any, *index: Any) -> Any:
+def pointer(builder: Any, array: Any, *index: Any) -> Any:
     """Of `array[*index]`, which may leave out the last axes."""
     address = array.data
     for axis, i in enumerate(index):
@@ -97,11 +95,11 @@ def _address(builder: Any, array: Any, *index: Any) -> Any:
     return address
 
 
-def _access(builder: Any, matrix: Any, row: Any, column: Any, *value: Any) -> Any:
+def access(builder: Any, matrix: Any, row: Any, column: Any, *value: Any) -> Any:
     """Load the vector at `matrix[row, column]`, or store `value` there."""
-    address = builder.gep(_address(builder, matrix, row), [column])
+    address = builder.gep(pointer(builder, matrix, row), [column])
     left = builder.sub(builder.extract_value(matrix.shape, 1), column)
-    args = _whole(builder, address), left, *value
+    args = whole(builder, address), left, *value
     name = "memtape.store" if value else "memtape.load"
     if name not in builder.module.globals:  # Once for a module, since Python is slow to emit it.
         kind = ir.FunctionType(ir.VoidType() if value else FLOATS, [arg.type for arg in args])
@@ -128,14 +126,14 @@ def _define_access(function: Any) -> None:
     lanes = ir.Constant(INTS, list(range(WIDTH)))
     where = (
         address,
-        _I32(4),
-        builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(left, _I32))),
+        I32(4),
+        builder.icmp_signed("<", lanes, repeated(builder, builder.trunc(left, I32))),
     )
     if value:
         call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *value, *where)
         builder.ret_void()
     else:
-        builder.ret(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *where, _ZEROS))
+        builder.ret(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, *where, ZEROS))
 
 
 def _define_short_store(like: Any) -> Any:
@@ -147,7 +145,7 @@ def _define_short_store(like: Any) -> Any:
     for count in (8, 4, 2, 1):
         low, high = (
             builder.shuffle_vector(
-                value, value, ir.Constant(ir.VectorType(_I32, count), list(lanes))
+                value, value, ir.Constant(ir.VectorType(I32, count), list(lanes))
             )
             for lanes in (range(count), range(count, 2 * count))
         )
@@ -166,11 +164,11 @@ def _define_short_store(like: Any) -> Any:
     return function
 
 
-def _whole(builder: Any, address: Any) -> Any:
+def whole(builder: Any, address: Any) -> Any:
     return builder.bitcast(address, FLOATS.as_pointer())
 
 
-def _emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
+def emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result = emit(builder, *_unpack(context, builder, signature, args))
         return context.get_dummy_value() if result is None else result
@@ -181,13 +179,13 @@ def _emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
 @intrinsic
 def load(_: Any, matrix: Any, row: Any, column: Any) -> Any:
     """`matrix[row, column : column + 16]`, with zeros past the end of the row."""
-    return _vector(matrix, row, column), _emitter(_access)
+    return _vector(matrix, row, column), emitter(access)
 
 
 @intrinsic
 def store(_: Any, matrix: Any, row: Any, column: Any, value: Any) -> Any:
     """`matrix[row, column : column + 16] = value`, as far as the row goes."""
-    return types.none(matrix, row, column, value), _emitter(_access)
+    return types.none(matrix, row, column, value), emitter(access)
 
 
 @intrinsic
@@ -195,8 +193,8 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
     """`target[k : k + 16, :16] = source[i : i + 16, j : j + 16]`, whose columns are contiguous."""
 
     def emit(builder: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> None:
-        starts = [_address(builder, source, i, builder.add(j, j.type(n))) for n in range(WIDTH)]
-        rows = [builder.load(_whole(builder, start), align=4) for start in starts]
+        starts = [pointer(builder, source, i, builder.add(j, j.type(n))) for n in range(WIDTH)]
+        rows = [builder.load(whole(builder, start), align=4) for start in starts]
         for bit in (1, 2, 4, 8):  # Each round swaps one bit of the row with that of the column.
             low = [WIDTH + (n ^ bit) if n & bit else n for n in range(WIDTH)]
             high = [WIDTH + n if n & bit else n ^ bit for n in range(WIDTH)]
@@ -207,80 +205,10 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
                 for n in range(WIDTH)
             ]
         for n, value in enumerate(rows):
-            row = _address(builder, target, builder.add(k, k.type(n)))
-            builder.store(value, _whole(builder, row), align=4)
+            row = pointer(builder, target, builder.add(k, k.type(n)))
+            builder.store(value, whole(builder, row), align=4)
 
-    return types.none(source, i, j, target, k), _emitter(emit)
-
-
-def _store_sums(builder: Any, sums: dict[Any, Any], out: Any, add: Any) -> None:
-    """Each is keyed by its row and its panel. All reads come first, as a row may occur twice."""
-    places = [
-        _whole(builder, builder.gep(_address(builder, out, r), [builder.mul(c, c.type(WIDTH))]))
-        for r, c in sums
-    ]
-    with builder.if_then(add):
-        for place, own in zip(places, sums.values(), strict=True):
-            builder.store(builder.fadd(builder.load(own), builder.load(place, align=4)), own)
-    for place, own in zip(places, sums.values(), strict=True):
-        builder.store(builder.load(own), place, align=4)
-
-
-def _store_last_sums(
-    builder: Any, sums: list[Any], count: int, out: Any, i: Any, last: Any, p: Any, add: Any
-) -> None:
-    """Where the rows end. A loop over a copy compiles far sooner than a masked store for each."""
-    copy = cgutils.alloca_once(builder, FLOATS, size=len(sums))
-    for n, value in enumerate(sums):
-        builder.store(builder.load(value), builder.gep(copy, [_I32(n)]))
-    rows = builder.sub(builder.add(last, i.type(1)), i)
-    with cgutils.for_range(builder, builder.mul(rows, i.type(count))) as loop:
-        r, c = builder.udiv(loop.index, i.type(count)), builder.urem(loop.index, i.type(count))
-        place = out, builder.add(i, r), builder.mul(builder.add(p, c), i.type(WIDTH))
-        value = builder.load(builder.gep(copy, [loop.index]))
-        with builder.if_else(add) as (then, otherwise):
-            with then:
-                _access(builder, *place, builder.fadd(value, _access(builder, *place)))
-            with otherwise:
-                _access(builder, *place, value)
-
-
-def add_product(builder: Any, sums: Any, a: Any, b: Any) -> Any:
-    return builder.fadd(sums, builder.fmul(a, b, flags=["contract"]), flags=["contract"])
-
-
-def make_tile(rows: int, count: int, accumulate: Callable[..., Any]) -> Any:
-    """Multiplies the rows `i` to `last` of `a` by `count` panels, with every sum in a register.
-
-    They are `rows`, or one fewer. The last is then taken twice, which costs less than two tiles.
-    """
-
-    def emit(builder: Any, a: Any, i: Any, last: Any, *rest: Any) -> None:
-        panels, p, out, add = rest
-        at = [*(builder.add(i, i.type(r)) for r in range(rows - 1)), last]
-        of = [builder.add(p, p.type(c)) for c in range(count)]
-        sums = {(r, c): cgutils.alloca_once_value(builder, _ZEROS) for r in at for c in of}
-        with cgutils.for_range(builder, builder.extract_value(a.shape, 1)) as loop:
-            b = [_whole(builder, _address(builder, panels, c, loop.index)) for c in of]
-            b = [builder.load(address, align=4) for address in b]
-            for r in at:
-                factor = _repeat(builder, builder.load(_address(builder, a, r, loop.index)))
-                for c, vector in zip(of, b, strict=True):
-                    value = accumulate(builder, builder.load(sums[r, c]), vector, factor)
-                    builder.store(value, sums[r, c])
-        end = builder.mul(builder.add(p, i.type(count)), i.type(WIDTH))
-        fits = builder.icmp_signed("<=", end, builder.extract_value(out.shape, 1))
-        with builder.if_else(fits, likely=True) as (then, otherwise):
-            with then:
-                _store_sums(builder, sums, out, add)
-            with otherwise:
-                _store_last_sums(builder, list(sums.values()), count, out, i, last, p, add)
-
-    @intrinsic
-    def tile(_: Any, a: Any, i: Any, last: Any, panels: Any, p: Any, out: Any, add: Any) -> Any:
-        return types.none(a, i, last, panels, p, out, add), _emitter(emit)
-
-    return tile
+    return types.none(source, i, j, target, k), emitter(emit)
 
 
 def _unary(emit: Callable[..., Any], result: Any = _vector) -> Any:
@@ -315,7 +243,7 @@ def within(_: Any, low: Any, high: Any, a: Any, b: Any) -> Any:
         lanes, (first, end) = (
             ir.Constant(INTS, list(range(WIDTH))),
             (
-                _repeat(builder, context.cast(builder, args[k], signature.args[k], types.int32))
+                repeated(builder, context.cast(builder, args[k], signature.args[k], types.int32))
                 for k in (0, 1)
             ),
         )
@@ -355,19 +283,19 @@ def _largest(builder: Any, a: Any) -> Any:
     for bit in (8, 4, 2, 1):
         b = builder.shuffle_vector(a, a, ir.Constant(INTS, [n ^ bit for n in range(WIDTH)]))
         a = builder.select(builder.fcmp_ordered(">", a, b), a, b)
-    return builder.extract_element(a, _I32(0))
+    return builder.extract_element(a, I32(0))
 
 
 def _power_of_two(builder: Any, biased: Any) -> Any:
     """Of an exponent plus `_SHIFT`. A cast to integers would be undefined for a NaN."""
-    bits = builder.shl(builder.bitcast(biased, INTS), _repeat(builder, _I32(23)))
+    bits = builder.shl(builder.bitcast(biased, INTS), repeated(builder, I32(23)))
     return builder.bitcast(bits, FLOATS)
 
 
 def _flush(builder: Any, a: Any) -> Any:
     size = call(builder, "llvm.fabs.v16f32", FLOATS, a)
-    tiny = builder.fcmp_ordered("<", size, _repeat(builder, ir.FloatType()(2.0**-80)))
-    return builder.select(tiny, _ZEROS, a)
+    tiny = builder.fcmp_ordered("<", size, repeated(builder, ir.FloatType()(2.0**-80)))
+    return builder.select(tiny, ZEROS, a)
 
 
 def _turn(builder: Any, a: Any) -> Any:
@@ -389,7 +317,7 @@ _two_to = _unary(_power_of_two)
 at_least = binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
 at_most = binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
 where_positive = binary(
-    lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, _ZEROS), a, _ZEROS)
+    lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, ZEROS), a, ZEROS)
 )
 
 _LOG2_E = math.log2(math.e)
@@ -431,7 +359,7 @@ def columns(x: Any, first: int, width: int) -> Any:
 
     The view does not keep `x` alive, and Numba frees an array right after its last use.
     """
-    return view_at(address_in(x) + 4 * first, (len(x), width), (x.strides[0] >> 2, 1))
+    return arrays.at(arrays.address(x) + 4 * first, (len(x), width), (x.strides[0] >> 2, 1))
 
 
 @inline

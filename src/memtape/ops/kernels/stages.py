@@ -157,9 +157,8 @@ def _recurrence(
     arrays, kept = frame[SLOPES if flat >= 0 else VALUES], stage.size * (1 + is_lstm)
     saved = frame[VALUES, stage.saved] + 4 * own[0] * stage.saved_width
     # A state whose slope has no address gets none.
-    before = _rows(
-        arrays[stage.state] + 4 * low * kept, (high - low) * (arrays[stage.state] > 0), kept
-    )
+    lanes = high - low if arrays[stage.state] else 0
+    before = _rows(arrays[stage.state] + 4 * low * kept, lanes, kept)
     after = _rows(arrays[stage.state + 1] + 4 * low * kept, high - low, kept)
     room = _room(stage.adds * (flat >= 0), count, stage.width)
     x = _rows(address(room) if len(room) else arrays[stage.a], count, stage.width)
@@ -211,10 +210,8 @@ def _attention(
 @routine(*_SHARED, int64)
 def _hops(stage: Any, frame: Indices, offsets: Indices, low: int, high: int, flat: int) -> None:
     count, arrays = offsets[high], frame[SLOPES if flat >= 0 else VALUES]
-    x, out = (
-        _rows(arrays[stage.a], count, stage.width),
-        _rows(arrays[stage.out], count, 2 * stage.width),
-    )
+    x = _rows(arrays[stage.a], count, stage.width)
+    out = _rows(arrays[stage.out], count, 2 * stage.width)
     hops, own = whole_at(stage.table, (stage.count, 2), np.int64), offsets[low : high + 1]
     starts = _of_segments(frame, stage, 3, low, high)
     if flat >= 0:
