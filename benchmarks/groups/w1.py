@@ -62,10 +62,10 @@ def _measure_case(size: int, episodes: str) -> Measurements:
         GRU: lambda: memtape(GRU),
     }
     # A small model is timed for so short a while that one disturbance could cover all its repeats.
-    quick = episodes == "short" and size == SIZES[0]
+    quick = size == SIZES[0]
     rounds = [{name: run() for name, run in runs.items()} for _ in range(ROUNDS if quick else 1)]
     measured = {name: pooled([found[name] for found in rounds]) for name in runs}
-    if quick:
+    if quick and episodes == "short":
         measured[LONG_ROLLOUT] = memtape(BUILT_IN, rollout_steps=10 * w.W1_STEPS)
     measured[RLLIB] = launch.run("rllib:w1", **case, max_seq_len=RLLIB_MAX_SEQ_LEN[episodes])
     return measured
@@ -117,8 +117,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
             {w.W1_ENCODER}, one shared recurrent layer of size H and linear heads. An iteration is
             {w.W1_STEPS} steps in each of {w.W1_ENVS} environments, then {w.EPOCHS} epochs of
             {w.MINIBATCHES} minibatches. The learning rate is negligible, so episodes keep their
-            length; long episodes have the same physics and never terminate. The figures for short
-            episodes at H = {SIZES[0]} pool the repeats of {ROUNDS} rounds in turn.
+            length; long episodes have the same physics and never terminate. The figures at
+            H = {SIZES[0]} pool the repeats of {ROUNDS} rounds in turn.
             With long ones a repeat is {w.w1_span(False)} iterations, a whole episode, because the
             iteration in which episodes start costs sb3-contrib more than the others.
         """),
