@@ -97,5 +97,5 @@ class DQN(Replay):
         errors = np.square(values - returns)
         slopes[batch.rows, 0] = (values - returns) * (2 / size)
         backward = flat.backward(forward, [slopes * weights, slopes])
-        gradient = torch.from_numpy(flat.total([backward]))
+        gradient = torch.from_numpy(flat.total(backward))
         return gradient, float(errors.sum()) / size, np.stack([errors, values])

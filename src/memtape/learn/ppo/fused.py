@@ -1,8 +1,7 @@
 """PPO's gradient for a fused policy, by hand. Autograd costs a small model up to a third."""
 
-import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,27 +13,11 @@ from memtape.learn.ppo.loss import MEASURES
 from memtape.learn.ppo.objective import Objective
 from memtape.learn.ppo.slopes import loss_slopes
 from memtape.learn.ppo.taken import Taken
-from memtape.ops.kernels import threads
 from memtape.ops.kernels.jit import Floats, Indices, as_floats, host, tensors
-from memtape.ops.passes import Given
 from memtape.policy.distribution import FLOOR
-from memtape.policy.fused.policy import Backward, Forward, FusedGradient, FusedPolicy
+from memtape.policy.fused.policy import Forward, FusedGradient, FusedPolicy
 from memtape.policy.policy import Output
 from memtape.tape.episodes import Batch
-
-
-class _Part(NamedTuple):
-    """What some of a minibatch's segments add."""
-
-    batch: Batch
-    backward: Backward
-    sums: np.ndarray
-    #: From users' terms, for each weight or for none.
-    extra: list[Any]
-    #: Only from a first minibatch without context: the gaps in log-probability, and the squared
-    #: pulls on the memory's output, of the value head and of the rest.
-    gaps: Any = None
-    pulls: Any = None
 
 
 class FusedObjective(Objective):
@@ -72,44 +55,22 @@ class FusedObjective(Objective):
         return Taken.of(self._fused, self.learner)
 
     def _gradient(self, steps: int, first: bool) -> Tensor:
-        fused, taken = self._fused, self._taken
-        if not (first or taken is None or taken.has_modules):
-            loss = *self._loss, steps, len(self.learner.adam.weights)
-            return torch.from_numpy(
-                self._flat.total([taken.gradient(self._chosen, self._flat, loss)])
-            )
-
-        def run(given: list[Given], batch: Batch) -> _Part:
-            return self._part(fused.run(given), batch, steps, first)
-
+        fused, taken, chosen = self._fused, self._taken, self._chosen
         if taken is None:
             batch = self._batch()
-            parts = [self._part(fused.forward(batch), batch, steps, first)]
+            flat = self._through(fused.forward(batch), batch, steps, first)
+        elif taken.has_modules:
+            given, batch = taken.pick(chosen)
+            flat = self._through(fused.run(given), batch, steps, first)
         else:
-            parts = threads.run([functools.partial(run, *own) for own in taken.split(self._chosen)])
-        flat, start = self._flat.total([part.backward for part in parts]), 0
-        for weight, more in zip(self.learner.adam.trained, parts[0].extra, strict=False):
-            if more is not None:
-                flat[start : start + more.size] += more.ravel()
-            start += weight.numel()
-        if first:
-            self._note(parts)
-        flat[-len(MEASURES) - 1 :] = functools.reduce(np.add, [part.sums for part in parts])
+            loss = *self._loss, steps, len(self.learner.adam.weights)
+            flat = taken.gradient(chosen, self._flat, loss)
+            if first:  # The heads run again, for what the kernel does not keep.
+                self._through(fused.finish(taken.recalled()), taken.pick(chosen)[1], steps, first)
         return torch.from_numpy(flat)
 
-    def _note(self, parts: list[_Part]) -> None:
-        """What the first minibatch shows."""
-        if any(part.gaps is None for part in parts):
-            self._gaps_without_context()
-            return
-        rows = np.concatenate([part.batch.rows for part in parts])
-        seen = dataclasses.replace(parts[0].batch, rows=rows)
-        self.gaps = seen, np.concatenate([part.gaps for part in parts])
-        learns = any(weights.requires_grad for weights in self.policy.actor.parameters())
-        if self.policy.critic is None and learns:
-            self._weigh_pulls(*torch.from_numpy(np.sqrt(sum(part.pulls for part in parts))))
-
-    def _part(self, forward: Forward, batch: Batch, steps: int, first: bool) -> _Part:
+    def _through(self, forward: Forward, batch: Batch, steps: int, first: bool) -> Floats:
+        """The gradient, pass by pass. It notes what a `first` minibatch shows."""
         actions, flat, rows, scored = self.policy.actions, self._flat, batch.rows, batch.scored
         outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
         sums, *dheads, gaps = loss_slopes(*outputs, rows, *self._loss, steps)
@@ -129,12 +90,26 @@ class FusedObjective(Objective):
                 dheads[0][:, : actions.logits][~batch["legal"]] = 0
         if scored is not None:
             dheads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in dheads]
-        if not first or scored is not None:
-            return _Part(batch, flat.backward(forward, dheads[:2], dheads[2]), sums, extra[3:])
-        value = flat.pull(forward, [0 * dheads[0], dheads[1].copy()])[0]
-        backward = flat.backward(forward, dheads[:2], dheads[2], keep_pull=True)
-        pulls = np.array([np.vdot(x, x) for x in (value, backward.pull - value)])
-        return _Part(batch, backward, sums, extra[3:], gaps, pulls)
+        weighs = first and scored is None and self._shares_layers()
+        value = flat.pull(forward, [0 * dheads[0], dheads[1].copy()])[0] if weighs else None
+        backward = flat.backward(forward, dheads[:2], dheads[2], keep_pull=weighs)
+        if value is not None:
+            self._weigh_pulls(*tensors(value, backward.pull - value))
+        if first and scored is None:
+            self.gaps = batch, gaps
+        elif first:
+            self._gaps_without_context()
+        total, start = flat.total(backward), 0
+        for weight, more in zip(self.learner.adam.trained, extra[3:], strict=False):
+            if more is not None:
+                total[start : start + more.size] += more.ravel()
+            start += weight.numel()
+        total[-len(sums) :] = sums
+        return total
+
+    def _shares_layers(self) -> bool:
+        learns = any(weights.requires_grad for weights in self.policy.actor.parameters())
+        return self.policy.critic is None and learns
 
     def _extra(
         self, batch: Batch, steps: int, targets: list[Floats], *outputs: Floats

@@ -37,7 +37,7 @@ class Share:
         self.segments, self.rows, self._layout = segments, rows, layout
         picks = np.zeros(segments, np.int64), np.zeros(rows, np.int64), np.array([0, rows])
         given = [own.select(*picks, own.derived) for own in whole]
-        self._chain = flat.chain(given)
+        self.chain = flat.chain(given)
         self._held = whole, given  # The kernel copies between them by address.
         copies = []
         for source, target in zip(whole, given, strict=True):
@@ -54,7 +54,7 @@ class Share:
         Args:
             loss: the last arguments of `add_loss`, and the place of the sums in the gradient.
         """
-        chain = self._chain
+        chain = self.chain
         chain.derive(derived)
         _gradient(*chain.code, self._copies, self._layout, chosen, *loss)
         return chain.flat

@@ -9,10 +9,10 @@ import torch
 from memtape.learn.learner import Learner
 from memtape.learn.ppo.share import Share
 from memtape.ops.kernels import threads
-from memtape.ops.kernels.jit import as_floats
+from memtape.ops.kernels.jit import Floats, as_floats
 from memtape.ops.passes import Given
 from memtape.policy.encoder import Encoder
-from memtape.policy.fused.policy import Backward, FusedGradient, FusedPolicy
+from memtape.policy.fused.policy import FusedGradient, FusedPolicy
 from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.trunk import Trunk
 from memtape.state.indexing import Indices, offsets_of, ranges
@@ -46,7 +46,9 @@ class Taken:
         self._layout = np.stack(
             [*(x[self._places] for x in columns), self._places, batch.tape.offsets[:-1]], 1
         )
+        #: Each thread's, and the rows that each has last taken.
         self._shares: dict[int, Share] = {}
+        self._rows: list[int] = []
 
     @classmethod
     def of(cls, fused: FusedPolicy, learner: Learner) -> Self | None:
@@ -59,43 +61,38 @@ class Taken:
         every = np.arange(len(episodes.lengths))
         return cls(fused, learner, episodes.batch(every, policy.initial_state))
 
-    def split(self, chosen: Indices) -> list[tuple[list[Given], Batch]]:
-        """The minibatch of the segments `chosen`, as a part for each thread."""
-        derived = self._derive()
-        return [self._pick(part, derived) for part, _ in self._parts(chosen)]
-
-    def gradient(self, chosen: Indices, flat: FusedGradient, loss: tuple[Any, ...]) -> Backward:
-        """Of that minibatch, unless it `has_modules`. `loss` is as for `Share.gradient`."""
-        derived, jobs = self._derive(), []
-        for k, (part, rows) in enumerate(self._parts(chosen)):
-            share = self._shares.get(k)
-            if share is None or share.segments < len(part) or share.rows < rows:
+    def gradient(self, chosen: Indices, flat: FusedGradient, loss: tuple[Any, ...]) -> Floats:
+        """Of the segments `chosen`, unless it `has_modules`. `loss` is as for `Share.gradient`."""
+        derived, offsets, jobs = self._derive(), offsets_of(self._layout[chosen, 1]), []
+        # A backward pass takes twice a forward one.
+        parts = threads.split(offsets, 3 * self._fused.work * offsets.item(-1))
+        self._rows = [offsets.item(part.stop) - offsets.item(part.start) for part in parts]
+        for k, (part, rows) in enumerate(zip(parts, self._rows, strict=True)):
+            share, own = self._shares.get(k), chosen[part]
+            if share is None or share.segments < len(own) or share.rows < rows:
                 # Minibatches have about equal steps, so this room mostly serves them all.
-                room = 2 * len(part), rows + rows // 8
+                room = 2 * len(own), rows + rows // 8
                 share = self._shares[k] = Share(flat, self._given, self._layout, *room)
-            jobs.append(functools.partial(share.gradient, part, derived, loss))
+            jobs.append(functools.partial(share.gradient, own, derived, loss))
         first, *others = threads.run(jobs)
-        return flat.ending(sum(others, first) if others else first.copy(), derived)
+        return flat.of_chain(sum(others, first) if others else first.copy(), derived)
+
+    def recalled(self) -> list[Floats]:
+        """Each trunk's output in the latest `gradient`."""
+        parts = [[x[:n] for x in self._shares[k].chain.recalled] for k, n in enumerate(self._rows)]
+        return list(map(np.concatenate, zip(*parts, strict=True)))
 
     def _derive(self) -> list[list[torch.Tensor]]:
         return [trunk.derive() for trunk in self._fused.trunks.values()]
 
-    def _parts(self, chosen: Indices) -> list[tuple[Indices, int]]:
-        """Each thread's segments, and their count of rows."""
-        offsets = offsets_of(self._layout[chosen, 1])
-        # A backward pass takes twice a forward one. A module has to see its minibatch whole.
-        work = 0 if self.has_modules else 3 * self._fused.work * offsets.item(-1)
-        parts = threads.split(offsets, work)
-        return [(chosen[p], offsets.item(p.stop) - offsets.item(p.start)) for p in parts]
-
-    def _pick(self, chosen: Indices, derived: Any) -> tuple[list[Given], Batch]:
+    def pick(self, chosen: Indices) -> tuple[list[Given], Batch]:
         """The batch has no state. It has inputs and segments only if a module is to see them."""
         whole, places = self._batch, self._places[chosen]
         counts = whole.segments.lengths[places]
         offsets, encoded = offsets_of(counts), ranges(whole.segments.offsets[places], counts)
         given = [
             own.select(places, encoded, offsets, values)
-            for own, values in zip(self._given, derived, strict=True)
+            for own, values in zip(self._given, self._derive(), strict=True)
         ]
         inputs: Any = select(whole.inputs, encoded) if self.has_modules else None
         segments: Any = None

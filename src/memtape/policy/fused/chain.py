@@ -16,13 +16,14 @@ class Chain:
         code: the stages, their frames, whether they round, the heads' outputs and then their
             slopes, and `flat`.
         flat: room for the gradient.
+        recalled: each trunk's output.
     """
 
     def __init__(
         self, passes: list[Pass], places: list[Indices], size: int, given: list[Given]
     ) -> None:
         found = [one.frame(own) for one, own in zip(passes, given, strict=False)]
-        recalled = [results[0] for results, _ in found]
+        recalled = self.recalled = [results[0] for results, _ in found]
         outputs, last = passes[-1].frame(Given(recalled, given[0].offsets))
         self._passes, self._frames = passes, [*(frame for _, frame in found), last]
         dheads = list(map(np.empty_like, outputs))

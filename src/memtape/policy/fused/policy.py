@@ -1,6 +1,5 @@
 """A policy's passes one after the other, forward and backward, without autograd."""
 
-import functools
 import itertools
 import weakref
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.ops.fuse import Parts, tracing
-from memtape.ops.kernels.jit import Floats, Indices, on_kernels
+from memtape.ops.kernels.jit import Floats, on_kernels
 from memtape.ops.kernels.stages import Frame
 from memtape.ops.passes import Given, Pass, PassTrace
 from memtape.policy.fused.chain import Chain
@@ -44,10 +43,8 @@ class Backward(NamedTuple):
 
 
 class FusedPolicy:
-    """`run` calls no module, so threads may call it at once.
-
-    Attributes:
-        trunks: by their key in the policy's state; none if they have to be called as modules.
+    """Attributes:
+    trunks: by their key in the policy's state; none if they have to be called as modules.
     """
 
     def __init__(self, policy: Policy, trunks: dict[str, FusedTrunk], heads: Pass) -> None:
@@ -90,18 +87,20 @@ class FusedPolicy:
         if self.trunks:
             return self.run(self.take(batch))
         recalled, _ = self._policy.recall(batch.inputs, batch.segments, batch.state)
-        return self._finish(recalled, batch.segments.offsets, [], [])
+        return self.finish(recalled)
 
     def run(self, given: list[Given]) -> Forward:
         """As `forward`, from what `take` gives."""
         found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
         recalled, frames = [results[0] for results, _ in found], [own for _, own in found]
-        return self._finish(recalled, given[0].offsets, given, frames)
+        return self.finish(recalled, given, frames)
 
-    def _finish(
-        self, recalled: Any, offsets: Indices, given: list[Given], frames: list[Frame]
+    def finish(
+        self, recalled: Any, given: Sequence[Given] = (), frames: Sequence[Frame] = ()
     ) -> Forward:
-        outputs, own = self._heads.forward(last := Given(recalled, offsets))
+        """As `forward`, from each trunk's output."""
+        last = Given(recalled, np.array([0, recalled[0].shape[0]]))
+        outputs, own = self._heads.forward(last)
         return Forward(outputs, [*given, last], [*frames, own])
 
 
@@ -133,7 +132,6 @@ class FusedGradient:
         drecalled: Floats | None = None,
         keep_pull: bool = False,
     ) -> Backward:
-        """It calls no module, so threads may call it at once."""
         flat = np.zeros(self._size, np.float32)
         slopes = self.pull(forward, dheads, flat)
         if drecalled is not None:
@@ -151,16 +149,15 @@ class FusedGradient:
     def chain(self, given: list[Given]) -> Chain:
         return Chain(self._passes, self._places, self._size, given)
 
-    def ending(self, flat: Floats, derived: Sequence[Sequence[Tensor]]) -> Backward:
-        """For `total`, from the gradient of a `Chain` and each trunk's derived values."""
+    def of_chain(self, flat: Floats, derived: Sequence[Sequence[Tensor]]) -> Floats:
+        """The `total`, from the gradient of a `Chain` and each trunk's derived values."""
         ends: list[tuple[Tensor, Floats]] = []
         for one, places, values in zip(self._passes, self._places, derived, strict=False):
             ends += zip(values, one.derived_in(flat, places), strict=True)
-        return Backward(flat, [end for end in ends if _wants(end[0])], None)
+        return self.total(Backward(flat, [end for end in ends if _wants(end[0])], None))
 
-    def total(self, parts: Sequence[Backward]) -> Floats:
-        flat = functools.reduce(np.add, [part.flat for part in parts])[: self._used]
-        ends = [end for part in parts for end in part.ends]
+    def total(self, backward: Backward) -> Floats:
+        flat, ends = backward.flat[: self._used], backward.ends
         if ends and self._others:
             outputs = tuple([x for x, _ in ends])
             slopes = tuple([torch.from_numpy(slope.reshape(x.shape)) for x, slope in ends])
