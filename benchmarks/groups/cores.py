@@ -36,7 +36,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
         "## The second core",
         paragraph("""
             Steps per second with default thread settings on two cores, over those with
-            `threads = 1`. The two runs take iterations in turn, in one process. `mt.Auto` plays
+            `threads = 1`. The two runs take iterations in turn for over 15 seconds, in one process.
+            `mt.Auto` plays
             POPGym's RepeatPreviousMedium, and the others W1 on the built-in environment.
         """),
         table(["Model", "Two cores over one"], rows),

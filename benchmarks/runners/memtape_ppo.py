@@ -64,8 +64,12 @@ def _in_turns(kind: str | None, size: int, *changes: dict[str, Any]) -> Measurem
         return (run.iterate()["steps"] - before) / (time.perf_counter() - start)
 
     first, second = map(build, changes)
-    ratios = [rate(first) / rate(second) for _ in range(17)]
-    return Measurement(samples=ratios[2:], peak_mib=meter.peak_mib())
+    ratios = [rate(first) / rate(second) for _ in range(17)][2:]
+    # For seconds at a time, a virtual machine's two cores can give no more than one.
+    until = time.perf_counter() + 15
+    while time.perf_counter() < until:
+        ratios.append(rate(first) / rate(second))
+    return Measurement(samples=ratios, peak_mib=meter.peak_mib())
 
 
 def learning(precision: str, seed: int) -> Measurement:
