@@ -14,6 +14,7 @@ from support.limits import ABSURD, Endless, Growing
 from support.runs import History
 
 import memtape as mt
+from memtape.rollout.limit import Limits
 
 
 @pytest.mark.parametrize("named", ABSURD)
@@ -114,3 +115,36 @@ def test_limits_refuse_under_a_cap_of_2_gib_and_ten_times_the_usual_size_runs():
             assert "limit" in case["error"], case
         else:
             assert not case["error"], case
+
+
+@pytest.mark.filterwarnings("ignore::memtape.Diagnostic")
+@pytest.mark.parametrize("bptt_steps", [None, 8])
+@pytest.mark.parametrize(
+    "memory", [{"kind": "graph", "edges": ["first"]}, {"kind": "attention", "window": "episode"}]
+)
+def test_state_far_from_its_limit_is_seldom_counted_and_stops_at_the_same_step(
+    monkeypatch, memory, bptt_steps
+):
+    check, counts = Limits.check, []
+    monkeypatch.setattr(Limits, "check", lambda self: (counts.append(self.used), check(self)))
+
+    def stop():
+        counts.clear()
+        rollout = {"envs": 2, "steps": 256, "state_limit_bytes": 600_000}
+        settings = {"env_args": {"length": 50_000}, "ppo": {"bptt_steps": bptt_steps, "epochs": 1}}
+        run = mt.PPO(
+            "memtape/CueRecall-v0",
+            memory=memory | {"size": 4},
+            model={"encoder": [4]},
+            rollout=rollout,
+            **settings,
+        )
+        with pytest.raises(mt.Error, match="state_limit_bytes") as raised:
+            run.train(100_000)
+        return str(raised.value), sum(used < 200_000 for used in counts)
+
+    message, seldom = stop()
+    monkeypatch.setattr("memtape.rollout.limit._REST", 0)
+    expected, always = stop()
+    assert message == expected
+    assert seldom < always / 4

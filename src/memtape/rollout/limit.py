@@ -13,9 +13,9 @@ from memtape.tape.episodes import Episodes
 
 #: The tape is measured again after this many ticks or bytes.
 _TICKS, _BYTES = 64, 2**23
-#: A built-in memory adds at most a row a tick. While its state is under this share of the limit, it
-#: is left unmeasured for so many ticks.
-_FAR, _REST = 1 / 64, 15
+#: A built-in memory adds at most a row a tick. While the limit has room for so many of the largest
+#: rise between two counts, its state is left unmeasured for so many ticks.
+_FAR, _REST = 64, 15
 
 
 class Limits:
@@ -29,7 +29,7 @@ class Limits:
     ) -> None:
         self._rollout, self._limit = rollout, rollout.state_limit_bytes
         self._actors, self._wait = actors.values(), 0
-        self._rest = 0
+        self._rest = self._rise = 0
         self._episodes = [own for own in episodes if own.context]
         #: The latest count, in bytes.
         self.used = 0
@@ -54,10 +54,11 @@ class Limits:
             self._grows = not all(isinstance(leaf, Tensor) for leaf in leaves)
         growth = max(self._live - before, 0) if slots == self._slots else 0
         self._slots = slots
-        self.used = self._live + snapshots + context
+        used = self._live + snapshots + context
+        self._rise, self.used = max(self._rise, used - self.used), used
         if self.used + growth > self._limit:
             raise Error(self._explain(growth, context))
-        is_far = self.used < _FAR * self._limit
+        is_far = self.used + _FAR * self._rise < self._limit
         self._rest = _REST * (is_far and all(actor.streams.is_one_kernel for actor in self._actors))
         if self._wait < 0:
             self._check_tape(slots)
