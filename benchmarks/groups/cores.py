@@ -37,8 +37,8 @@ def section(measured: Measurements, images: Path) -> list[str]:
         paragraph("""
             Steps per second with default thread settings on two cores, over those with
             `threads = 1`. The two runs take iterations in turn for over 15 seconds, in one process.
-            `mt.Auto` plays
-            POPGym's RepeatPreviousMedium, and the others W1 on the built-in environment.
+            `mt.Auto` plays POPGym's RepeatPreviousMedium, and the others W1 on the built-in
+            environment.
         """),
         table(["Model", "Two cores over one"], rows),
     ]
