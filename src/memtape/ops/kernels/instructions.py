@@ -40,6 +40,13 @@ def multiply_add(out: Floats, a: Floats, b: Floats, c: Floats) -> None:
 @routine(MATRIX, MATRIX)
 def add(out: Floats, a: Floats) -> None:
     a = columns(a, 0, out.shape[1])
+    if not out.strides[0]:  # Its rows are one, whose sums stay in registers.
+        for j in range(0, out.shape[1], WIDTH):
+            sums = load(out, 0, j)
+            for i in range(len(out)):
+                sums = sums + load(a, i, j)
+            store(out, 0, j, sums)
+        return
     for i in range(len(out)):
         for j in range(0, out.shape[1], WIDTH):
             store(out, i, j, load(out, i, j) + load(a, i, j))
@@ -51,13 +58,16 @@ def copy(out: Floats, a: Floats) -> None:
         copy_row(a, i, out, i)
 
 
-@routine(MATRIX, MATRIX, MATRIX)
-def dots(out: Floats, a: Floats, b: Floats) -> None:
-    """`out = a @ b.T`, for a `b` of so few rows that a panel would be mostly zeros."""
+@routine(MATRIX, MATRIX, MATRIX, MATRIX)
+def dots(out: Floats, a: Floats, b: Floats, c: Floats) -> None:
+    """`out = a @ b.T + c`, for a `b` of so few rows that a panel would be mostly zeros."""
     b = columns(b, 0, a.shape[1])
     for i in range(np.uint64(len(out))):
         for k in range(np.uint64(len(b))):
             out[i, k] = dot(a, i, b, k)
+    for i in range(np.uint64(len(out))):
+        for k in range(np.uint64(len(b))):
+            out[i, k] += c[i, k]
 
 
 @inline

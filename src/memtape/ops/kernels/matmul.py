@@ -47,11 +47,15 @@ def _make_strip(count: int, accumulate: Callable[..., Any]) -> Any:
 def make_tiles(wide: int, accumulate: Callable[..., Any]) -> Any:
     """A `multiply` that takes `wide` panels at a time, and emits its sums with `accumulate`."""
     wide_strip, strip = _make_strip(wide, accumulate), _make_strip(1, accumulate)
+    flat_tile = make_tile(2, 2 * wide, accumulate)
 
     @inline
     def tiles(a: Floats, panels: Floats, out: Floats, add: bool) -> None:
         for top in range(0, len(a), ROW_BLOCK):
             bottom, p = min(top + ROW_BLOCK, len(a)), 0
+            while bottom - top <= 2 and p + 2 * wide <= len(panels):  # As many sums as four rows.
+                flat_tile(a, top, bottom - 1, panels, p, out, add)
+                p += 2 * wide
             while wide > 1 and p + wide <= len(panels):
                 wide_strip(a, top, bottom, panels, p, out, add)
                 p += wide

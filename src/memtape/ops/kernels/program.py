@@ -233,9 +233,8 @@ def forward(
                 _scan(step, places, arrays, offsets, first, rows)
             elif step.op != DENSE:
                 pointwise(step.op, step.activation, out, a, b, c)
-            elif step.width <= _THIN and step.row_stride == 1:
-                dots(out, a, _matrix(weights, step).T)
-                activate(out, b, step.activation)
+            elif step.width <= _THIN and step.row_stride == 1 and not step.activation:
+                dots(out, a, _matrix(weights, step).T, b)
             else:
                 panels = panels_at(free, step.depth, step.width)
                 if first == start:

@@ -15,6 +15,7 @@ from memtape.ops.kernels.jit import Floats, Indices, host, on_kernels, tensors
 from memtape.ops.kernels.simd import (
     MATRIX,
     WIDTH,
+    at_least,
     exp,
     flush,
     load,
@@ -26,6 +27,10 @@ from memtape.ops.kernels.simd import (
 )
 
 _LOG_ROOT_TAU = 0.5 * math.log(math.tau)
+#: A choice of so few options would leave most of a vector empty.
+_FEW = 4
+#: The scores to add to, and the slopes to fill.
+_SCORES = float32[::1], float32[::1], MATRIX, MATRIX
 
 
 def score_actions(parameters: Tensor, stored: Tensor, offsets: Indices) -> tuple[Tensor, Tensor]:
@@ -62,7 +67,7 @@ class _Score(torch.autograd.Function):
         return torch.from_numpy(gradient), None, None
 
 
-@routine(MATRIX, float32[:], float32[::1], float32[::1], MATRIX, MATRIX)
+@routine(MATRIX, float32[:], *_SCORES)
 def _add_choice(
     logits: Floats,
     chosen: Floats,
@@ -90,7 +95,52 @@ def _add_choice(
         entropy[n] += normalizer - mean
 
 
-@routine(MATRIX, MATRIX, float32[::1], float32[::1], MATRIX, MATRIX)
+@routine(MATRIX, float32[:], *_SCORES)
+def _add_small_choice(
+    logits: Floats,
+    chosen: Floats,
+    log_prob: Floats,
+    entropy: Floats,
+    dlog: Floats,
+    dentropy: Floats,
+) -> None:
+    """As `_add_choice`, with the same sums, but a vector holds one option of 16 rows."""
+    width = np.uint64(logits.shape[1])
+    shifted, masses, terms = zeros((_FEW, WIDTH)), zeros((_FEW, WIDTH)), zeros((_FEW, WIDTH))
+    found = empty((3, WIDTH))
+    for first in range(0, len(logits), WIDTH):
+        top, rows = np.uint64(first), np.uint64(min(len(logits) - first, WIDTH))
+        for j in range(width):
+            for i in range(rows):
+                shifted[j, i] = logits[top + i, j]
+        peak = load(shifted, 0, 0)
+        for j in range(width):
+            peak = at_least(peak, load(shifted, j, 0))
+        for j in range(width):
+            below = load(shifted, j, 0) - peak
+            store(shifted, j, 0, below)
+            store(masses, j, 0, flush(exp(below)))
+            store(terms, j, 0, load(masses, j, 0) * below)
+        store(found, 0, 0, _sum_of_few(masses))
+        store(found, 1, 0, -1.0 / load(found, 0, 0))
+        store(found, 2, 0, _sum_of_few(terms) / load(found, 0, 0))
+        for i in range(rows):
+            n, scale, mean = top + i, found[1, i], found[2, i]
+            for j in range(width):
+                slope = dlog[n, j] = masses[j, i] * scale
+                dentropy[n, j] = slope * (shifted[j, i] - mean)
+            taken, normalizer = np.int64(chosen[n]), np.log(found[0, i])
+            dlog[n, taken] += np.float32(1)
+            log_prob[n] += shifted[taken, i] - normalizer
+            entropy[n] += normalizer - mean
+
+
+@inline
+def _sum_of_few(x: Floats) -> Any:
+    return (load(x, 0, 0) + load(x, 2, 0)) + (load(x, 1, 0) + load(x, 3, 0))
+
+
+@routine(MATRIX, MATRIX, *_SCORES)
 def _add_gaussians(
     given: Floats, drawn: Floats, log_prob: Floats, entropy: Floats, dlog: Floats, dentropy: Floats
 ) -> None:
@@ -119,7 +169,9 @@ def add_scores(
     for k in range(len(offsets)):
         own = slice(offsets[k], offsets[k + 1] if k + 1 < len(offsets) else given.shape[1])
         parameters, dlog, dentropy = given[:, own], slopes[0, :, own], slopes[1, :, own]
-        if k + 1 < len(offsets):
+        if k + 1 < len(offsets) and parameters.shape[1] <= _FEW:
+            _add_small_choice(parameters, stored[:, k], log_prob, entropy, dlog, dentropy)
+        elif k + 1 < len(offsets):
             _add_choice(parameters, stored[:, k], log_prob, entropy, dlog, dentropy)
         elif k < stored.shape[1]:
             _add_gaussians(parameters, stored[:, k:], log_prob, entropy, dlog, dentropy)
