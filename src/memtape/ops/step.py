@@ -18,6 +18,7 @@ from memtape.ops.trace import Rows, Trace, TracedLog
 Source = Callable[[Floats, int, Any, Indices], object]
 #: A function of the step is looked up for so many first steps.
 _TABLE_STEPS = 1024
+_FLOAT = np.dtype(np.float32)
 
 
 class StepTrace(Trace):
@@ -27,7 +28,7 @@ class StepTrace(Trace):
         super().__init__(tensors)
         self._sources: list[tuple[Source, int]] = []
         self._derived: list[tuple[Tensor, Callable[[], Tensor]]] = []
-        self._results: list[tuple[int, int]] = []
+        self._results: list[tuple[str, int, int]] = []
         self._taken = self._given = 0
 
     def take(self, width: int, source: Source) -> Rows:
@@ -52,11 +53,11 @@ class StepTrace(Trace):
 
         return self.take(table.shape[1], write)
 
-    def give(self, x: Rows) -> None:
-        """Make `x` the next of the results of `run`."""
+    def give(self, name: str, x: Rows) -> None:
+        """Make `x` one of the results of `run`."""
         columns = self._in_one_run(x)
         self._emit(step.GIVE, columns, columns, offset=self._given)
-        self._results.append((self._given, columns.size))
+        self._results.append((name, 4 * self._given, columns.size))
         self._given += columns.size
 
     @torch.no_grad()
@@ -185,14 +186,16 @@ class StepTrace(Trace):
 
     def run(
         self, inputs: Any, states: Indices, logs: Indices, slots: Indices, steps: Indices
-    ) -> tuple[list[Floats], bool]:
+    ) -> tuple[dict[str, Floats], bool]:
         """Each result `[N, ...]` of one step of `slots`, and whether all are finite."""
         count = len(slots)
-        given = np.zeros((count, self._taken), np.float32)
+        given = np.zeros((count, self._taken), _FLOAT)
         for source, first in self._sources:
             source(given, first, inputs, steps)
-        flat = np.empty(count * self._given, np.float32)
-        own = self._code, self._places, self._panels
-        finite = step.run(*own, states, logs, slots, steps, given, flat)
-        results = [flat[a * count : (a + n) * count].reshape(count, n) for a, n in self._results]
+        flat, results = np.empty(count * self._given, _FLOAT), {}
+        finite = step.run(
+            self._code, self._places, self._panels, states, logs, slots, steps, given, flat
+        )
+        for name, start, width in self._results:
+            results[name] = np.ndarray((count, width), _FLOAT, flat, start * count)
         return results, finite

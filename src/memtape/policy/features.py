@@ -76,15 +76,16 @@ class FeatureKernel:
         def write(out: Floats, start: int, columns: Columns) -> None:
             for name, first, function, arguments in writes:
                 x = columns[name]
-                x = (x if type(x) is np.ndarray else x.numpy()).reshape(len(out), -1)
-                function(x, *arguments, out, start + first)
+                x = x if type(x) is np.ndarray else x.numpy()
+                x = x if x.ndim == 2 else x.reshape(len(out), -1)
+                function(x, out, start + first, *arguments)
 
         return write
 
 
 @kernel
 def _write_scaled(
-    x: Floats, mean: Floats, gain: Floats, limit: float, out: Floats, first: int
+    x: Floats, out: Floats, first: int, mean: Floats, gain: Floats, limit: float
 ) -> None:
     """The statistics repeat for each of a stack's frames."""
     for n in range(len(x)):
@@ -95,7 +96,7 @@ def _write_scaled(
 
 
 @kernel
-def _write_one_hot(x: Indices, offsets: Indices, out: Floats, first: int) -> None:
+def _write_one_hot(x: Indices, out: Floats, first: int, offsets: Indices) -> None:
     for n in range(len(x)):
         for j in range(x.shape[1]):
             out[n, first + offsets[j] + x[n, j]] = 1

@@ -17,6 +17,8 @@ from memtape.state.tree import Tree, concat, put, select
 from memtape.tape.segments import Reads, Segments
 
 _ALL = slice(None)
+#: NumPy takes longer to convert a Python number than to add a few.
+_ONE = np.array(1, np.int64)
 
 
 class Step(NamedTuple):
@@ -76,6 +78,14 @@ class Streams:
                 return slots
             self._all = slots
         return _ALL
+
+    def placed(self, values: Indices, slots: Indices, new: Indices) -> Indices:
+        """`values` with `new` at `slots`. It changes no array, so a tape can hold the old one."""
+        if self.index(slots) is _ALL:
+            return new
+        values = values.copy()
+        values[slots] = new
+        return values
 
     def restart(self, slots: Indices | int) -> None:
         """Begin new episodes. Their state is made at their first step, from the weights then."""
@@ -156,7 +166,7 @@ class Streams:
             drawn = policy.sample(policy.actions, 0 * own[random], allowed, self.generator)
             actions[random], features[random], _ = drawn
         if index is _ALL:  # The step keeps the old array.
-            self.steps = steps + 1
+            self.steps = steps + _ONE
         else:
             self.steps[slots] = steps + 1
         for name in policy.extras:

@@ -59,7 +59,7 @@ class Actor:
         self._greedy, self._forget = greedy, forget
         self._returns = np.zeros(0)
         #: Each slot's environment, the number of its episode, its latest row, and the step at
-        #: which its next segment has to begin.
+        #: which its next segment has to begin. The recorder may hold `_envs` and `_rows`.
         self._envs, self._episodes, self._rows, self._next_cut = np.zeros((4, 0), np.int64)
         self._begun = 0
         #: Each slot's state before its latest step, if streams take turns.
@@ -77,10 +77,15 @@ class Actor:
         """Take in the rewards and endings of `report`, and make room for its new streams."""
         recorder, streams = self._recorder, self.streams
         if len(paid := report.paid):
-            self._returns[streams.index(paid)] += report.rewards
+            if streams.index(paid) is paid:
+                self._returns[paid] += report.rewards
+                rows = self._rows[paid]
+            else:
+                self._returns += report.rewards
+                rows = self._rows
             streams.pay(paid, report.rewards)
             if recorder is not None:
-                recorder.pay(self._rows[paid], report.rewards)
+                recorder.pay(rows, report.rewards)
         if len(report.terminated):
             if recorder is not None:
                 recorder.end(self._rows[report.terminated], "terminated")
@@ -141,10 +146,10 @@ class Actor:
             forget=self._forget,
             reads=self.reads,
         )
-        index = streams.index(slots)
-        self._envs[index] = report.envs
+        self._envs = streams.placed(self._envs, slots, report.envs)
         if recorder is not None:
-            self._rows[index] = recorder.add(slots, report.envs, self._episodes[slots], legal, step)
+            rows = recorder.add(slots, report.envs, self._episodes[slots], legal, step)
+            self._rows = streams.placed(self._rows, slots, rows)
         return step.actions
 
     def _snapshot(self, slots: Indices, recorder: Recorder) -> None:
@@ -170,6 +175,6 @@ class Actor:
         held = np.flatnonzero(unpaid)
         held_state = select(self._before, held) if len(held) else None
         tape, self._recorder = self._recorder.finish(self._rows[held], held_state)
-        self._rows[held] = np.arange(len(held))
+        self._rows = self.streams.placed(self._rows, held, np.arange(len(held)))
         self._next_cut = np.where(steps > 0, steps, self._next_cut)
         return tape

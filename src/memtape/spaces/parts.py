@@ -131,7 +131,8 @@ class Part:
                     f"{self.name} holds {array.dtype} values that are no bytes, but its space is "
                     "uint8; make the space and the observation agree",
                 )
-        return array.astype(self._dtype, copy=False)
+            array = array.astype(self._dtype)
+        return array
 
     def _blame_shape(self, values: Sequence[Any]) -> None:
         for index, value in enumerate(values):

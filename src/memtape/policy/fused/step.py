@@ -78,15 +78,14 @@ class FusedStep:
         #: A row like those of each log, by its place.
         self._logs = {i: torch.empty(leaves[i].rows.shape, dtype=torch.float32) for i in logs}
         heads = policy.every_head()
-        self._names, self._called = list(heads), {}
+        self._called = {}
         for name, (head, size) in heads.items():
             x = recalled[0 if name == "parameters" else -1]
             if not is_dense(head):
                 self._called[name], self.calls_modules = (head, size), True
-            trace.give(x if name in self._called else head(x))
+            trace.give(name, x if name in self._called else head(x))
         if recalls:
-            self._names.append("recalled")
-            trace.give(recalled[0])
+            trace.give("recalled", recalled[0])
         trace.finish()
 
     def _start(self, leaf: int) -> Tensor:
@@ -159,8 +158,7 @@ class FusedStep:
             kept = self._read_frames(state, slots, inputs, steps) if self._stacks else {}
             bands = self._open_logs(slots, steps)
             self._state = self._form.unflatten(self._leaves) | kept
-        results, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
-        outputs = dict(zip(self._names, results, strict=True))
+        outputs, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
         for name, (head, size) in self._called.items():
             outputs[name] = as_floats(checked_output(head, torch.from_numpy(outputs[name]), size))
         if self._called or not finite:
