@@ -1,5 +1,6 @@
 """Learning from demonstrations."""
 
+import contextlib
 import copy
 import functools
 
@@ -13,6 +14,7 @@ from support.tapes import MEMORIES, collect, plain, start
 from support.worlds import Flat, Sampled
 
 import memtape as mt
+from memtape.learn.averaging import Averaging
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings import names
 
@@ -237,3 +239,37 @@ def test_masks_in_recorded_episodes_are_used(tmp_path, capsys):
     assert legal.shape[1] == 3 and (legal.sum(1) == 2).all()
     with pytest.raises(mt.Error, match=r"episode 0, step 0.*data's observation is absent"):
         mt.BC(CARTPOLE, data=tmp_path / "dataset")
+
+
+def test_the_weights_are_a_running_mean_of_those_of_plain_adam(mazes, monkeypatch):
+    def visited(run):
+        weights = run._trainer.learners["default"].adam.weights
+        return [(run.iterate(), weights.clone())[1] for _ in range(12)]
+
+    shown = visited(brief(mazes))
+    monkeypatch.setattr(Averaging, "iteration", lambda *_: contextlib.nullcontext())
+    latest = visited(brief(mazes))
+    mean = latest[0]
+    for count, (found, newest) in enumerate(zip(shown, latest, strict=True), 1):
+        mean = mean.lerp(newest, min(8 / count, 1))
+        torch.testing.assert_close(found, mean, atol=1e-5, rtol=0)
+    assert (shown[-1] - latest[-1]).abs().max() > 1e-3
+
+
+def test_a_layer_that_is_frozen_late_does_not_drift_with_the_mean(mazes):
+    run = brief(mazes)
+    run.train(3000)
+    frozen, *others = run.policy.parameters()
+    before = copy.deepcopy([frozen, *others])
+    frozen.requires_grad_(False)
+    run.train(3500)
+    assert torch.equal(frozen, before[0]) and not torch.equal(others[-1], before[-1])
+
+
+def test_a_checkpoint_without_the_optimisers_lead_goes_on_from_the_mean(mazes):
+    run = brief(mazes)
+    run.train(3000)
+    state, learner = run._trainer.state(), run._trainer.learners["default"]
+    assert state.tensors.pop("default/averaging.lead").any()
+    run._trainer.restore(state)
+    assert not learner.averaging.lead.any()

@@ -77,7 +77,7 @@ def test_recurrence_with_its_states(kind, size, lengths):
     assert_as_plain(lambda: recur(kind, x, offsets, state, weights), [x, state, *weights])
 
 
-@pytest.mark.parametrize("sizes", [[1, 2, 5], [16, 17, 40], [3, 100]], ids=str)
+@pytest.mark.parametrize("sizes", [[1, 2, 5], [16, 17, 40], [3, 100], [2, 3], [5, 4]], ids=str)
 def test_categories_match_torch_distributions(sizes):
     logits, offsets = leaf(50, sum(sizes), scale=3), np.cumsum([0, *sizes])
     illegal = torch.arange(sum(sizes)) == offsets[-2] + 1

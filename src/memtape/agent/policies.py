@@ -120,7 +120,9 @@ def require_same_spaces(saved: Mapping[str, Spaces], found: Mapping[str, Spaces]
 
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str) -> None:
-    module.load_state_dict(fitting(module.state_dict(), under(prefix, tensors)))
+    own, optional = module.state_dict(), getattr(module, "optional", ())
+    saved = {key: torch.zeros_like(own[key]) for key in optional} | under(prefix, tensors)
+    module.load_state_dict(fitting(own, saved))
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

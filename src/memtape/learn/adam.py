@@ -31,7 +31,8 @@ class Adam(nn.Module):
         chunks = self.weights.split([parameter.numel() for parameter in self.trained])
         self._views = [chunk.view_as(p) for p, chunk in zip(self.trained, chunks, strict=True)]
         self._addresses = [view.data_ptr() for view in self._views]
-        self._frozen: list[slice] = []
+        #: The places in `weights` that are to stay as they are.
+        self.frozen: list[slice] = []
         self.gather()
         self.mean, self.square = (nn.Buffer(torch.zeros_like(self.weights)) for _ in range(2))
         self.steps = nn.Buffer(torch.zeros((), dtype=torch.int64))
@@ -55,7 +56,7 @@ class Adam(nn.Module):
         """Inside the block, a parameter that has been frozen gets a gradient but does not move."""
         pairs = zip(self.trained, self._views, strict=True)
         frozen = [(parameter, view) for parameter, view in pairs if not parameter.requires_grad]
-        self._frozen = [slice(at := int(x.storage_offset()), at + x.numel()) for _, x in frozen]
+        self.frozen = [slice(at := int(x.storage_offset()), at + x.numel()) for _, x in frozen]
         try:
             for parameter, _ in frozen:
                 parameter.requires_grad_(True)
@@ -67,7 +68,7 @@ class Adam(nn.Module):
     def step(self, gradient: Tensor, lr: float, max_norm: float) -> float:
         """Clip `gradient` and take a step, unless it is not finite. Returns its norm."""
         self.gather()
-        for place in self._frozen:
+        for place in self.frozen:
             gradient[place] = self.mean[place] = 0
         return self._descend(gradient, lr, max_norm)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.learn.averaging import Averaging
 from memtape.learn.extra import extra_loss
 from memtape.learn.guards import not_finite
 from memtape.learn.learner import Learner, scheduled
@@ -26,6 +27,7 @@ from memtape.tape.tape import Tape
 
 class BC(Learner):
     offline = True
+    optional = ("averaging.lead",)
 
     def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
         super().__init__(policy, settings, team)
@@ -38,6 +40,7 @@ class BC(Learner):
         self._held_out.add(self._read(order[:held][team.rank :: team.size]))
         #: How many episodes the whole team has read. Each pass has an order of its own.
         self.position = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.averaging = Averaging(self.adam)
 
     def read(self) -> Tape | None:
         team, count = self.team, len(self._trained)
@@ -60,6 +63,11 @@ class BC(Learner):
         return Tape.join(tapes) if tapes else None
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
+        with self.averaging.iteration(self.adam):
+            metrics = self._train(steps, generator)
+        return metrics | self._held_out_loss()
+
+    def _train(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         episodes, lr = self.episodes, scheduled(self.bc.lr, steps)
         totals, seen, norms = np.zeros(2), 0, []
         for chosen, size in plan(episodes.lengths, self.bc.minibatches, 1, generator, self.team):
@@ -80,8 +88,7 @@ class BC(Learner):
             totals, seen = totals + result[-3:-1].tolist(), seen + size
         episodes.retire()
         metrics = dict(zip(("loss", "entropy"), (totals / seen).tolist(), strict=True))
-        metrics |= {"lr": lr, "updates": len(norms), "gradient_norm": sum(norms) / len(norms)}
-        return metrics | self._held_out_loss()
+        return metrics | {"lr": lr, "updates": len(norms), "gradient_norm": sum(norms) / len(norms)}
 
     def _score(self, batch: Batch) -> tuple[Output, Tensor, Tensor]:
         output, actions = self.policy.replay(batch), send(batch["action"], self.policy.device)
