@@ -1,4 +1,5 @@
 import copy
+import ctypes
 import pickle
 
 import numpy as np
@@ -53,6 +54,30 @@ def test_any_history_of_operations_matches_lists(seed, window):
             log, lists = pairs.pop(generator.integers(39))
             assert rows_of(log) == lists
     assert [rows_of(log) for log, _ in pairs] == [lists for _, lists in pairs]
+
+
+@pytest.mark.parametrize("window", [None, 0, 3, 40])
+@pytest.mark.parametrize("seed", range(3))
+def test_extending_in_place_leaves_every_snapshot_as_it_was(seed, window):
+    """Episodes go on, wait and begin anew, and now and then all go back to a snapshot."""
+    generator, like, everyone = np.random.default_rng(seed), torch.zeros(1, 1), np.arange(3)
+    log, lists, kept = mt.Log(3, window=window)._own(like), [[], [], []], []
+    for tick in range(600):
+        episodes = np.flatnonzero(generator.random(3) < 0.8)
+        steps = log.lengths[episodes] * (generator.random(len(episodes)) > 0.02)
+        log._extend(episodes, steps, found := np.empty((2, len(episodes)), np.int64))
+        for i, step, (address, count) in zip(episodes, steps, found.T.tolist(), strict=True):
+            old = lists[i][0 if window is None else max(len(lists[i]) - window, 0) :]
+            lists[i] = (old if step else []) + [3 * tick + i]
+            rows = (ctypes.c_float * (count + 1)).from_address(address)
+            rows[count] = lists[i][-1]
+            assert list(rows) == lists[i]
+        if generator.random() < 0.1:
+            kept.append((select(log, everyone), lists.copy()))
+        if kept and generator.random() < 0.03:
+            snapshot, earlier = kept[generator.integers(len(kept))]
+            log, lists = snapshot._own(like), earlier.copy()
+    assert [rows_of(snapshot) for snapshot, _ in kept] == [lists for _, lists in kept]
 
 
 @pytest.fixture

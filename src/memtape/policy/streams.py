@@ -100,7 +100,7 @@ class Streams:
     def fuse(self) -> None:
         """Act on kernels where the model allows, until its weights change; then call this again.
 
-        The tensors of `state` may be overwritten from now on, so whoever keeps one has to copy it.
+        The leaves of `state` may change in place from now on, so whoever keeps one has to copy it.
         """
         if not on_kernels(self.policy.scaler.empty):
             self._step = self._fused = None

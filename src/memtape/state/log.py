@@ -17,10 +17,11 @@ from memtape.state.indexing import (
     take,
 )
 from memtape.state.leaf import Leaf
-from memtape.state.pool import Pool, extend, locate, reserve, row_bytes
+from memtape.state.pool import Pool, extend, reserve, row_bytes
 from memtape.state.ragged import Ragged
 
 _LEAST_CAPACITY = 16
+_NO_WINDOW = 1 << 62
 _ARRAYS = "lengths", "first", "_numbers", "_blocks"
 
 
@@ -132,28 +133,24 @@ class Log(Leaf):
         pool = self._pool
         return None if pool is None else (pool.rows, pool.origin[self._numbers])
 
-    def _open(self, episodes: Indices, steps: Indices, like: Tensor, found: Indices) -> Self:
-        """This log with one more row for `episodes`, which the caller has to write at once.
+    def _own(self, like: Tensor) -> Self:
+        """A copy of a log of rows `like` these, for `_extend` to change."""
+        self._require_like(like)
+        log = self._select(np.arange(len(self)))
+        log._pool = log._pool or Pool(like)
+        return log
+
+    def _extend(self, episodes: Indices, steps: Indices, found: Indices) -> None:
+        """Add a row for `episodes` in place, which the caller has to write at once.
 
         One whose step is 0 begins anew. `found: [2, n]` gets the address and the count of the rows
         that can be read before the new one.
         """
-        self._commit()
-        log = self._copy()
-        pool = log._pool = self._pool or Pool(like)
-        lengths, first = log.lengths, log.first = self.lengths.copy(), self.first.copy()
-        window = min(1 << 62 if self.window is None else self.window, 1 << 62)
-        if count := extend(
-            pool.table, log._numbers, lengths, first, episodes, steps, window, found
-        ):
-            log._stored, full = lengths - 1, found[0, :count]
-            log._move(full, pool)
-            pool.tip[log._numbers[full]] += 1
-        log._stored = lengths
-        locate(
-            pool.origin, log._numbers, lengths, first, episodes, pool.address, pool.row_bytes, found
-        )
-        return log
+        pool: Any = self._pool
+        window = _NO_WINDOW if self.window is None else min(self.window, _NO_WINDOW)
+        given = self.lengths, self.first, episodes, steps, found, window, pool.row_bytes
+        while count := extend(pool.table, pool.address, self._numbers, *given):
+            self._move(found[0, :count], pool)
 
     def _like(self) -> Tensor | None:
         return self._pending if self._pool is None else self._pool.rows

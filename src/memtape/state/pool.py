@@ -10,6 +10,8 @@ from memtape.compiler import kernel
 from memtape.state.indexing import Indices, has_array, offsets_of, ranges, send, take
 
 _CHUNK = 1 << 16  # Rows copied at a time, which bounds the temporary memory.
+#: With few episodes, doubling alone would run out of numbers or of rows at every other block.
+_SPARE_NUMBERS, _LEAST_ROWS = 8, 128
 
 
 def row_bytes(rows: Tensor) -> int:
@@ -84,14 +86,14 @@ class Pool:
         low, old = self.low[alive], self.rows
         offsets = offsets_of(self.end[alive] - low)
         self._top = int(offsets[-1])
-        self._store(old.new_empty(2 * (self._top + extra), *old.shape[1:]))
+        self._store(old.new_empty(max(2 * (self._top + extra), _LEAST_ROWS), *old.shape[1:]))
         self._copy(old, self.origin[alive] + low, offsets[:-1], self.tip[alive] - low)
         self.origin[alive] = offsets[:-1] - low
 
     def _renumber(self) -> None:
         """Reclaim the numbers of dead blocks, and keep at least half of all numbers unused."""
         alive = self._alive()
-        extra = max(2 * len(alive) + 2 - len(self._blocks), 0)
+        extra = max(2 * len(alive) + _SPARE_NUMBERS - len(self._blocks), 0)
         self.table = np.pad(self.table, ((0, 0), (0, extra)))
         self.origin, self.low, self.tip, self.end = self.table
         self._blocks += [None] * extra
@@ -125,43 +127,32 @@ def reserve(
 @kernel
 def extend(
     table: Indices,
+    start: int,
     numbers: Indices,
     lengths: Indices,
     first: Indices,
     episodes: Indices,
     steps: Indices,
+    found: Indices,
     window: int,
-    full: Indices,
+    size: int,
 ) -> int:
-    """Count one more row for `episodes`. So many need a new block, and are listed in `full[0]`."""
-    tip, end, count = table[2], table[3], 0
+    """As `Log._extend`, for rows of `size` bytes from the address `start`, and then it gives 0.
+
+    If any episodes first need a new block, it lists them in `found[0]`, and gives their count.
+    """
+    origin, tip, end, count = table[0], table[2], table[3], 0
     for k in range(len(episodes)):
         i = episodes[k]
-        if not steps[k]:
-            lengths[i] = first[i] = 0
+        if not steps[k] and lengths[i]:
+            lengths[i], first[i], numbers[i] = 0, 0, -1
         first[i], block = max(first[i], lengths[i] - window), numbers[i]
-        if steps[k] and block >= 0 and tip[block] == lengths[i] < end[block]:
-            tip[block] += 1
-        else:
-            full[0, count] = i
+        if block < 0 or not tip[block] == lengths[i] < end[block]:
+            found[0, count] = i
             count += 1
-        lengths[i] += 1
-    return count
-
-
-@kernel
-def locate(
-    origin: Indices,
-    numbers: Indices,
-    lengths: Indices,
-    first: Indices,
-    episodes: Indices,
-    start: int,
-    size: int,
-    found: Indices,
-) -> None:
-    """Fill `found` with the address and the count of the rows before each episode's last."""
-    for k in range(len(episodes)):
+    for k in range(0 if count else len(episodes)):
         i = episodes[k]
         found[0, k] = start + size * (origin[numbers[i]] + first[i])
-        found[1, k] = lengths[i] - 1 - first[i]
+        found[1, k] = lengths[i] - first[i]
+        lengths[i] = tip[numbers[i]] = lengths[i] + 1
+    return count

@@ -150,27 +150,21 @@ class FusedStep:
     def __call__(
         self, state: Tree, slots: Indices, inputs: Columns, steps: Indices
     ) -> tuple[dict[str, Floats], Tree]:
-        """Each head's output, and the state, whose tensors the next call will overwrite."""
+        """Each head's output, and the state, whose tensors and logs the next call will change."""
         if state is not self._state:
             self._attach(state)
-        bands = _NO_BANDS
-        if self._logs or self._stacks:
-            kept = self._read_frames(state, slots, inputs, steps) if self._stacks else {}
-            bands = self._open_logs(slots, steps)
+        if self._stacks:
+            kept = self._read_frames(state, slots, inputs, steps)
             self._state = self._form.unflatten(self._leaves) | kept
+        bands = np.empty((len(self._logs), 2, len(slots)), np.int64) if self._logs else _NO_BANDS
+        for k, i in enumerate(self._logs):
+            self._leaves[i]._extend(slots, steps, bands[k])
         outputs, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
         for name, (head, size) in self._called.items():
             outputs[name] = as_floats(checked_output(head, torch.from_numpy(outputs[name]), size))
         if self._called or not finite:
             require_finite(outputs)
         return outputs, self._state
-
-    def _open_logs(self, slots: Indices, steps: Indices) -> Indices:
-        """Make room for this step's rows, and say where the kernel finds each log."""
-        bands = np.empty((len(self._logs), 2, len(slots)), np.int64)
-        for k, (i, like) in enumerate(self._logs.items()):
-            self._leaves[i] = self._leaves[i]._open(slots, steps, like, bands[k])
-        return bands
 
     def _read_frames(self, state: Tree, slots: Indices, inputs: Columns, steps: Indices) -> Tree:
         """Find the frames of each stack, and give the history after this step."""
@@ -188,7 +182,7 @@ class FusedStep:
     def _attach(self, state: Tree) -> None:
         self._leaves = self._form.flatten_up_to(_memories(state))
         for i, like in self._logs.items():  # The kernel writes by address.
-            self._leaves[i]._require_like(like)
+            self._leaves[i] = self._leaves[i]._own(like)
         for i in self._tensors:
             self._leaves[i] = self._leaves[i].clone(memory_format=torch.contiguous_format)
         self._addresses = np.array([self._leaves[i].data_ptr() for i in self._tensors], np.int64)
