@@ -112,14 +112,18 @@ class Streams:
             self._step.refresh()
 
     @property
+    def is_traced(self) -> bool:
+        """Whether a kernel steps the memories."""
+        return self._step is not None and self._step.traced
+
+    @property
     def is_one_kernel(self) -> bool:
         """Whether a step calls no module."""
         return self._step is not None and self._step.traced and not self._step.calls_modules
 
     def snapshot(self) -> Tree:
         """`state` as later steps will leave it."""
-        overwritten = self._step is not None and self._step.traced
-        return select(self.state, np.arange(len(self.steps))) if overwritten else self.state
+        return select(self.state, np.arange(len(self.steps))) if self.is_traced else self.state
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's arrays would share nothing with its tensors, so it fuses anew."""

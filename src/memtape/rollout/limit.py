@@ -13,7 +13,7 @@ from memtape.tape.episodes import Episodes
 
 #: The tape is measured again after this many ticks or bytes.
 _TICKS, _BYTES = 64, 2**23
-#: A built-in memory adds at most a row a tick. While the limit has room for so many of the largest
+#: A traced memory adds at most a row a tick. While the limit has room for so many of the largest
 #: rise between two counts, its state is left unmeasured for so many ticks.
 _FAR, _REST = 64, 15
 
@@ -59,7 +59,7 @@ class Limits:
         if self.used + growth > self._limit:
             raise Error(self._explain(growth, context))
         is_far = self.used + _FAR * self._rise < self._limit
-        self._rest = _REST * (is_far and all(actor.streams.is_one_kernel for actor in self._actors))
+        self._rest = _REST * (is_far and all(actor.streams.is_traced for actor in self._actors))
         if self._wait < 0:
             self._check_tape(slots)
 

@@ -113,7 +113,9 @@ def as_floats(x: Tensor | Floats) -> Floats:
     """A user's module may give another precision."""
     if isinstance(x, np.ndarray):
         return x
-    return np.ascontiguousarray((x if x.dtype is torch.float32 else x.float()).numpy(force=True))
+    x = x if x.dtype is torch.float32 else x.float()
+    # Forcing costs four calls of PyTorch's dispatcher.
+    return np.ascontiguousarray(x.numpy(force=x.requires_grad or not x.is_cpu or x.is_neg()))
 
 
 _ARRAYS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list[int], Any]] = (
