@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from memtape.ops.kernels import bfloat16, program, stages, threads
-from memtape.ops.kernels.banded import UNBOUNDED
-from memtape.ops.kernels.jit import Floats, Indices, as_floats, tensors
+from memtape.ops.kernels.jit import Floats, Indices, as_floats, bounded, tensors
 from memtape.ops.kernels.stages import Frame
 from memtape.ops.stages import Operation, Program, Stored
 from memtape.ops.trace import Rows, State, Trace, TracedLog
@@ -120,7 +119,7 @@ class PassTrace(Trace):
             raise NotImplementedError
         reads, self.log_widths[log.number] = (self.stored(queries), self.stored(rows)), width
         work = heads * (width + size) * min((log.window or _USUAL_READS) + 16, _USUAL_READS)
-        window = UNBOUNDED if log.window is None else min(log.window, UNBOUNDED)
+        window = bounded(log.window)
         row = {"op": stages.ATTENTION, "width": width, "size": size, "heads": heads, "work": work}
         return self._stage(row | {"log": log.number, "window": window}, (heads, size), *reads), log
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.ops.kernels.jit import bounded
 from memtape.state.indexing import (
     Indices,
     as_indices,
@@ -21,7 +22,6 @@ from memtape.state.pool import Pool, extend, reserve, row_bytes
 from memtape.state.ragged import Ragged
 
 _LEAST_CAPACITY = 16
-_NO_WINDOW = 1 << 62
 _ARRAYS = "lengths", "first", "_numbers", "_blocks"
 
 
@@ -147,7 +147,7 @@ class Log(Leaf):
         that can be read before the new one.
         """
         pool: Any = self._pool
-        window = _NO_WINDOW if self.window is None else min(self.window, _NO_WINDOW)
+        window = bounded(self.window)
         given = self.lengths, self.first, episodes, steps, found, window, pool.row_bytes
         while count := extend(pool.table, pool.address, self._numbers, *given):
             self._move(found[0, :count], pool)

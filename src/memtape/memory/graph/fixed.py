@@ -11,6 +11,7 @@ import torch
 from memtape.compiler import kernel
 from memtape.errors import Error
 from memtape.memory.graph.rule import Edges, Nodes, Rule, edges_of
+from memtape.ops.kernels.jit import bounded
 from memtape.state.indexing import Indices, owners, ranges
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
@@ -23,7 +24,7 @@ class Hops(Rule):
         super().__init__()
         self.hops, self.first = sorted(set(hops)), first
         self.reach = None if first else max(hops)
-        self._hops = np.array([min(hop, 1 << 62) for hop in self.hops], np.int64)
+        self._hops = np.array([bounded(hop) for hop in self.hops], np.int64)
 
     def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
         return self.edges(nodes.segments.steps), state

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from memtape.compiler import inline, kernel, routine
 from memtape.compiler.arrays import empty, zeros
 from memtape.ops.kernels import threads
-from memtape.ops.kernels.jit import Floats, Indices, host, tensors
+from memtape.ops.kernels.jit import Floats, Indices, bounded, host, tensors
 from memtape.ops.kernels.matmul import copy_row, dot, matmul, multiply, pack
 from memtape.ops.kernels.simd import (
     MATRIX,
@@ -32,8 +32,6 @@ from memtape.ops.kernels.simd import (
 )
 
 _BLOCK = WIDTH  # Queries; a block computes this many scores beyond the window.
-#: What `attend` calls `window` if there is none.
-UNBOUNDED = 1 << 62
 _BY_GROUP, _ROWS = float32[:, :, :, ::1], float32[:, :, ::1]
 #: The queries, the new rows and the output; then the old rows, offsets, `low`, `high` and window.
 _GIVEN = _BY_GROUP, _ROWS, _BY_GROUP, types.Tuple([_ROWS, *[int64[::1]] * 3, int64])
@@ -80,7 +78,7 @@ class Band:
 
     def __init__(self, queries: Floats, rows: Floats, size: int, old: Floats, *band: Any) -> None:
         offsets, low, high, window = band
-        window = UNBOUNDED if window is None else min(window, UNBOUNDED)
+        window = bounded(window)
         self._shape, new, parts = rows.shape, _grouped(rows), [slice(0, len(low))]
         asked = _by_group(queries, new.shape[1])
         self._arrays = asked, new, np.empty((*asked.shape[:3], size), np.float32)

@@ -65,7 +65,7 @@ def dots(out: Floats, a: Floats, b: Floats, c: Floats) -> None:
     for i in range(np.uint64(len(out))):
         for k in range(np.uint64(len(b))):
             out[i, k] = dot(a, i, b, k)
-    for i in range(np.uint64(len(out))):
+    for i in range(np.uint64(len(out))):  # Apart, so that the compiler cannot reorder the sum.
         for k in range(np.uint64(len(b))):
             out[i, k] += c[i, k]
 

@@ -92,9 +92,16 @@ def exact_cudnn() -> Iterator[None]:
                 _Precision.changed.pop().fp32_precision = "tf32"
 
 
+def bounded(steps: int | None) -> int:
+    """A count of steps, or None for no limit, as a number that kernels can add to."""
+    return 1 << 62 if steps is None or steps > 1 << 62 else steps
+
+
 def host(x: Tensor) -> Any:
     """`x` as a contiguous array, the one layout that kernels are compiled for."""
-    return (x if x.is_contiguous() else x.contiguous()).numpy(force=True)
+    x = x if x.is_contiguous() else x.contiguous()
+    # Forcing costs four calls of PyTorch's dispatcher.
+    return x.numpy(force=x.requires_grad or not x.is_cpu or x.is_conj() or x.is_neg())
 
 
 def address_of(x: Any) -> int:
@@ -113,9 +120,7 @@ def as_floats(x: Tensor | Floats) -> Floats:
     """A user's module may give another precision."""
     if isinstance(x, np.ndarray):
         return x
-    x = x if x.dtype is torch.float32 else x.float()
-    # Forcing costs four calls of PyTorch's dispatcher.
-    return np.ascontiguousarray(x.numpy(force=x.requires_grad or not x.is_cpu or x.is_neg()))
+    return host(x if x.dtype is torch.float32 else x.float())
 
 
 _ARRAYS: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], list[int], Any]] = (
