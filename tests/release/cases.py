@@ -12,7 +12,7 @@ import memtape as mt
 class World(gym.Env):
     """Pays for recalling the sign of the first position. Episodes end after 3 to 12 steps."""
 
-    def __init__(self, action="box", image=False, mask=False):
+    def __init__(self, action="box", image=False, mask=False, dtype="float32"):
         box = spaces.Box(-2, 2, (2,))
         self.action_space = {
             "box": box,
@@ -24,14 +24,14 @@ class World(gym.Env):
                 count=spaces.Box(0, 4, (1,), np.int64),
             ),
         }[action]
-        parts = {"place": spaces.Box(-9, 9, (2,)), "phase": spaces.Discrete(3, start=1)}
+        parts = {"place": spaces.Box(-9, 9, (2,), dtype), "phase": spaces.Discrete(3, start=1)}
         parts |= {"image": spaces.Box(0, 255, (5, 5, 1), np.uint8)} if image else {}
         parts |= {"action_mask": spaces.MultiBinary(3)} if mask else {}
         self.observation_space = spaces.Dict(parts)
 
     def observe(self):
         parts = {
-            "place": self.np_random.uniform(-1, 3, 2).astype(np.float32),
+            "place": self.np_random.uniform(-1, 3, 2).astype(self.observation_space["place"].dtype),
             "phase": 1 + self.time % 3,
             "image": self.np_random.integers(256, size=(5, 5, 1), dtype=np.uint8),
             "action_mask": (np.arange(3) != self.np_random.integers(3)).astype(np.int8),
@@ -49,6 +49,46 @@ class World(gym.Env):
         self.time += 1
         reward = float(self.sign * spaces.flatten(self.action_space, action)[0]) + 0.5
         return self.observe(), reward, self.time == self.length, self.time == 12, {}
+
+
+class Pair:
+    """Two agents, each in a `World` of its own, until either world's episode ends."""
+
+    possible_agents = ["left", "right"]
+
+    def __init__(self):
+        self.worlds = {agent: World() for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return self.worlds[agent].observation_space
+
+    def action_space(self, agent):
+        return self.worlds[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.worlds)
+        return {agent: world.reset(seed=seed)[0] for agent, world in self.worlds.items()}, {}
+
+    def step(self, actions):
+        results = [world.step(actions[agent]) for agent, world in self.worlds.items()]
+        columns = [dict(zip(self.worlds, own, strict=True)) for own in zip(*results, strict=True)]
+        self.agents = [] if any(any(result[2:4]) for result in results) else self.agents
+        return tuple(columns)
+
+    def close(self):
+        pass
+
+
+def demonstrations():
+    world, episodes = World(), []
+    world.action_space.seed(0)
+    for seed in range(12):
+        seen, actions = [world.reset(seed=seed)[0]], []
+        for _ in range(3):
+            actions.append(world.action_space.sample())
+            seen.append(world.step(actions[-1])[0])
+        episodes.append({"observations": seen, "actions": actions, "rewards": [1.0] * 3})
+    return episodes
 
 
 def tagged(pair, table, names):
@@ -122,11 +162,8 @@ def tiny(memory="gru", env=f"{__name__}:World", **given):
 
 
 EDGES = ["back:1", "first", "nearest:1", "topk:2", "salient:1"]
-CARTPOLE = {"env": "memtape/StatelessCartPole-v0", "rollout": {"envs": 4, "steps": 64}}
-DISCRETE = {"env_args": {"action": "discrete"}}
 
-#: Runs whose folders are kept.
-STORED = {
+FORMAT_1 = {
     **{kind: tiny(kind) for kind in ["none", "stack", "gru", "mingru", "lru", "ffm", "graph"]},
     "lstm": tiny({"kind": "lstm", "layers": 2}, model={"previous_reward": True}),
     "attention": tiny({"kind": "attention", "window": 3}),
@@ -174,20 +211,41 @@ STORED = {
     ),
 }
 
-#: Runs of which only the first metrics are kept.
-TRAINED = {
-    **{f"default-{seed}": CARTPOLE | {"seed": seed} for seed in range(3)},
-    "default-gru": CARTPOLE | {"memory": "gru", "seed": 1},
-    "plain-environments": CARTPOLE | {"env": "CartPole-v1", "memory": "none"},
-    "bptt-steps": CARTPOLE | {"ppo": {"bptt_steps": 5}},
-    "bptt-attention": tiny("attention", ppo={"bptt_steps": 3}, seed=1),
-    "kl-stop": tiny(ppo={"kl_stop": 1e-4, "epochs": 4}, **DISCRETE),
-    "entropy": tiny(ppo={"entropy": [[0, 0.1], [200, 0]], "clip": 0.01}, seed=2, **DISCRETE),
-    "unscaled": tiny(
-        ppo={"scale_returns": False, "max_grad_norm": None}, model={"normalize": False}
+
+def other(algorithm, memory="gru", own=None, **given):
+    settings = tiny(memory, **given) | {"algorithm": algorithm, algorithm: own or {}}
+    del settings["ppo"]
+    return settings | ({"rollout": {"envs": 3}} if algorithm == "bc" else {})
+
+
+REPLAY = {"start_steps": 8, "batch_steps": 32, "replay_ratio": 2, "optimizer": "adam"}
+DOUBLES = {"dtype": "float64"}
+
+FORMAT_2 = {
+    **{name: FORMAT_1[name] for name in ["graph", "cell", "own-parts", "policies"]},
+    "auto": mt.preset(
+        "auto",
+        env=f"{__name__}:World",
+        env_args={"action": "discrete", "mask": True},
+        memory={"size": 8, "heads": 2, "window": 4},
+        model={"encoder": [4]},
+        rollout={"envs": 3, "steps": 16, "overrun": 0},
+        threads=1,
     ),
-    "extra-loss": tiny("lstm", ppo={"losses": [f"{__name__}:PredictReward"]}, **DISCRETE),
-    "whole-episodes": tiny("lstm", rollout={"steps": "episode"}, seed=1),
-    "t-maze": tiny(env="memtape/TMaze-v0", env_args={"length": 6}, rollout={"steps": "episode"}),
-    "turns": tiny(env="pettingzoo:classic/tictactoe-v3", rollout={"steps": 7}, seed=1),
+    "best": tiny(rollout={"envs": 8, "steps": 128}, ppo={"lr": 0.3}, seed=3),
+    "doubles": tiny("stack+gru", env_args=DOUBLES),
+    "own-critics": tiny(
+        env=f"{__name__}:Pair",
+        model={"critic": "separate", "critic_keys": ["phase"]},
+        policies={"left": {}, "right": {"model": {"encoder": [4]}}},
+    ),
+    "dqn": other("dqn", own=REPLAY, env_args={"action": "discrete", "mask": True}),
+    "dqn-windows": other(
+        "dqn",
+        "stack+attention",
+        REPLAY | {"window": 3},
+        env_args={"action": "discrete"} | DOUBLES,
+    ),
+    "sac": other("sac", own=REPLAY | {"q_layers": [4]}, data=demonstrations()),
+    "bc": other("bc", data=demonstrations(), eval={"episodes": 2}),
 }

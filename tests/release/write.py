@@ -1,28 +1,20 @@
-"""Writes `data/` with version 0.1.0. Later versions must never write it.
+"""Writes `data/format-N` with the release that has format N. Later code must never write it.
 
-git worktree add ../released 465bc8f
+git worktree add ../released 806be7c
 PYTHONPATH=../released/src:tests python -m release.write
 """
 
 import json
-import re
 import shutil
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 
 import memtape as mt
-from memtape.cli.main import COMMANDS
-from release import surface
-from release.behaviour import DATA, STEPS, act, go_on, plain, train
-from release.cases import STORED, TRAINED
+from memtape.store.storage import FORMAT
+from release import cases
+from release.behaviour import DATA, STEPS, act, plain, state_path
 
-
-def write(name, entries):
-    lines = [f"{json.dumps(key)}: {json.dumps(plain(value))}" for key, value in entries.items()]
-    (DATA / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
+ROOT = DATA / f"format-{FORMAT}"
 
 
 def inputs_for(space):
@@ -36,55 +28,34 @@ def inputs_for(space):
 
 
 def store(name, settings):
-    folder = DATA / "format-1" / name
-    with mt.PPO(**settings) as run:
-        found = {"first": train(run, 2, out=folder), "agents": {}}
+    folder, found = ROOT / name, {}
+    with mt.Run(**settings) as run:
+        last = 6 if name == "best" else 2
+        run.train(10**6, out=folder, callback=lambda metrics: metrics["iteration"] == last)
     for policy in settings.get("policies", [""]):
         agent = mt.load(folder, policy or None, seed=7)
         inputs = inputs_for(agent.observation_space)
         sampled = act(agent, inputs, False, stop=STEPS)
-        agent.save_state(DATA / "states" / f"{name}{policy and '-'}{policy}.safetensors")
+        agent.save_state(state_path(ROOT, name, policy))
         sampled += act(agent, inputs, False, start=STEPS)
         agent.reset()
-        found["agents"][policy] = inputs | {"sampled": sampled, "greedy": act(agent, inputs, True)}
-    # One run keeps every file. The name of TensorBoard's has the machine's in it.
-    for path in list(folder.glob("tensorboard/*")):
-        path.rename(path.with_name("events.out.tfevents.0.release"))
-    if name != "cartpole":
-        shutil.rmtree(folder / "tensorboard")
-        for spare in "previous", "best":
-            (folder / "checkpoints" / f"{spare}.safetensors").unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        return found | {"resumed": go_on(shutil.copytree(folder, Path(scratch, name)))}
-
-
-def first_metrics(settings):
-    with mt.PPO(**settings) as run:
-        return train(run, 3)
-
-
-def manual(root):
-    pages = {}
-    for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
-        found = re.findall(r"^```(python|sh|toml)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
-        if found := [(kind, text) for kind, text in found if kind != "sh" or "memtape " in text]:
-            pages[page.name] = found
-    return pages
+        found[policy] = inputs | {"sampled": sampled, "greedy": act(agent, inputs, True)}
+        if name == "dqn":
+            critic = mt.load(folder, critic=True)
+            found[policy]["values"] = [
+                critic.value() for t in range(STEPS) if act(critic, inputs, True, t, t + 1)
+            ]
+    shutil.rmtree(folder / "tensorboard")
+    for spare in ["previous"] + ["best"] * (name != "best"):
+        (folder / "checkpoints" / f"{spare}.safetensors").unlink(missing_ok=True)
+    return found
 
 
 def main():
-    if mt.__version__ != "0.1.0" or not Path(mt.__file__).with_name("kernels").is_dir():
-        sys.exit(__doc__)
-    shutil.rmtree(DATA, ignore_errors=True)
-    (DATA / "states").mkdir(parents=True)
-    write("stored", {name: store(name, settings) for name, settings in STORED.items()})
-    write("trained", {name: first_metrics(settings) for name, settings in TRAINED.items()})
-    write("names", {module: surface.names(module) for module in surface.MODULES})
-    write("attributes", surface.attributes())
-    write("settings", surface.settings())
-    write("flags", {command: surface.flags(command) for command in COMMANDS})
-    write("presets", surface.presets())
-    write("manual", manual(Path(mt.__file__).parents[2]))
+    (ROOT / "states").mkdir(parents=True)
+    stored = {name: store(name, own) for name, own in getattr(cases, f"FORMAT_{FORMAT}").items()}
+    lines = [f"{json.dumps(name)}: {json.dumps(own)}" for name, own in stored.items()]
+    (ROOT / "acted.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", "utf-8")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.agent.acting import acting_policy, unverified
 from memtape.agent.graphs import Graphs
-from memtape.agent.policies import acting_policy, choose_policy, under
+from memtape.agent.policies import choose_policy, under
 from memtape.errors import Error
 from memtape.learn.returns import ReturnScale
 from memtape.ops.context import Isolation, usual_modes
@@ -21,6 +22,7 @@ from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import as_rewards
+from memtape.rollout.normalizers import needed_by, set_normalizers
 from memtape.settings.sizes import MOST
 from memtape.spaces.joint import JointActions
 from memtape.spaces.masks import legal_actions, masks_of_batch
@@ -29,9 +31,18 @@ from memtape.state.indexing import Indices
 from memtape.state.tree import select
 from memtape.store.checkpoint import Checkpoint, read_checkpoint
 from memtape.store.trees import read_tree, require_fitting_state, write_tree
+from memtape.tape.history import widened
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 _FIRST = np.zeros(1, np.int64)
+_NO_REWARD = (
+    "the policy reads rewards, and was given none; pass what its previous action earned, as in "
+    "act(observation, reward) or act_batch(observations, rewards)"
+)
+_NO_MASK = (
+    "the policy was trained under action masks, and was given none; pass the environment's, as in "
+    "act(observation, mask=...) or act_batch(observations, masks=...), or all ones to allow all"
+)
 
 
 def load(
@@ -42,6 +53,7 @@ def load(
     seed: int | None = None,
     trust: bool = False,
     critic: bool = False,
+    verify: bool = True,
 ) -> "Agent":
     """The agent of a run folder or a checkpoint file. No environment is built.
 
@@ -51,14 +63,17 @@ def load(
         seed: of the actions that are not greedy.
         trust: let the run name any code, that in its folder too.
         critic: run the critic too, for `agent.value`. Observations then need its keys.
+        verify: refuse a model whose code no longer computes what it did in training.
     """
     saved = read_checkpoint(run, checkpoint, trust=trust, unused=("env", "ray_address"))
-    return make_agent(saved, policy, seed, critic)
+    return make_agent(saved if verify else unverified(saved), policy, seed, critic)
 
 
 def make_agent(saved: Checkpoint, policy: str | None, seed: int | None, critic: bool) -> "Agent":
     name, rollout = choose_policy(saved.settings, policy), saved.settings.rollout
-    acting = acting_policy(saved.settings, name, saved.spaces[name], saved.state.tensors, critic)
+    acting = acting_policy(saved, name, critic)
+    if rollout.masks in ("info", "method"):
+        acting.masks = acting.masks or "elsewhere"
     agent = Agent(acting, seed, rollout.masks, rollout.trial)
     if critic:
         own = under(f"{name}/", saved.state.tensors)
@@ -71,11 +86,20 @@ def make_agent(saved: Checkpoint, policy: str | None, seed: int | None, critic: 
         scale.sums.copy_(own["return_scale.sums"])
         # A learner from replay counts values in no less than its largest reward.
         agent._value_scale = max(scale.value(0), float(own.get("counts", (0, 0))[1])) or 1.0
+        agent._legal_mean = saved.state.records()[name].get("legal_mean", False)
     return agent
 
 
 def _is_plain(reward: Any) -> bool:
-    return isinstance(reward, float | int) and abs(reward) < 1e30
+    return reward is None or (isinstance(reward, float | int) and abs(reward) < 1e30)
+
+
+def _known_rewards(rewards: Any) -> Any:
+    """With NaN for each that is None."""
+    given = np.atleast_1d(np.array(rewards, object))
+    missing = [reward is None for reward in given]
+    given[missing] = 0.0
+    return np.where(missing, np.nan, as_rewards(given))
 
 
 def _alone(method: Method) -> Method:
@@ -116,7 +140,9 @@ class Agent:
         self._ended = np.zeros((0, 2), np.int64)
         #: For each environment that has acted: the outputs of that call, and its row in them.
         self._latest: dict[int, tuple[dict[str, Any], int]] = {}
-        self._value_scale = 1.0
+        self._value_scale, self._legal_mean = 1.0, False
+        #: The wrappers whose statistics the caller has yet to restore.
+        self._unrestored = needed_by(policy.normalizers, policy.extras)
         self._grow(1)
         with usual_modes():
             self._streams.fuse()
@@ -140,15 +166,22 @@ class Agent:
         self._graphs.restart(slots)
 
     def act(
-        self, observation: Any, reward: float = 0.0, greedy: bool = True, *, mask: Any = None
+        self,
+        observation: Any,
+        reward: float | None = None,
+        greedy: bool = True,
+        *,
+        mask: Any = None,
     ) -> Any:
         """The next action. `reward` is what the one before it earned.
 
         `mask` is in the form that the action space's `sample` takes. By default it is the
-        observation's `action_mask`, if there is one.
+        observation's `action_mask`, if there is one. A policy that was trained with rewards as an
+        input, or under masks, demands them.
         """
         try:
-            if mask is None and not isinstance(observation, dict) and _is_plain(reward):
+            unmasked = mask is None and not (self._policy.masks or isinstance(observation, dict))
+            if unmasked and _is_plain(reward):
                 return self._act_unmasked(observation, reward, greedy)
             return self.act_batch([observation], [reward], greedy, masks=[mask])[0]
         except Error as error:
@@ -158,7 +191,7 @@ class Agent:
                 ) from error
             raise
 
-    def _act_unmasked(self, observation: Any, reward: float, greedy: bool) -> Any:
+    def _act_unmasked(self, observation: Any, reward: float | None, greedy: bool) -> Any:
         """The usual case of `act`, without what a batch needs, which would double its time."""
         try:
             with self._lock.lock:
@@ -203,18 +236,16 @@ class Agent:
             columns = reader.from_list(observations) if listed else reader.from_batch(observations)
             count = len(next(iter(columns.values())))
             slots = self._slots(np.arange(count)) if slots is None else slots
-            rewards = (
-                np.zeros(count)
-                if rewards is None
-                else as_rewards(np.atleast_1d(np.array(rewards, object)))
-            )
-            masks = masks_of_batch(observations, masks, count, self._reads_masks)
+            rewards = np.full(count, np.nan) if rewards is None else _known_rewards(rewards)
+            observed = self._reads_masks and self._policy.masks != "elsewhere"
+            masks = masks_of_batch(observations, masks, count, observed)
             for name, given in {"envs": slots, "rewards": rewards, "masks": masks}.items():
                 if len(given) != count:
                     raise Error(f"got {count} observations but {len(given)} {name}; give one each")
-            legal = (
-                legal_actions(actions, masks) if any(mask is not None for mask in masks) else None
-            )
+            missing = [index for index, mask in enumerate(masks) if mask is None]
+            if missing and self._policy.masks:
+                raise BadRow(missing[0], _NO_MASK)
+            legal = legal_actions(actions, masks) if len(missing) < count else None
             stored = self._step(slots, columns, rewards, legal, greedy)
         except BadRow as bad:
             known = slots is not None and bad.index < len(slots)
@@ -225,10 +256,15 @@ class Agent:
     def _step(
         self, slots: Indices, columns: Columns, rewards: Any, legal: Any, greedy: bool
     ) -> Any:
+        """A reward that was not given is None or NaN."""
         streams = self._streams
+        if self._unrestored:
+            raise self._not_restored()
         # No action of this episode has earned the reward that is passed with its first step.
         if "previous_reward" in self._policy.extras:
-            earned = np.where(streams.steps[slots] > 0, rewards, 0)
+            earned = np.where(streams.steps[slots] > 0, np.nan if rewards is None else rewards, 0)
+            if (missing := np.isnan(earned)).any():
+                raise BadRow(int(missing.argmax()), _NO_REWARD)
             streams.previous["previous_reward"][slots, 0] = earned
         self._graphs.discard()
         if streams.is_one_kernel:
@@ -237,9 +273,32 @@ class Agent:
             with usual_modes(), torch.no_grad():
                 step = streams.act(slots, columns, legal, greedy=greedy)
         self._graphs.add(slots, step.steps)
+        outputs = step.outputs
+        if self._policy.heads:
+            outputs = outputs | {"unmasked": streams.unmasked.copy()}
         for row, slot in enumerate(slots.tolist()):
-            self._latest[slot] = step.outputs, row
+            self._latest[slot] = outputs, row
         return step.actions
+
+    def restore_normalization(self, env: Any = None) -> dict[str, Any]:
+        """Give the `NormalizeObservation` and `NormalizeReward` around `env` training's statistics.
+
+        They then stay fixed. It returns the `mean` and `var` of each, under `obs_rms` and
+        `return_rms`; with no `env`, applying those is left to the caller.
+        """
+        saved = self._policy.normalizers
+        if env is not None:
+            set_normalizers(env, saved, frozen=True, needed=needed_by(saved, self._policy.extras))
+        self._unrestored = []
+        return {
+            name: {key: own[key].copy() for key in ("mean", "var")} for name, own in saved.items()
+        }
+
+    def _not_restored(self) -> Error:
+        return Error(
+            f"the policy was trained behind {' and '.join(self._unrestored)}, and a new wrapper "
+            "would scale differently; first call agent.restore_normalization(env), in Python"
+        )
 
     def probabilities(self, env: int = 0) -> Any:
         """What the latest action was drawn from, or would have been if it was greedy.
@@ -272,9 +331,11 @@ class Agent:
         if "value" not in self._policy.heads:
             raise Error("this agent runs no critic; make it with critic=True")
         value, policy = float(self._output(env, "value")[0]), self._policy
-        if policy.sample.gain != 1:  # DQN's value head gives the mean over the legal actions.
-            for part in np.split(self._output(env, "parameters"), policy.actions.offsets[1:-1]):
-                value += float(part.max() - part[part != ILLEGAL].mean()) / policy.sample.gain
+        if policy.sample.gain != 1:  # DQN's value head gives the mean over the actions.
+            rows = [self._output(env, name) for name in ("unmasked", "parameters")]
+            for part, masked in np.split(np.stack(rows), policy.actions.offsets[1:-1], 1):
+                legal = part[masked != ILLEGAL]
+                value += float(legal.max() - (legal if self._legal_mean else part).mean())
         return value * self._value_scale
 
     @_alone
@@ -288,7 +349,8 @@ class Agent:
     @_alone
     def graph(self, env: int = 0) -> Tensor:
         """A graph memory's edges so far, as a sparse `[T, T]`: entry (i, j) is step i reading j."""
-        return self._graphs.matrix(int(self._slots(env)[0]))
+        slot = int(self._slots(env)[0])
+        return self._graphs.matrix(slot, int(self._streams.steps[slot]))
 
     @property
     @_alone
@@ -311,6 +373,8 @@ class Agent:
     @state.setter
     @_alone
     def state(self, state: dict[str, Any]) -> None:
+        if isinstance(state, dict) and "memory" in state:
+            state = state | {"memory": widened(state["memory"], self._policy.observations.wide)}
         require_fitting_state(self.state, state)
         streams = Streams(self._policy, self._streams.generator)
         with torch.no_grad():
@@ -332,12 +396,17 @@ class Agent:
 
         `mask` and `noise` add inputs for legal actions, and for sampling.
         """
+        self._export(Path(path), mask, noise)
+
+    def _export(self, path: Path, mask: bool, noise: bool) -> Any:
         from memtape.agent.export.onnx import export
 
+        if self._unrestored:
+            raise self._not_restored()
         if self._policy.heads:
             raise Error("an export has no critic; make the agent without critic=True")
         with self._lock.lock, Isolation(0).active():
-            export(self._policy, Path(path), mask=mask, noise=noise)
+            return export(self._policy, path, mask=mask, noise=noise)
 
     def save_state(self, path: str | os.PathLike[str]) -> None:
         """Write `state` as one safetensors file."""

@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from memtape.errors import Error
 from memtape.memory.graph.memory import Graph
 from memtape.ops.context import usual_modes
-from memtape.state.indexing import Indices, take
+from memtape.state.indexing import Indices
 from memtape.state.sparse import Sparse
-from memtape.state.tree import concat, put
+from memtape.state.tree import concat, put, select
 from memtape.tape.segments import Reads
 
 _MOST_WAITING = 256
 
 
 class Graphs:
-    """Only graph memories are watched, so a policy without one records nothing."""
+    """Edges that follow from the step alone are not kept, so that a bounded memory stays so."""
 
     def __init__(self, policy: nn.Module) -> None:
         graphs = [module for module in policy.modules() if isinstance(module, Graph)]
@@ -25,9 +25,9 @@ class Graphs:
         #: Steps wait here, since adding to the matrices costs more than a step does.
         self._waiting: list[tuple[Indices, Indices, list[Reads]]] = []
         self._reads: list[Reads] = []
-        #: A hook would keep a step off its kernel, and these graphs' edges are known without one.
-        self._known = [graph for graph in graphs if graph.hops]
-        for graph in (graph for graph in graphs if not graph.hops):
+        self._records = not all(graph.is_fixed for graph in graphs)
+        self._fixed = [] if self._records else graphs
+        for graph in graphs if self._records else ():
             graph.register_forward_pre_hook(self._watch)
             graph.register_forward_hook(self._look_away)
 
@@ -45,14 +45,14 @@ class Graphs:
 
     @edges.setter
     def edges(self, edges: Any) -> None:
-        self._edges, self._waiting = edges, []
+        self._edges, self._waiting = Sparse(len(edges)) if self._fixed else edges, []
 
     def grow(self, count: int) -> None:
         if self.edges is not None:
             self.edges = concat([self.edges, Sparse(count - len(self.edges))])
 
     def restart(self, slots: Indices) -> None:
-        if len(slots) and self.edges is not None:
+        if len(slots) and self._records:
             self.edges = put(self.edges, slots, Sparse(len(slots)))
 
     def discard(self) -> None:
@@ -61,27 +61,36 @@ class Graphs:
 
     def add(self, slots: Indices, steps: Indices) -> None:
         """Take in what was read in the latest call, at which `slots` took `steps`."""
-        if self._edges is not None:
+        if self._records:
             self._waiting.append((slots, steps, self._reads))
         if len(self._waiting) >= _MOST_WAITING:
             with usual_modes():
                 self._settle()
 
     def _settle(self) -> None:
-        if not self._waiting:
-            return
-        sizes, parts = np.zeros((len(self._edges), 1), np.int64), []
-        every = concat([(slots, steps) for slots, steps, _ in self._waiting])
-        np.maximum.at(sizes[:, 0], every[0], every[1] + 1)
-        known = [graph.reads_at(every[1]) for graph in self._known]
-        for slots, steps, found in [*self._waiting, (*every, known)]:
-            for rows, sources, weights in found:
-                parts.append((slots[rows], np.stack([steps[rows], sources], 1), weights))
-        owners, places, weights = concat(parts)
-        order, counts = np.argsort(owners, kind="stable"), np.bincount(owners, minlength=len(sizes))
-        self.edges = self._edges.add(places[order], take(weights, order), counts, shapes=sizes)
+        if self._waiting:
+            self.edges = _with_reads(self._edges, self._waiting)
 
-    def matrix(self, slot: int) -> Tensor:
+    def matrix(self, slot: int, steps: int) -> Tensor:
+        """That of `slot`, which has taken so many `steps`."""
         if self.edges is None:
             raise Error('this agent has no graph; train with memory.kind = "graph" to get one')
-        return self.edges.to_torch(slot)
+        if self._records or not steps:
+            return self.edges.to_torch(slot)
+        taken = np.arange(steps)
+        reads = [graph.reads_at(taken) for graph in self._fixed]
+        return _with_reads(Sparse(1), [(0 * taken, taken, reads)]).to_torch(0)
+
+
+def _with_reads(edges: Sparse, calls: list[tuple[Indices, Indices, list[Reads]]]) -> Sparse:
+    """Each call has its slots, their steps, and what those read."""
+    sizes, parts = np.zeros((len(edges), 1), np.int64), []
+    for slots, steps, found in calls:
+        np.maximum.at(sizes[:, 0], slots, steps + 1)
+        parts += [(slots[rows], steps[rows], sources, weights) for rows, sources, weights in found]
+    owners, *entries = concat(parts)
+    rows, columns, values = select(entries, np.argsort(owners, kind="stable"))
+    counts = np.bincount(owners, minlength=len(sizes))
+    return edges.add_entries(
+        rows=rows, columns=columns, values=values, lengths=counts, shapes=sizes
+    )

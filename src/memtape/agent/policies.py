@@ -7,18 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from memtape.agent.sharing import built_apart
 from memtape.errors import Error, suggest
 from memtape.learn.algorithms import learner_class
-from memtape.ops.context import Isolation
+from memtape.policy.contract import Spaces, in_order_of, model_of
 from memtape.policy.policy import Policy
 from memtape.settings.resolve import DEFAULT_POLICY, policies_of
 from memtape.settings.sections import Settings
-from memtape.settings.sizes import require_usable_sizes
 from memtape.spaces.joint import actions_for
 from memtape.store.spaces import encode
 
-Spaces = tuple[Any, Any]
 #: The most tensors that a message names.
 _NAMED = 6
 
@@ -46,8 +43,10 @@ class Router:
             f"the agent {agent!r} matches no policy of {self.patterns}; add it to the agents of one"
         )
 
-    def spaces(self, agents: Mapping[Any, Spaces]) -> dict[str, Spaces]:
-        """Each policy's observation and action space, from those of the agents."""
+    def spaces(
+        self, agents: Mapping[Any, Spaces], orders: Mapping[str, Spaces] | None = None
+    ) -> dict[str, Spaces]:
+        """Each policy's, from those of the agents, with keys in the order that `orders` have."""
         first: dict[str, Any] = {}
         for agent, own in agents.items():
             other = first.setdefault(self(agent), agent)
@@ -63,32 +62,28 @@ class Router:
                     f"policies.{name} would be ignored: {patterns} matches none of the agents that "
                     f"are left among {list(agents)}; correct policies.{name}.agents"
                 )
-        return {name: agents[first[name]] for name in self.patterns}
+        return {
+            name: tuple(
+                map(in_order_of, (orders or {}).get(name, (None, None)), agents[first[name]])
+            )
+            for name in self.patterns
+        }
 
 
 def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
-    policy = policies_of(settings)[name]
-    assert policy.model is not None and policy.memory is not None
+    model, memory = model_of(settings, name, spaces[0]), policies_of(settings)[name].memory
+    assert memory is not None
     learner = learner_class(settings.algorithm)
-    heads = learner.heads(settings, actions_for(spaces[1], policy.model.joint_actions))
-    return Policy(*spaces, policy.model, policy.memory, heads, learner.sample)
+    heads = learner.heads(settings, actions_for(spaces[1], model.joint_actions))
+    return Policy(*spaces, model, memory, heads, learner.sample)
 
 
-def acting_policy(
-    settings: Settings,
-    name: str,
-    spaces: Spaces,
-    tensors: Mapping[str, Tensor],
-    critic: bool = False,
-) -> Policy:
-    """A policy of its own on the CPU, with the weights in `tensors` and by default no critic."""
-    require_usable_sizes(settings)
-    with Isolation(settings.seed).active():
-        policy = built_apart(lambda: build_policy(settings, name, spaces))
-        load_weights(policy, tensors, f"{name}/policy.")
-    if not critic:
-        policy.drop_critic()
-    return policy.requires_grad_(False)
+def key_orders(spaces: Mapping[str, Spaces], records: Mapping[str, Any]) -> dict[str, Spaces]:
+    """The spaces that keys are to be matched with. A flat mask has no keys to match."""
+    return {
+        name: (seen, None if records.get(name, {}).get("masks") else acted)
+        for name, (seen, acted) in spaces.items()
+    }
 
 
 def choose_policy(settings: Settings, wanted: str | None) -> str:
@@ -120,9 +115,7 @@ def require_same_spaces(saved: Mapping[str, Spaces], found: Mapping[str, Spaces]
 
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor], prefix: str) -> None:
-    own, optional = module.state_dict(), getattr(module, "optional", ())
-    saved = {key: torch.zeros_like(own[key]) for key in optional} | under(prefix, tensors)
-    module.load_state_dict(fitting(own, saved))
+    module.load_state_dict(fitting(module.state_dict(), under(prefix, tensors)))
 
 
 def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

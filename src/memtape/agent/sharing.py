@@ -1,11 +1,11 @@
-"""Keeping an acting policy apart from layers that a user's code shares between models.
+"""Keeping a policy apart from layers that a user's code shares between models.
 
 A layer that is an argument, a class attribute or a global is part of every model that is built.
 """
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -24,8 +24,9 @@ def has_users_parts(model: nn.Module) -> bool:
 
 
 def protect(model: nn.Module) -> None:
-    """`built_apart` is to leave the weights of `model` as they are, whatever a constructor does."""
+    """Keep `model`, which is about to train, apart from those that do and those built later."""
     if has_users_parts(model):
+        keep_apart(model, list(_training))
         _training.add(model)
 
 
@@ -38,16 +39,20 @@ def built_apart(build: Callable[[], Model]) -> Model:
     try:
         model = build()
         if has_users_parts(model):
-            other = build()
-            shared = {id(x) for x in (*other.modules(), *other.parameters(), *other.buffers())}
-            # A module may have kept a result, whose gradient cannot be copied.
-            held = (x for part in model.modules() for x in vars(part).values())
-            copies = {id(x): x.detach() for x in held if isinstance(x, Tensor) and not x.is_leaf}
-            _copy_shared(model, shared, copies)
+            keep_apart(model, [build()])
     finally:
         for tensor, before in kept:
             tensor.copy_(before)
     return model
+
+
+def keep_apart(model: nn.Module, others: Iterable[nn.Module]) -> None:
+    """Give `model` a copy of each part that one of `others` has too."""
+    shared = {id(x) for one in others for x in (*one.modules(), *one.parameters(), *one.buffers())}
+    # A module may have kept a result, whose gradient cannot be copied.
+    held = (x for part in model.modules() for x in vars(part).values())
+    copies = {id(x): x.detach() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    _copy_shared(model, shared, copies)
 
 
 def _copy_shared(module: nn.Module, shared: set[int], copies: dict[int, Any]) -> None:

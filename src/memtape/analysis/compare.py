@@ -17,7 +17,7 @@ from memtape.run.result import Result
 from memtape.settings.files import read_settings
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import to_json
-from memtape.settings.sections import Settings
+from memtape.settings.sections import EvalSettings, Settings
 from memtape.store.layout import SETTINGS, is_run, seed_run
 
 #: What may differ when a comparison is run again.
@@ -35,6 +35,8 @@ class Outcome(NamedTuple):
     result: Result | None
     reached: bool
     messages: list[str]
+    #: That of the last weights, if the settings ask for evaluations.
+    eval_return: float | None = None
 
 
 def plan(variants: Mapping[str, Settings], seeds: int, out: Path) -> list[Job]:
@@ -132,16 +134,19 @@ def _train(job: Job, callback: Any) -> Outcome:
     from memtape import Run
     from memtape.run.advice import Advice
 
-    values, result, reached = vars(job.settings), None, False
+    values, result, reached, evaluated = vars(job.settings), None, False, None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Diagnostic)
         warnings.simplefilter("ignore", Advice)  # The table shows which runs fell short.
         try:
-            goals = {key: values[key] for key in ("env", *_GOALS)}
+            goals = {key: values[key] for key in ("env", "ray_address", *_GOALS)}
             with Run.resume(job.folder, **goals) if is_run(job.folder) else Run(**values) as run:
                 result = run.train(out=job.folder, callback=callback)
                 reached = result.stopped == "until_return"
+                if run.settings.eval != EvalSettings():
+                    evaluated = run.evaluate().mean_return
             failure = []
         except Error as error:
             failure = [f"failed: {error}"]
-    return Outcome(result, reached, [str(warning.message) for warning in caught] + failure)
+    messages = [str(warning.message) for warning in caught] + failure
+    return Outcome(result, reached, messages, evaluated)

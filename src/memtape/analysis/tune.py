@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import filelock
 import numpy as np
 import optuna
-from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
+from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 
 from memtape.analysis.compare import Job, Outcome, run_jobs
@@ -26,6 +27,25 @@ from memtape.store.atomic import writing
 _STAGES = 5
 #: So many trials are drawn at random at first, and so many run whole before any is pruned.
 _RANDOM_TRIALS, _WHOLE_TRIALS = 8, 4
+_JOURNAL = "trials.log"
+
+
+class _Journal(JournalFileBackend):
+    """Optuna's, but a kill or a full disk leaves neither its lock nor half a line."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._turn = path, filelock.FileLock(f"{path}.lock")
+        with writing(path):
+            super().__init__(str(path), self._turn)  # type: ignore[arg-type]
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with writing(self._path), self._turn:
+            self.mend()
+            super().append_logs(logs)
+
+    def mend(self) -> None:
+        with self._turn:
+            os.truncate(self._path, self._path.read_bytes().rfind(b"\n") + 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +62,8 @@ class Search:
 
     def study(self) -> optuna.Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        path = str(self.folder / "trials.log")
         return optuna.create_study(
-            storage=optuna.storages.JournalStorage(
-                JournalFileBackend(path, JournalFileOpenLock(path))
-            ),
+            storage=optuna.storages.JournalStorage(_Journal(self.folder / _JOURNAL)),
             pruner=optuna.pruners.MedianPruner(_WHOLE_TRIALS, n_warmup_steps=2),
             study_name="memtape",
             direction="maximize",
@@ -63,22 +80,24 @@ class Search:
                     stack.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
                 except filelock.Timeout:
                     raise Error(f"another search is running in {self.folder}; wait") from None
+                _Journal(self.folder / _JOURNAL).mend()
             self._require_same()
             yield
 
     def _require_same(self) -> None:
-        study = self.study()
         own = to_json(resolve(self.values)) | {"ranges": self.ranges, "episodes": self.episodes}
         own = json.loads(json.dumps(own))
-        # Until a trial has a score, there is nothing that a change could spoil.
-        before = study.user_attrs["search"] if _scored(study) else own
-        for key in own:
-            if before.get(key) != own[key]:
-                raise Error(
-                    f"{self.folder} was searched with another `{key}`; give the same to go on, or "
-                    "choose another --out"
-                )
-        study.set_user_attr("search", own)
+        study = self.study()
+        before = study.user_attrs.get("search", {})
+        changed = [key for key in own if before.get(key) != own[key]]
+        if changed and _scored(study):
+            raise Error(
+                f"{self.folder} was searched with another `{changed[0]}`; give the same to go on, "
+                "or choose another --out"
+            )
+        if changed:  # No trial has a score, and Optuna would hold the new ones to the old ranges.
+            (self.folder / _JOURNAL).unlink()
+            self.study().set_user_attr("search", own)
 
     def run(self, trials: int, processes: int, progress: bool) -> list[str]:
         """Go on until `trials` have been tried. Returns why any of the new ones failed."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import os
+import subprocess
 import tempfile
 from collections.abc import Generator
 from pathlib import Path
@@ -38,7 +39,7 @@ def video(
     out: "Place",
     *,
     episodes: int = 1,
-    greedy: bool = True,
+    greedy: bool | None = None,
     reads: bool = False,
     env_args: dict[str, Any] | None = None,
     policy: str | None = None,
@@ -50,6 +51,7 @@ def video(
     Args:
         run: a run, or its folder.
         out: a .gif file, or an .mp4 file, which needs the extra `video`.
+        greedy: take the likeliest action; by default as `eval.greedy` says.
         reads: show beside each frame which earlier steps the memory read.
         env_args: laid over the run's and over `eval.env_args`.
         policy: whose reads to show, if the run has several.
@@ -57,7 +59,7 @@ def video(
         frames: the film ends here if its episodes have not.
     """
     if isinstance(run, str | os.PathLike):
-        saved, spare = read_checkpoint(run), None
+        saved, spare = read_checkpoint(run, unused=["ray_address"]), None
     else:
         saved, spare = run._checkpointer.checkpoint(), run._trainer.in_use.spare
     saved = dataclasses.replace(saved, settings=held_out(saved.settings, env_args))
@@ -67,7 +69,13 @@ def video(
 
 
 def film(
-    saved: Checkpoint, out: Path, episodes: int, *, greedy: bool, forget: bool = False, **how: Any
+    saved: Checkpoint,
+    out: Path,
+    episodes: int,
+    *,
+    greedy: bool | None,
+    forget: bool = False,
+    **how: Any,
 ) -> tuple[int, bool]:
     """Write `out` whole, or not at all. Returns its frames, and whether the limit cut it short."""
     if out.suffix.lower() not in _WRITERS:
@@ -238,11 +246,25 @@ def _mp4(path: Path, size: tuple[int, int], fps: float) -> Generator[None, Any, 
             "MP4 needs the extra video: pip install 'memtape[video]'; or use .gif"
         ) from None
     even = size[0] + size[0] % 2, size[1] + size[1] % 2  # As H.264 requires.
-    pipe = imageio_ffmpeg.write_frames(str(path), even, fps=fps, macro_block_size=2, quality=7)
-    with contextlib.closing(pipe):
-        pipe.send(None)
-        while (frame := (yield)) is not None:
-            pipe.send(frame.crop((0, 0, *even)).tobytes())
+    # imageio_ffmpeg's own writer would not say that ffmpeg has failed.
+    given = f"-f rawvideo -pix_fmt rgb24 -s {even[0]}x{even[1]} -r {fps:.2f} -i -"
+    wanted = "-vcodec libx264 -pix_fmt yuv420p -crf 15 -v error -y"
+    words = [imageio_ffmpeg.get_ffmpeg_exe(), *given.split(), *wanted.split(), path.resolve()]
+    with tempfile.TemporaryFile() as said:
+        ffmpeg: Any = subprocess.Popen(words, stdin=subprocess.PIPE, stderr=said)
+        try:
+            with contextlib.suppress(BrokenPipeError), ffmpeg.stdin:
+                while (frame := (yield)) is not None:
+                    ffmpeg.stdin.write(frame.crop((0, 0, *even)).tobytes())
+        finally:
+            status = ffmpeg.wait()
+        said.seek(0)
+        if status or frame is not None:
+            cause = said.read(500).decode(errors="replace").strip() or f"exit status {status}"
+            raise Error(
+                f"ffmpeg could not write {path.name} ({cause}). An earlier film is intact; free "
+                "some space, or use .gif"
+            )
 
 
 #: Each is sent the frames, and then None.

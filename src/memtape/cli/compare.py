@@ -82,9 +82,11 @@ def _report(args: argparse.Namespace, out: Path, finished: Sequence[Any], title:
     for job, outcome in finished:
         groups.setdefault(job.variant, []).append((job, outcome))
     data = {name: _summarise(pairs) for name, pairs in groups.items()}
-    rows = [["variant", "seeds", "mean return", "steps", "seconds"]]
+    evaluated = any(own["eval_return"] is not None for own in data.values())
+    keys = ["mean_return", *["eval_return"] * evaluated, "steps", "seconds"]
+    rows = [["variant", "seeds", *(key.replace("_", " ") for key in keys)]]
     for name, own in data.items():
-        cells = [_interval(own, key) for key in ("mean_return", "steps", "seconds")]
+        cells = [_interval(own, key) for key in keys]
         rows.append([name, str(len(own["seeds"])), *cells])
     targets = [pairs[0][0].settings.until_return for pairs in groups.values()]
     if set(targets) != {None}:
@@ -110,8 +112,8 @@ def _summarise(pairs: Sequence[Any]) -> dict[str, Any]:
         "returns": [outcome.result.mean_return for _, outcome in pairs],
         "reached": sum(outcome.reached for _, outcome in pairs),
     }
-    for key in ("mean_return", "steps", "seconds"):
-        values = [getattr(outcome.result, key) for _, outcome in pairs]
+    for key in ("mean_return", "eval_return", "steps", "seconds"):
+        values = [getattr(one if key == "eval_return" else one.result, key) for _, one in pairs]
         data[key], data[f"{key}_margin"] = (
             (None, None) if None in values else mean_and_margin(values)
         )

@@ -27,11 +27,10 @@ def run(args: argparse.Namespace) -> None:
     path = output_path(args.out, [args.run], name, [".onnx"])
     with reporting(args) as report:
         from memtape.agent.agent import load
-        from memtape.agent.export.onnx import export
         from memtape.agent.export.verify import EPISODES
 
-        policy = load(args.run, args.policy, checkpoint=args.checkpoint, trust=args.trust)._policy
-        exported = export(policy, path, mask=args.mask, noise=args.noise)
+        how = {key: getattr(args, key) for key in ("checkpoint", "trust", "verify")}
+        exported = load(args.run, args.policy, **how)._export(path, args.mask, args.noise)
         rows = [*_rows("input", exported.inputs), *_rows("output", exported.outputs)]
         text = (
             f"Wrote {path}. Over {sum(EPISODES)} steps in ONNX Runtime, it differs from the "

@@ -72,8 +72,14 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     config = args.config or ""
     # A settings file has a suffix, so a bare word can only be a preset.
     if re.fullmatch(r"[a-z\d_-]+", config):
-        return overlay(preset(config), args.settings)
-    return merge(read_settings(config) if config else {}, args.settings)
+        values = overlay(preset(config), args.settings)
+    else:
+        values = merge(read_settings(config) if config else {}, args.settings)
+    if "weights" not in str(values):  # Reading them takes PyTorch.
+        return values
+    from memtape.run.inherit import inheriting
+
+    return inheriting(values)
 
 
 def _add(parser: Any, flag: str, text: str) -> None:

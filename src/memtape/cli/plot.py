@@ -8,7 +8,7 @@ from memtape.cli.saved import add_playing, add_policy, output_path, to_play
 from memtape.errors import Error
 
 _FOR_CURVES = {"metric": "mean_return", "x": "steps", "between": None}
-_FOR_READS = {"first": 1000, "policy": None, "greedy": False, "checkpoint": "latest"}
+_FOR_READS = {"first": 1000, "policy": None, "greedy": None, "checkpoint": "latest"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

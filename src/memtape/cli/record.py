@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--episodes", type=int, default=100, metavar="N", help="(default: 100)")
     parser.add_argument("--out", metavar="DIR", help="the dataset's folder (default: RUN/dataset)")
     parser.add_argument("--overwrite", action="store_true", help="replace a dataset that is in DIR")
-    add_playing(parser)
+    add_playing(parser, greedy="sample")
     add_output_flags(parser)
 
 
@@ -27,7 +27,9 @@ def run(args: argparse.Namespace) -> None:
         from memtape.run.record import record
 
         out = Path(args.out or Path(args.run if Path(args.run).is_dir() else "", "dataset"))
-        options = {"greedy": args.greedy, "overwrite": args.overwrite, "progress": not args.quiet}
-        result = record(to_play(args.run, args), out, args.episodes, **options)
+        options = {"overwrite": args.overwrite, "progress": not args.quiet}
+        result = record(
+            to_play(args.run, args), out, args.episodes, greedy=bool(args.greedy), **options
+        )
         data, text = summary(result, dataset=str(out))
         report(data, f"Wrote {out}: {text}")

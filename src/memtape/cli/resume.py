@@ -24,12 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with reporting(args) as report:
         from memtape import Run
-        from memtape.store.checkpoint import read_checkpoint
+        from memtape.run.start import read_to_resume
 
         with warnings.catch_warnings(action="ignore"):  # Resuming gives them.
-            saved = read_checkpoint(args.run, trust=args.trust, unused=args.settings)
+            saved = read_to_resume(args.run, args.trust, args.settings)
         say(f"Environment: {args.settings.get('env', saved.settings.env)}")
-        with Run.resume(args.run, trust=args.trust, **args.settings) as training:
+        with Run.resume(
+            args.run, trust=args.trust, verify=args.verify, **args.settings
+        ) as training:
             data, text = train(training, args.run, args)
             if not training.metrics:
                 more = "--steps" if data["steps"] >= training.settings.steps else "--until-return"

@@ -25,6 +25,12 @@ def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust", action="store_true", help="let the run name any code, that in its folder too"
     )
+    parser.add_argument(
+        "--no-verify",
+        action="store_false",
+        dest="verify",
+        help="take the weights even if the model's code has changed since they were trained",
+    )
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
@@ -48,18 +54,24 @@ def output_path(given: str | None, runs: Sequence[str], name: str, suffixes: lis
     return Path(given)
 
 
-def add_playing(parser: argparse.ArgumentParser) -> None:
+def add_playing(parser: argparse.ArgumentParser, greedy: str = "the run's eval.greedy") -> None:
     add_checkpoint(parser)
-    parser.add_argument("--greedy", action="store_true", help="take the likeliest action")
+    parser.add_argument(
+        "--greedy",
+        action=argparse.BooleanOptionalAction,
+        help=f"take the likeliest action, or sample (default: {greedy})",
+    )
     add_settings(parser, listed=False)
 
 
 def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
     """The checkpoint under the flags' settings. Its environment is named before it is built."""
+    from memtape.agent.acting import unverified
     from memtape.run.evaluate import held_out
     from memtape.store.checkpoint import read_checkpoint
 
-    saved = read_checkpoint(run, args.checkpoint, trust=args.trust, unused=args.settings)
+    unused = [*args.settings, "ray_address"]
+    saved = read_checkpoint(run, args.checkpoint, trust=args.trust, unused=unused)
     # Only an evaluation, which has --forget, plays the held-out task.
     base = held_out(saved.settings) if "forget" in args else saved.settings
     settings = resolve(merge(base, args.settings))
@@ -68,4 +80,4 @@ def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
             if name not in _USED:
                 raise Error(f"{name} would be ignored here; only {', '.join(sorted(_USED))} apply")
     say(f"Environment: {settings.env}")
-    return dataclasses.replace(saved, settings=settings)
+    return dataclasses.replace(saved if args.verify else unverified(saved), settings=settings)

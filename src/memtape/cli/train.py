@@ -56,8 +56,8 @@ def train(training: Any, folder: Any, args: argparse.Namespace, **options: Any) 
             stop.add_note(f"Go on with: memtape resume {shlex.quote(str(folder))}")
         raise
     target = training.settings.until_return
-    if target is not None and (result.mean_return is None or result.mean_return < target):
-        say(f"The steps ran out before the return reached {target:g}.")
+    if target is not None and result.stopped == "steps":
+        say(f"The steps ran out before the weights earned {target:g}.")
     if result.advice:
         say(result.advice)
     return summary(result, run=str(folder))

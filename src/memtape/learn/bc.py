@@ -3,8 +3,11 @@
 loss = −mean over steps of log π(a_t | all that the episode has shown up to t)
 """
 
+import base64
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,28 +24,64 @@ from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.sections import Settings
 from memtape.state.indexing import send
+from memtape.state.tree import fingerprint
 from memtape.tape.episodes import Batch, Episodes
 from memtape.tape.tape import Tape
 
 
 class BC(Learner):
     offline = True
-    optional = ("averaging.lead",)
 
     def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
         super().__init__(policy, settings, team)
         assert settings.data is not None
         self.bc, self._seed = settings.bc, settings.seed
         self._data = Demonstrations(settings.data, policy, settings.rollout.masks)
-        order = np.random.default_rng(settings.seed).permutation(len(self._data))
-        held = min(math.ceil(self.bc.held_out * len(order)), len(order) - 1)
-        self._trained, self._held_out = order[held:], Episodes()
-        self._held_out.add(self._read(order[:held][team.rank :: team.size]))
+        columns = (self._data.read(index).columns for index in range(len(self._data)))
+        #: Each episode's fingerprint, and those that the weights had been trained on when loaded.
+        self._marks = np.array(
+            [
+                fingerprint(
+                    [[x["inputs"][key] for key in policy.observations.columns], x["action"]]
+                )
+                for x in columns
+            ]
+        )
+        self._earlier = self._marks[:0]
+        self._split()
         #: How many episodes the whole team has read. Each pass has an order of its own.
         self.position = nn.Buffer(torch.zeros((), dtype=torch.int64))
         self.averaging = Averaging(self.adam)
 
+    def _split(self) -> None:
+        """An episode that has been trained on, or has a twin that is, cannot be held out."""
+        marks, team = self._marks, self.team
+        order = np.random.default_rng(self._seed).permutation(len(marks))
+        wanted = min(math.ceil(self.bc.held_out * len(order)), len(order) - 1)
+        twins, chosen = Counter(marks[~np.isin(marks, self._earlier)].tolist()), []
+        for mark in marks[order].tolist():
+            if 0 < (count := twins.pop(mark, 0)) <= wanted:
+                wanted -= count
+                chosen.append(mark)
+        held = np.isin(marks[order], np.array(chosen, np.int64))
+        self._trained, self._held_out = order[~held], Episodes()
+        self._held_out.add(self._read(order[held][team.rank :: team.size]))
+
+    def notes(self) -> dict[str, Any]:
+        used = self._marks[self._trained[: len(self._trained) * bool(self.position)]]
+        return {
+            "trained_on": base64.b64encode(
+                np.union1d(self._earlier, used).astype("<i8").tobytes()
+            ).decode()
+        }
+
+    def resumed(self, notes: Mapping[str, Any]) -> None:
+        self._earlier = np.frombuffer(base64.b64decode(notes.get("trained_on", "")), "<i8")
+        if not np.array_equal(self._earlier, np.unique(self._marks[self._trained])):
+            self._split()
+
     def read(self) -> Tape | None:
+        self._data.require_faithful()
         team, count = self.team, len(self._trained)
         passes, at = divmod(int(self.position), count)
         orders = [
@@ -99,7 +138,13 @@ class BC(Learner):
         held, sums = self._held_out, torch.zeros(2, dtype=torch.float64)
         if held.tape is not None:
             batch = held.batch(np.arange(len(held.lengths)), self.policy.initial_state)
-            sums += torch.tensor([-float(self._score(batch)[1].sum()), len(batch.rows)])
+            training = [part for part in self.policy.modules() if part.training]
+            self.policy.eval()  # As the agent is.
+            try:
+                sums += torch.tensor([-float(self._score(batch)[1].sum()), len(batch.rows)])
+            finally:
+                for part in training:
+                    part.training = True
         loss, steps = self.team.sum(sums).tolist()
         return {"held_out_loss": loss / steps} if steps else {}
 

@@ -1,11 +1,12 @@
 """Deep Q-learning (Mnih et al. 2015) over replayed episodes, for discrete actions.
 
-    Q(h, a) = V(h) + Σ over the action's parts of A(h, a) − mean legal A     dueling, 1511.06581
+    Q(h, a) = V(h) + Σ over the action's parts of A(h, a) − mean A           dueling, 1511.06581
     a*      = the legal action with the highest A, by the learned weights    double, 1509.06461
     G_t     = r_t + γ [(1 − λ) Q̄(h_{t+1}, a*) + λ G_{t+1}]                   Q̄: the target weights
     loss    = mean of (Q(h_t, a_t) − G_t)²
 
 The numbers are arXiv's. h is the memory's output, and A is the policy head's, so acting needs no V.
+The mean takes in illegal actions too. Otherwise V would depend on the mask, which h may not show.
 """
 
 import functools
@@ -62,9 +63,6 @@ class DQN(Replay):
         shares = (1 / np.diff(offsets)).repeat(np.diff(offsets))[None]
         if legal.size:
             advantages = np.where(legal, advantages, -np.inf)
-            shares = legal / np.add.reduceat(legal, offsets[:-1], 1, int).repeat(
-                np.diff(offsets), 1
-            )
         taken = batch.tape.columns["action"].astype(np.int64) + offsets[:-1]
         best = np.stack([a + advantages[:, a:b].argmax(1) for a, b in pairwise(offsets)], 1)
 

@@ -41,8 +41,6 @@ class Learner(nn.Module, ABC):
     sample: ClassVar[Sampler] = Sampler()
     #: Whether training also takes random actions, at a rate that each episode draws.
     explores: ClassVar[bool] = False
-    #: The tensors that a checkpoint may lack. They are then zeros.
-    optional: ClassVar[tuple[str, ...]] = ()
     segment_steps: int | None = None
     recalls = 0
 

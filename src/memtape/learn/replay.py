@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from memtape.errors import Error, counted
 from memtape.learn.extra import extra_loss
 from memtape.learn.guards import not_finite, replay_error
-from memtape.learn.learner import Learner, Trends, scheduled
+from memtape.learn.learner import Learner, scheduled
 from memtape.learn.returns import ReturnScale, discounted_sums, lambda_returns
 from memtape.learn.team import Team
 from memtape.ops.kernels.jit import Floats, host
@@ -22,7 +22,6 @@ from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.replay import ReplaySettings
 from memtape.settings.sections import Settings
-from memtape.spaces.actions import Actions
 from memtape.state.indexing import take
 from memtape.tape.buffer import Buffer
 from memtape.tape.episodes import Batch
@@ -62,8 +61,11 @@ class Replay(Learner):
         self.return_scale, self.scale = ReturnScale(), 1.0
         #: The steps that are still to be replayed, the largest reward, and the longest episode.
         self.counts = nn.Buffer(torch.zeros(3, dtype=torch.float64))
-        if settings.data is not None:
-            self._demonstrate(Demonstrations(settings.data, policy, settings.rollout.masks, True))
+        self._data = settings.data and Demonstrations(
+            settings.data, policy, settings.rollout.masks, True
+        )
+        if self._data:
+            self._demonstrate(self._data)
 
     @abstractmethod
     def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
@@ -114,6 +116,8 @@ class Replay(Learner):
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         own, team, buffer = self.section, self.team, self.episodes
+        if self._data:
+            self._data.require_faithful()
         metrics = {"replay_error": self._replay_error(generator)}
         tape = buffer.tape
         buffer.retire()
@@ -227,6 +231,7 @@ class Replay(Learner):
                     f"{name}.buffer_bytes = {self.section.buffer_bytes:,} holds only the first "
                     f"{index} of the data's {len(data):,} episodes; raise it, or give fewer"
                 )
+        buffer.mark_demonstrations()
 
     def explain(self, tape: Tape) -> list[list[str]]:
         own, name, buffer = self.section, self.algorithm, self.episodes
@@ -242,23 +247,3 @@ class Replay(Learner):
             ["updates", f"enough to replay {own.replay_ratio:g} steps for each new one"],
             ["gradient", gradient],
         ]
-
-    @classmethod
-    def diagnostics(cls, settings: Settings, actions: Actions) -> Trends:
-        return _Waiting(settings)
-
-
-class _Waiting(Trends):
-    def __init__(self, settings: Settings) -> None:
-        self._name = settings.algorithm
-        whole = getattr(settings, self._name).window == "episode"
-        each = min(settings.steps / 2, 5000 * (settings.rollout.envs or 1))
-        self._patience = max(each, 1000 * (settings.rollout.envs or 1)) if whole else math.inf
-
-    def add(self, metrics: Mapping[str, Any], target: float | None) -> Iterator[tuple[str, str]]:
-        if metrics.get("buffer_steps") == 0 and metrics["steps"] >= self._patience:
-            text = (
-                "no episode has ended, and whole episodes are replayed. If they are very long or "
-                f"endless, set {self._name}.window, to 128 for example"
-            )
-            yield "nothing has been learned yet", text

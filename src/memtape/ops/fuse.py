@@ -15,6 +15,7 @@ from memtape.ops.passes import Given, Pass, PassTrace
 from memtape.ops.trace import Rows
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_FORWARD = operator.attrgetter("forward")
 _PASSES: weakref.WeakKeyDictionary[nn.Module, dict[Any, tuple["Parts", Pass | None]]] = (
     weakref.WeakKeyDictionary()
 )
@@ -90,7 +91,8 @@ class Parts:
     """A module's parts, weights and hooks, as they are when it is traced.
 
     Attributes:
-        traceable: whether all are ours or PyTorch's, on the kernels, and without hooks.
+        traceable: whether all are ours or PyTorch's, on the kernels, and without hooks
+            or replaced methods.
     """
 
     def __init__(self, module: nn.Module, *, own_hooks: bool = True) -> None:
@@ -104,6 +106,9 @@ class Parts:
         self._tables = [table for table in tables for _ in table]
         self._names = [name for table in tables for name in table]
         self._members = [member for table in tables for member in table.values()]
+        # A method that is replaced on a part adds to its attributes.
+        self._parts, self._attributes = parts, list(map(vars, parts))
+        self._code = self._describe_code()
         self.tensors = [*module.parameters(), *module.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self.tensors))
         # While these live, no other tensor can take a weight's address.
@@ -111,13 +116,23 @@ class Parts:
         self.traceable = (
             all(type(part).__module__.startswith(("memtape.", "torch.nn.")) for part in parts)
             and not any(self._hooked)
+            and not any(map(replaced_methods, parts[1 - own_hooks :]))
             and all(on_kernels(x) and x.is_contiguous() for x in self.tensors)
         )
 
     def changed(self) -> bool:
-        """Whether a part or a weight has been replaced or moved, or hooks have come or gone."""
+        """Whether a part, a method or a weight has been replaced, or hooks have come or gone."""
         return (
             any(map(operator.is_not, map(dict.get, self._tables, self._names), self._members))
             or self._addresses != list(map(Tensor.data_ptr, self.tensors))
             or self._hooked != list(map(bool, self._hooks))
+            or self._code != self._describe_code()
         )
+
+    def _describe_code(self) -> list[Any]:
+        return [*map(len, self._attributes), *map(_FORWARD, map(type, self._parts))]
+
+
+def replaced_methods(module: nn.Module) -> list[str]:
+    kind = type(module)
+    return [name for name in vars(module) if callable(getattr(kind, name, None))]

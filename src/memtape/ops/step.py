@@ -156,7 +156,7 @@ class StepTrace(Trace):
         (self._scratch,), address = aligned(1, starts[-1])
         addresses = address + 4 * starts[:-1]
         self._places = np.stack([addresses, widths * (rows > 1)], 1)
-        columns, weights, offsets = np.array(self.vectors).T
+        columns, weights, offsets = np.array(self.vectors, np.int64).reshape(-1, 3).T
         targets = starts[columns >> 32] + (columns & 0xFFFFFFFF)
         self._vectors = [(n, targets[weights == n], offsets[weights == n]) for n in set(weights)]
         self._code = program.encode(self.steps)

@@ -84,9 +84,7 @@ class FeatureKernel:
 
 
 @kernel
-def _write_scaled(
-    x: Floats, out: Floats, first: int, mean: Floats, gain: Floats, limit: float
-) -> None:
+def _write_scaled(x: Any, out: Floats, first: int, mean: Any, gain: Floats, limit: float) -> None:
     """The statistics repeat for each of a stack's frames."""
     for n in range(len(x)):
         k = 0

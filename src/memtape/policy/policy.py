@@ -1,6 +1,6 @@
 """The model: one or two trunks, and the heads that a learner asks for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -16,6 +16,7 @@ from memtape.policy.trunk import Trunk
 from memtape.settings.memory import MemorySettings
 from memtape.settings.sections import ModelSettings
 from memtape.spaces.joint import actions_for
+from memtape.spaces.masks import is_same_mask
 from memtape.spaces.observations import Observations
 from memtape.state.columns import Columns
 from memtape.state.indexing import send, take
@@ -60,6 +61,10 @@ class Policy(nn.Module):
     ) -> None:
         super().__init__()
         self.heads, self.sample = dict(heads), sample
+        #: Where the masks came from that it has acted under: "observation", "elsewhere" or None.
+        self.masks: str | None = None
+        #: The statistics of the wrappers that it acts behind; see `rollout/normalizers.py`.
+        self.normalizers: dict[str, Any] = {}
         self.observation_space = observation_space
         for key in set(model.critic_keys) & set(model.drop_keys):
             raise Error(f"{key!r} is both dropped and among model.critic_keys; remove it from one")
@@ -95,6 +100,12 @@ class Policy(nn.Module):
         self.critic, self.heads = None, {}
         self.observations = self.actor.observations
         self._plan_inputs()
+
+    def note_masks(self, masks: Sequence[Any], observed: Iterable[Any]) -> None:
+        """It acts under these `masks`, and the observations hold those that are `observed`."""
+        if self.masks != "elsewhere":
+            same = all(map(is_same_mask, masks, observed))
+            self.masks = "observation" if same else "elsewhere"
 
     @property
     def device(self) -> torch.device:

@@ -14,37 +14,64 @@ from memtape.state.ragged import Ragged
 
 CLIP = 10.0
 _UNSCALED = np.zeros(1, np.float32), np.ones(1, np.float32), math.inf
+_LEAST_DEVIATION = 1e-30  # Its gain has to fit a float32.
 _CHUNK = 1 << 22  # Values turned into float64 at a time.
 
 
 class Statistics(nn.Module):
-    """Scales to mean 0 and deviation 1. `shape` has a 1 on each axis that shares its statistics."""
+    """Scales to mean 0 and deviation 1. `shape` has a 1 on each axis that shares its statistics.
 
-    def __init__(self, shape: tuple[int, ...], gain: float) -> None:
+    No weight has learned what to do with a value that has never varied. So such a value is scaled
+    only by its size, and once it varies, its gain rises with the share of the steps since then.
+    """
+
+    def __init__(self, shape: tuple[int, ...], gain: float, wide: bool) -> None:
         super().__init__()
+        self._first_gain, self.wide = gain, wide
         #: The count, the mean and the summed squared deviation.
         self.moments = nn.Buffer(torch.zeros(3, *shape, dtype=torch.float64))
+        #: The count before it first varied.
+        self.still = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
         self.mean, self.gain = nn.Buffer(torch.zeros(shape)), nn.Buffer(torch.full(shape, gain))
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).mul_(self.gain).clamp_(-CLIP, CLIP)
+        centred = (x - self.moments[1]).float() if x.dtype is torch.float64 else x - self.mean
+        return centred.mul_(self.gain).clamp_(-CLIP, CLIP)
 
     def update(self, x: Tensor, combine: Callable[[Tensor], Tensor]) -> None:
         """Take in `x: [N, ...]`. `combine` adds up sums over all workers."""
         count, mean, squares = self.moments
-        sums = torch.zeros_like(self.moments)
+        if not count.any():  # Squares around 0 would drown a deviation that is far below the mean.
+            added, total, _ = combine(self._sums(x))
+            mean.copy_(total / added.clamp(min=1))
+        added, first, second = combine(self._sums(x))
+        if not added.any():
+            return
+        self.still.copy_(torch.where(self._deviation() > 0, self.still, count))
+        count += added
+        mean += first / count
+        squares += second - first.square() / count
+        deviation, by_size = self._deviation(), mean.abs().reciprocal().clamp(max=self._first_gain)
+        rising = (1 - self.still / count).sqrt() / deviation
+        varied = rising.maximum(by_size.minimum(deviation.reciprocal()))
+        self.mean.copy_(mean)
+        self.gain.copy_(torch.where(deviation > 0, varied, by_size))
+
+    def _sums(self, x: Tensor) -> Tensor:
+        mean, sums = self.moments[1], torch.zeros_like(self.moments)
         for chunk in x.split(max(_CHUNK // max(x.shape[1:].numel(), 1), 1)):
             centred = chunk - mean
             sums[0] += chunk.numel() // max(mean.numel(), 1)
             sums[1] += centred.sum(0).sum_to_size(mean.shape)
             sums[2] += centred.square().sum(0).sum_to_size(mean.shape)
-        added, first, second = combine(sums)
-        if added.any():
-            count += added
-            mean += first / count
-            squares += second - first.square() / count
-            self.mean.copy_(mean)
-            self.gain.copy_((squares.clamp(min=0) / count + 1e-8).rsqrt())
+        return sums
+
+    def _deviation(self) -> Tensor:
+        """0 where rounding alone could explain it."""
+        count, mean, squares = self.moments
+        deviation = (squares.clamp(min=0) / count.clamp(min=1)).sqrt()
+        rounding = mean.abs() * 2.0 ** (-53 if self.wide else -24) + _LEAST_DEVIATION
+        return torch.where(deviation > rounding, deviation, 0)
 
 
 class Scaler(nn.Module):
@@ -53,7 +80,9 @@ class Scaler(nn.Module):
     def __init__(self, observations: Observations, enabled: bool) -> None:
         super().__init__()
         columns = list(_scaled_columns(observations)) if enabled else []
-        self.statistics: Any = nn.ModuleList(Statistics(shape, gain) for _, shape, gain in columns)
+        self.statistics: Any = nn.ModuleList(
+            Statistics(shape, gain, name in observations.wide) for name, shape, gain in columns
+        )
         self._by_name: dict[str, Any] = dict(
             zip((name for name, _, _ in columns), self.statistics, strict=True)
         )
@@ -64,14 +93,20 @@ class Scaler(nn.Module):
     def scale(self, name: str, x: Tensor) -> Tensor:
         if name in self._by_name:
             return self._by_name[name].forward(x)
-        return x * self._fixed[name] if name in self._fixed else x.float()
+        return x.float() * self._fixed[name] if name in self._fixed else x.float()
 
     def affine(self, name: str) -> tuple[Any, Any, float]:
         """The mean, gain and limit with which `scale` treats a flat column now."""
         if name not in self._by_name:
             return _UNSCALED
         buffers = self._by_name[name]._buffers
-        return buffers["mean"].numpy().ravel(), buffers["gain"].numpy().ravel(), CLIP
+        mean = buffers["moments"][1] if self._by_name[name].wide else buffers["mean"]
+        return mean.numpy().ravel(), buffers["gain"].numpy().ravel(), CLIP
+
+    def needs_float64(self, name: str) -> bool:
+        """Whether rounding a column to float32 would show once it is scaled."""
+        own = self._by_name.get(name)
+        return own is not None and own.wide and bool((own.mean.abs() * own.gain > 1000).any())
 
     def update(self, inputs: Columns | None, combine: Callable[[Tensor], Tensor]) -> None:
         for name, statistics in self._by_name.items():

@@ -59,6 +59,8 @@ class Streams:
         #: The whole step as one kernel if it can be, or else the heads on kernels, or neither.
         self._step: FusedStep | None = None
         self._fused: FusedPolicy | None = None
+        #: The policy head's latest output, before any gain or mask.
+        self.unmasked: Any = None
 
     def grow(self, count: int) -> None:
         """Have at least `count` slots."""
@@ -161,7 +163,8 @@ class Streams:
             require_finite(outputs)
         if self._recalls:
             outputs["recalled"] = evenly(outputs["recalled"], self._recalls)
-        own, generator = outputs["parameters"], None if greedy or self.explore else self.generator
+        own = self.unmasked = outputs["parameters"]
+        generator = None if greedy or self.explore else self.generator
         actions, features, outputs["parameters"] = policy.sample(
             policy.actions, own, legal, generator
         )

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import cloudpickle
@@ -15,6 +16,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from memtape.errors import Error
+from memtape.policy.contract import Spaces
 from memtape.ray.backend import MeetInFile
 from memtape.ray.cluster import on_loopback, require_room, resources
 from memtape.ray.mailbox import Mailbox
@@ -38,9 +40,11 @@ class WorkerLost(Exception):
 class Crew:
     """Workers that start from `state`. Ray Train's `fit` blocks, so it runs in a thread."""
 
-    def __init__(self, settings: Settings, state: State, buffers: Buffers) -> None:
+    def __init__(
+        self, settings: Settings, spaces: Mapping[str, Spaces], state: State, buffers: Buffers
+    ) -> None:
         try:
-            pickled = cloudpickle.dumps((settings, given_in(settings)))
+            pickled = cloudpickle.dumps((settings, given_in(settings), spaces))
         except Exception as error:
             raise Error(
                 f"cannot send the settings to the workers ({error}); make what cannot be pickled "

@@ -3,16 +3,22 @@
 import atexit
 import contextlib
 import dataclasses
+import pickle
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from memtape.agent.attributes import is_same
+from memtape.agent.record import Live
 from memtape.errors import Diagnostic, Error
 from memtape.learn.adam import following
+from memtape.policy.contract import Spaces
 from memtape.ray.cluster import connected
 from memtape.ray.crew import Crew, WorkerLost
 from memtape.run.trainer import Trainer
+from memtape.settings.names import pinning
 from memtape.settings.sections import Settings
 from memtape.store.buffers import Buffers, saves_buffers
 from memtape.store.checkpoint import State
@@ -27,21 +33,24 @@ class RayTrainer:
     Ray and the workers start at the first iteration, and again after `close`.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, orders: Mapping[str, Spaces]) -> None:
         if settings.device.lower() not in ("cpu", "cuda"):
             raise Error(
                 f"device is {settings.device!r}, but Ray chooses workers' GPUs; set cpu or cuda"
             )
         # A trainer that never iterates: it finds mistakes before Ray starts, and holds the state.
         here = dataclasses.replace(settings.rollout, processes=0)
-        self._copy = Trainer(dataclasses.replace(settings, device="cpu", rollout=here))
+        self._copy = Trainer(
+            dataclasses.replace(settings, device="cpu", rollout=here), orders=orders
+        )
         self._copy.close()
         rollout = dataclasses.replace(settings.rollout, envs=self._copy.settings.rollout.envs)
         self.settings = dataclasses.replace(settings, rollout=rollout)
         self.spaces, self.stats = self._copy.spaces, self._copy.stats
         self.policies, self.in_use = self._copy.policies, self._copy.in_use
-        #: The policies' tensors as the workers have them, and the names of those that are frozen.
-        self._known: tuple[dict[str, Any], list[str]] = {}, []
+        self.agents = self._copy.agents
+        #: The policies' tensors and records, as the workers have them.
+        self._known: tuple[dict[str, Any], Any] = {}, None
         self._connection: contextlib.ExitStack | None = None
         self._crew: Crew | None = None
         #: As the workers last sent them, and whether they have changed since.
@@ -55,10 +64,15 @@ class RayTrainer:
             raise
         self._copy.restore(state)
         self._stale = saves_buffers(self.settings)
-        self._known = state.tensors, self._known[1]
+        self._known = state.tensors, self._records()
         return metrics
 
     def _iterate(self) -> tuple[dict[str, Any], State]:
+        for edit in (name for own in self.live().edits.values() for name in own.names()):
+            raise Error(
+                f"{edit} was replaced after the model was built, which workers cannot follow; make "
+                "that change in a class of your own, or set workers = 0"
+            )
         if self._connection is None:
             self._connection = contextlib.ExitStack()
             self._connection.enter_context(connected(self.settings))
@@ -67,8 +81,9 @@ class RayTrainer:
         for attempt in range(1, _ATTEMPTS + 1):
             if self._crew is None:
                 state = self.state()
-                self._crew = Crew(self.settings, state, self._buffers)
-                self._known = state.tensors, []
+                with pinning(self.live().pinned):
+                    self._crew = Crew(self.settings, self.spaces, state, self._buffers)
+                self._known = state.tensors, self._records()
             try:
                 self._send_edits(self._crew)
                 return self._crew.iterate()
@@ -88,24 +103,29 @@ class RayTrainer:
         for learner in self._copy.learners.values():
             with following(learner):  # It refuses what no worker could follow.
                 pass
-        tensors, frozen = {}, []
+        tensors, records = {}, self._records()
         for name, policy in self.policies.items():
             for key, x in policy.state_dict(prefix=f"{name}/policy.").items():
                 if not torch.equal(x, self._known[0][key]):
                     tensors[key] = x.numpy()
-            named = policy.named_parameters(f"{name}/policy")
-            frozen += [key for key, parameter in named if not parameter.requires_grad]
-        if tensors or frozen != self._known[1]:
-            crew.order(("edit", tensors, frozen))
-            self._known = self._known[0], frozen
+        if tensors or not is_same(records, self._known[1]):
+            crew.order(("edit", tensors, pickle.dumps(records)))
+            self._known = self._known[0], records
+
+    def _records(self) -> dict[str, Any]:
+        """Less the samples, which no user edits."""
+        return {name: own | {"sample": None} for name, own in self._copy.records().items()}
 
     def change_task(self, env_args: dict[str, Any]) -> None:
         self._copy.change_task(env_args)
         self._copy.close()
-        self.buffers()
         self._dismiss()
+        self._buffers, self._stale = self._copy.buffers(), False
         self.settings = dataclasses.replace(self.settings, env_args=env_args)
         self.spaces = self._copy.spaces
+
+    def live(self) -> Live:
+        return self._copy.live()
 
     def state(self) -> State:
         return self._copy.state()

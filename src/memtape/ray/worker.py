@@ -63,24 +63,24 @@ def _start(config: dict[str, Any], team: DistributedTeam) -> Trainer:
     sys.path.extend(entry for entry in config["path"] if entry not in sys.path)
     with contextlib.suppress(OSError):
         os.chdir(config["folder"])
-    settings, given = pickle.loads(config["settings"])
+    settings, given, spaces = pickle.loads(config["settings"])
     names.given.update(given)
     device = "cpu" if settings.device.lower() == "cpu" else str(ray.train.torch.get_device())
     settings = dataclasses.replace(settings, device=device, threads=settings.threads or 1)
-    trainer = Trainer(settings, team)
+    trainer = Trainer(settings, team, spaces)
     trainer.restore(unpack(config["state"]))
     trainer.refill(pickle.loads(config["buffers"]))
     return trainer
 
 
-def _edit(trainer: Trainer, arrays: dict[str, Any], frozen: list[str]) -> None:
+def _edit(trainer: Trainer, arrays: dict[str, Any], records: bytes) -> None:
     """Take the driver's edits to the policies. Running episodes go on."""
     for name, policy in trainer.policies.items():
         for key, x in policy.state_dict(prefix=f"{name}/policy.").items():
             if key in arrays:
                 x.copy_(torch.from_numpy(arrays[key].copy()))
-        for key, parameter in policy.named_parameters(f"{name}/policy"):
-            parameter.requires_grad_(key not in frozen)
+    for name, record in pickle.loads(records).items():
+        trainer.keepers[name].restore(record)
 
 
 def pack(state: State) -> Any:

@@ -86,6 +86,8 @@ class Actor:
             streams.pay(paid, report.rewards)
             if recorder is not None:
                 recorder.pay(rows, report.rewards)
+        if report.unearned or report.unplayed:
+            self._count_unearned(report)
         if len(report.terminated):
             if recorder is not None:
                 recorder.end(self._rows[report.terminated], "terminated")
@@ -97,6 +99,19 @@ class Actor:
             needed = max(report.waiting.tolist(), default=-1) + 1
             if needed > len(self._rows):
                 self._grow(needed)
+
+    def _count_unearned(self, report: Report) -> None:
+        for slot, amount in report.unearned.items():
+            self._returns[slot] += amount
+        exploration = self._exploration
+        self.finished += [one for one in report.unplayed if not exploration or exploration.skip()]
+
+    def running(self) -> list[Finished]:
+        """The episodes that have not ended, as they stand."""
+        own = zip(
+            self._returns.tolist(), self.streams.steps.tolist(), self._envs.tolist(), strict=True
+        )
+        return [Finished(*episode) for episode in own if episode[1]]
 
     def _interrupt(
         self, slots: Indices, how: str, observations: Columns, legal: Any = None

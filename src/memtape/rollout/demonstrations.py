@@ -1,8 +1,7 @@
 """Episodes that were played elsewhere, as tapes. Each is read and checked when it is needed."""
 
-import importlib.util
-from collections.abc import Mapping
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,12 @@ from gymnasium import spaces
 from memtape.envs import MASK_KEY
 from memtape.errors import Error
 from memtape.policy.policy import Policy
-from memtape.rollout.envs import as_rewards, final_legal
+from memtape.rollout.datasets import jpeg_fault, open_dataset, require_same_spaces
+from memtape.rollout.envs import as_rewards, final_legal, note_masks
+from memtape.rollout.logs import FIELDS, part_of, spans_of
 from memtape.settings import names
 from memtape.spaces.masks import legal_actions, masks_of_batch
-from memtape.spaces.paths import children_of, dotted, leaves_of
+from memtape.spaces.paths import children_of
 from memtape.state.columns import BadRow, Columns, to_device
 from memtape.tape.tape import Following, Tape
 
@@ -29,30 +30,83 @@ class Demonstrations:
 
     def __init__(self, data: str, policy: Policy, masks: str, replayed: bool = False) -> None:
         self._policy, self._masks, self._replayed = policy, masks, replayed
-        episodes = self._episodes = names.given[data] if data in names.given else _open(data)
-        if isinstance(episodes, Mapping) or not hasattr(episodes, "__getitem__"):
-            raise Error(f"data is a {type(episodes).__name__}; give {_FORM}")
-        if not len(episodes):
+        logs = self._logs = names.find(data) if data in names.given else open_dataset(data)
+        if isinstance(logs, Mapping) and "actions" in logs:
+            logs = self._logs = [logs]
+        if isinstance(logs, Mapping) or not hasattr(logs, "__getitem__"):
+            raise Error(f"data is a {type(logs).__name__}; give {_FORM}")
+        if hasattr(logs, "action_space"):
+            require_same_spaces(logs, policy)
+        #: For each episode: its log, and its span in that with the log's steps, unless it is all.
+        self._places: list[tuple[int, Any]] = [(index, None) for index in range(len(logs))]
+        if not hasattr(logs, "storage"):  # Each entry of a Minari dataset is one episode.
+            self._places = [place for index in range(len(logs)) for place in self._split(index)]
+        if not self._places:
             raise Error("data has no episodes; give at least one")
-        if hasattr(episodes, "action_space"):
-            _require_same_spaces(episodes, policy)
         # What is in memory already is checked at once.
-        for index in range(len(self) if isinstance(episodes, list | tuple) else 1):
+        for index in range(len(self) if isinstance(logs, list | tuple) else 1):
             self.read(index)
+        self._fault = jpeg_fault(logs, policy) if hasattr(logs, "storage") else None
 
     def __len__(self) -> int:
-        return len(self._episodes)
+        return len(self._places)
+
+    def require_faithful(self) -> None:
+        """Call this before learning from it."""
+        if self._fault:
+            raise Error(self._fault)
+
+    def _log(self, index: int) -> tuple[Mapping[str, Any], int]:
+        """With its count of steps."""
+        log = self._logs[index]
+        log = log if isinstance(log, Mapping) else _fields(log)
+        for key in ("observations", "actions"):
+            if log.get(key) is None:
+                raise Error(f'it has no "{key}"; give {_FORM}')
+        if not (count := len(_by_step(log["actions"], self._policy.actions.space, "actions"))):
+            raise Error("it has no steps; remove it")
+        return log, count
+
+    def _split(self, index: int) -> list[tuple[int, Any]]:
+        with _naming(index, 0):
+            log, count = self._log(index)
+            spans, space = spans_of(log, count), self._policy.observation_space
+            seen = _by_step(log["observations"], space, "observations")
+            _fit(seen, count, "observations", final=True)
+            for key, own in {"rewards": None, "next_observations": space}.items():
+                if log.get(key) is not None:
+                    _fit(_by_step(log[key], own, key), count, key)
+        places = []
+        for start, end, stopped in spans:
+            has_final = log.get("next_observations") is not None or len(seen) > end == count
+            # Its value goes on from a last observation, so the last step has to serve as that.
+            short = self._replayed and not (stopped or has_final)
+            if end - start > short:
+                whole = len(spans) == 1
+                places.append((index, (None if whole else (start, end, count), stopped, short)))
+        return places
+
+    def _episode(self, index: int, span: Any) -> dict[str, Any]:
+        """With whether it has `stopped`, and whether it is `short` of a last observation."""
+        if span is None:
+            log, count = self._log(index)
+            return {**log, "stopped": spans_of(log, count)[-1][2], "short": False}
+        steps, stopped, short = span
+        log = self._logs[index]
+        log = log if isinstance(log, Mapping) else _fields(log)
+        both = self._policy.observation_space, self._policy.actions.space
+        return {
+            **(part_of(log, steps, both) if steps else log),
+            "stopped": stopped,
+            "short": short,
+        }
 
     def read(self, index: int) -> Tape:
-        try:
-            episode = self._episodes[index]
-            episode = episode if isinstance(episode, Mapping) else _fields(episode)
+        log, span = self._places[index]
+        with _naming(log, span[0][0] if span and span[0] else 0):
+            episode = self._episode(log, span)
             columns = self._columns(episode)
             following = self._following(episode, columns) if self._replayed else None
-        except BadRow as bad:
-            raise Error(f"episode {index} of the data, step {bad.index}: {bad}") from None
-        except (Error, OSError) as error:
-            raise Error(f"episode {index} of the data: {error}") from None
         count = len(columns["step"])
         return Tape(
             columns | {"episode": np.full(count, index)}, np.array([count]), None, following
@@ -62,11 +116,9 @@ class Demonstrations:
         policy, count = self._policy, len(columns["step"])
         if columns["terminated"][-1]:
             return None
-        final = _by_step(episode["observations"], policy.observation_space, "observations")[count:]
-        if not final:
-            raise Error(
-                "it does not terminate, so its value goes on from a final observation; add that"
-            )
+        space, after = policy.observation_space, episode.get("next_observations")
+        final = _by_step(episode["observations"], space, "observations")[count:]
+        final = final or _by_step(after, space, "next_observations")[-1:]
         try:
             inputs = to_device(policy.observations.from_list(final), policy.device)
         except BadRow as bad:
@@ -77,21 +129,14 @@ class Demonstrations:
 
     def _columns(self, episode: Mapping[str, Any]) -> Columns:
         policy = self._policy
-        for key in ("observations", "actions"):
-            if episode.get(key) is None:
-                raise Error(f'it has no "{key}"; give {_FORM}')
         given = _by_step(episode["actions"], policy.actions.space, "actions")
-        count = len(given)
-        if not count:
-            raise Error("it has no steps; remove it")
+        given = given[: (count := len(given) - episode["short"])]
         observations = _by_step(episode["observations"], policy.observation_space, "observations")
         observations = _fit(observations, count, "observations", final=True)
         actions, features = policy.actions.from_list(given)
         rewards = np.zeros(count)
         if episode.get("rewards") is not None:
-            rewards = as_rewards(
-                _fit(_by_step(episode["rewards"], None, "rewards"), count, "rewards")
-            )
+            rewards = as_rewards(_by_step(episode["rewards"], None, "rewards")[:count])
         elif self._replayed or "previous_reward" in policy.extras:
             reader = "learner" if self._replayed else "model"
             raise Error(f'it has no "rewards", which the {reader} reads; add them')
@@ -100,7 +145,7 @@ class Demonstrations:
         for name in policy.extras:
             inputs[name] = np.pad(before[name][:-1].astype(np.float32), ((1, 0), (0, 0)))
         last, never = np.arange(count) == count - 1, np.zeros(count, bool)
-        stopped = bool(np.any(episode.get("terminations", not np.any(episode.get("truncations")))))
+        stopped = episode["stopped"]
         return {
             "env": np.full(count, -1),
             "step": np.arange(count),
@@ -121,6 +166,7 @@ class Demonstrations:
         if given is None or self._masks in ("none", "observation"):
             given = [None] * count
         given = _by_step(given, None, "masks")
+        given = given[: count + 1] if episode["short"] else given
         _fit(given, count, "masks", final=True)
         given = [*given, None][first : first + len(seen)]
         return masks_of_batch(seen, given, len(seen), self._masks in ("auto", "observation"))
@@ -131,6 +177,7 @@ class Demonstrations:
         if all(mask is None for mask in masks):
             return np.empty((count, 0), bool)
         legal = legal_actions(actions, masks)
+        note_masks(self._policy, masks, observations)
         chosen = taken[:, : actions.choices].astype(np.int64) + actions.offsets[:-1]
         if not (allowed := np.take_along_axis(legal, chosen, 1).all(1)).all():
             raise BadRow(
@@ -140,11 +187,20 @@ class Demonstrations:
         return legal
 
 
+@contextlib.contextmanager
+def _naming(index: int, first: int) -> Iterator[None]:
+    try:
+        yield
+    except BadRow as bad:
+        raise Error(f"episode {index} of the data, step {first + bad.index}: {bad}") from None
+    except (Error, OSError) as error:
+        raise Error(f"episode {index} of the data: {error}") from None
+
+
 def _fields(episode: Any) -> dict[str, Any]:
     if not hasattr(episode, "observations"):
         raise Error(f"it is a {type(episode).__name__}; give {_FORM}")
-    keys = "observations", "actions", "rewards", "terminations", "infos"
-    return {key: getattr(episode, key) for key in keys if hasattr(episode, key)}
+    return {key: getattr(episode, key) for key in FIELDS if hasattr(episode, key)}
 
 
 def _by_step(values: Any, space: Any, name: str) -> list[Any]:
@@ -175,59 +231,3 @@ def _fit(values: list[Any], count: int, name: str, final: bool = False) -> list[
             f"there are {count} actions but {len(values)} {name}; give one for each action{more}",
         )
     return values[:count]
-
-
-def require_minari() -> None:
-    if not all(map(importlib.util.find_spec, ("minari", "h5py"))):
-        raise Error("Minari datasets need the minari package; pip install 'memtape[minari]'")
-
-
-def _open(data: str) -> Any:
-    if data.startswith("<"):
-        raise Error(
-            "the run learned from episodes that were given in Python, which its folder does not "
-            "hold; give them again, as in mt.BC.resume(run, data=episodes)"
-        )
-    require_minari()
-    from minari import MinariDataset
-    from minari.dataset.minari_storage import MinariStorage
-    from minari.storage import get_dataset_path
-
-    folder = Path(data) if Path(data).is_dir() else get_dataset_path(data)
-    if not folder.is_dir():
-        raise Error(
-            f"data is {data}, which is no folder and no Minari dataset on this machine; correct "
-            "it, or fetch the dataset first with `minari download`"
-        )
-    folder = folder / "data" if (folder / "data").is_dir() else folder
-    try:
-        # To find spaces that are not stated, Minari would call whatever the dataset names.
-        if (
-            not {"observation_space", "action_space"}
-            <= MinariStorage.read_raw_metadata(folder).keys()
-        ):
-            raise ValueError("it does not state its spaces")
-        return MinariDataset(folder)
-    except (ValueError, KeyError, OSError, AssertionError, ImportError) as error:
-        raise Error(
-            f"cannot read {data} as a Minari dataset ({error}); give a folder that `memtape "
-            "record` or Minari wrote"
-        ) from error
-
-
-def _require_same_spaces(dataset: Any, policy: Policy) -> None:
-    """An observation's bounds may differ, as may its parts that the model leaves out."""
-    needed = [("observation", part.path, part.space) for part in policy.observations.parts]
-    needed += [("action", leaf.path, leaf.space) for leaf in policy.actions.leaves]
-    for kind, path, ours in needed:
-        theirs: Any = dict(leaves_of(getattr(dataset, f"{kind}_space"), ())).get(path)
-        same = type(theirs) is type(ours) and theirs.shape == ours.shape
-        keys = ["n", "nvec", "start", *(["low", "high"] if kind == "action" else [])]
-        for key in keys if same else ():
-            same = same and np.allclose(getattr(theirs, key, 0), getattr(ours, key, 0))
-        if not same:
-            raise Error(
-                f"from episode 0, step 0 on, the data's {dotted((kind, *path))} is "
-                f"{theirs or 'absent'}, but the environment's is {ours}; use the environment that "
-                "the data was recorded in"
-            )

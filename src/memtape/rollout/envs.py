@@ -4,16 +4,19 @@ import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT
+from memtape.rollout.normalizers import Normalizers
+from memtape.rollout.outcomes import Finished
 from memtape.spaces.masks import legal_actions
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
@@ -41,6 +44,10 @@ class Report(NamedTuple):
     #: The numbers in the last info of each slot in `terminated`, then in `truncated`, by names such
     #: as "episode/r". It is empty if none of them has a number.
     infos: list[dict[str, float]] = []
+    #: By slot, for those that end: rewards before their first action. Only returns count them.
+    unearned: dict[int, float] = {}
+    #: The episodes of agents whose game ended before their first turn.
+    unplayed: list[Finished] = []
 
 
 class Envs(ABC):
@@ -54,6 +61,15 @@ class Envs(ABC):
     count: int
     steps = episodes = 0
     running = False
+    #: What holds the environments: a `Host`, or something that offers the same.
+    _host: Any
+
+    def normalizers(self) -> Normalizers:
+        return self._host.normalizers()
+
+    def normalize(self, saved: Normalizers, frozen: bool, needed: Collection[str]) -> None:
+        """As `set_normalizers`."""
+        self._host.normalize(saved, frozen, needed)
 
     @abstractmethod
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
@@ -95,7 +111,14 @@ def request(
     fields = {"observations": located(policy.observations.from_list, observations, where)}
     if set(map(type, masks)) != {NoneType}:
         fields["legal"] = located(functools.partial(legal_actions, policy.actions), masks, where)
+        note_masks(policy, masks, observations)
     return fields
+
+
+def note_masks(policy: Policy, masks: Sequence[Any], observations: Sequence[Any]) -> None:
+    policy.note_masks(
+        masks, (x.get(MASK_KEY) if isinstance(x, dict) else None for x in observations)
+    )
 
 
 def final_legal(policy: Policy, masks: Sequence[Any]) -> Any:

@@ -29,6 +29,11 @@ class Exploration:
     def is_greedy(self, slots: Indices) -> np.ndarray:
         return np.isinf(self._slots[0, slots])
 
+    def skip(self) -> bool:
+        """Whether an episode with no action would have been greedy."""
+        self._begun += 1
+        return (self._begun - 1) % _GREEDY_EVERY == 0
+
     def __call__(self, slots: Indices, steps: Indices) -> np.ndarray:
         """Which of `slots` are to take a random action at their `steps`."""
         if not steps.all():

@@ -6,6 +6,7 @@ from typing import Any
 
 from memtape.errors import EnvError, Error
 from memtape.rollout.drivers import Event, explained
+from memtape.rollout.normalizers import Normalizers, normalizers_of, pooled, set_normalizers
 
 #: An environment's number, its events, and whether they ended an episode.
 Outcome = tuple[int, list[Event], bool]
@@ -46,6 +47,13 @@ class Host:
             return driver.spaces()
         except Exception as error:
             raise blame(error, f"environment {number}", "when asked for its spaces") from error
+
+    def normalizers(self) -> Normalizers:
+        return pooled(normalizers_of(driver.env) for driver in self.drivers.values())
+
+    def normalize(self, *how: Any) -> None:
+        for driver in self.drivers.values():
+            set_normalizers(driver.env, *how)
 
     def reset(self, seed: int | None) -> list[Outcome]:
         return [

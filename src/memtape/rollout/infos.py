@@ -5,7 +5,7 @@ from typing import Any
 
 from memtape.envs import MASK_KEY
 
-_NO_METRICS = {MASK_KEY, "final_obs", "terminal_observation"}
+_NO_METRICS = {MASK_KEY, "final_obs", "final_observation", "terminal_observation"}
 _AUTORESET = {"final_obs", "_final_obs", "final_info", "_final_info"}
 
 

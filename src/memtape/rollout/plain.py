@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from memtape.errors import EnvError
 from memtape.policy.policy import Policy
-from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED
+from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED, WAIT
 from memtape.rollout.envs import (
     Envs,
     Report,
@@ -18,6 +19,8 @@ from memtape.rollout.envs import (
     request,
 )
 from memtape.rollout.host import Outcome
+from memtape.rollout.outcomes import Finished
+from memtape.state.columns import BadRow
 
 
 class _Group:
@@ -37,6 +40,9 @@ class _Group:
         self.terminated: list[Any] = []
         self.truncated: list[Any] = []
         self.waiting: list[Any] = []
+        self.unearned: dict[int, float] = {}
+        #: By environment and agent.
+        self.unplayed: list[tuple[tuple[int, Any], Finished]] = []
 
     def take_slot(self) -> int:
         if self.free:
@@ -46,7 +52,8 @@ class _Group:
 
     def report(self) -> Report:
         convert = self.policy.observations.from_list
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = {"unearned": self.unearned}
+        fields["unplayed"] = [episode for _, episode in self.unplayed]
         if self.terminated:
             fields["terminated"] = np.array([event[0] for event in self.terminated], np.int64)
         if ended := self.terminated + self.truncated:
@@ -88,6 +95,8 @@ class PlainEnvs(Envs):
         self._groups = {name: _Group(policy) for name, policy in self._policies.items()}
         #: For each environment, the group and slot of each agent that has acted.
         self._streams: list[dict[Any, tuple[_Group, int]]] = [{} for _ in range(self.count)]
+        #: By environment and agent: the rewards before its first action, unless they are 0.
+        self._early: dict[tuple[int, Any], float] = {}
         self._ages = [-1] * self.count
         return self._reports(self._host.reset(seed), True)
 
@@ -116,11 +125,15 @@ class PlainEnvs(Envs):
                     group, slot = streams[agent]
                     group.paid.append((slot, env, agent, age, reward))
                 elif kind == ACT:
-                    # A newcomer's reward follows no action of its own, so it is not passed on.
+                    self._note_early(env, agent, reward, now)
                     group = self._groups[self._route(agent)]
                     slot = group.take_slot()
                     streams[agent] = group, slot
                 else:
+                    self._note_early(env, agent, reward, now)
+                    if kind != WAIT:
+                        episode = Finished(self._early.pop((env, agent), 0.0), 0, env, extra or {})
+                        self._groups[self._route(agent)].unplayed.append(((env, agent), episode))
                     continue
                 if kind == ACT:
                     group.waiting.append((slot, env, agent, now, observation, extra))
@@ -129,9 +142,20 @@ class PlainEnvs(Envs):
                     ended.append((slot, env, agent, age + 1, observation, extra))
                     group.free.append(slot)
                     del streams[agent]
+                    if self._early and (env, agent) in self._early:
+                        group.unearned[slot] = self._early.pop((env, agent))
         self._live = [env for env, _, over in outcomes if restart or not over]
         self.running = bool(self._live)
         return {name: group.report() for name, group in self._groups.items()}
+
+    def _note_early(self, env: int, agent: Any, reward: Any, step: int) -> None:
+        if type(reward) in (int, float) and not reward:
+            return
+        try:
+            amount = as_rewards([reward]).item()
+        except BadRow as bad:
+            raise EnvError(f"{place(env, agent, step)}: {bad}") from None
+        self._early[env, agent] = self._early.get((env, agent), 0.0) + amount
 
     def locate(self, policy: str, index: int) -> str:
         return _locator(self._groups[policy].waiting)(index)

@@ -20,6 +20,7 @@ import numpy as np
 
 from memtape.errors import EnvError, Error
 from memtape.rollout.host import Outcome
+from memtape.rollout.normalizers import Normalizers, pooled
 
 _GRACE_SECONDS = 3
 #: Options for `Popen` that keep the terminal's Ctrl-C from a subprocess.
@@ -56,6 +57,12 @@ class Processes:
 
     def spaces(self) -> dict[Any, tuple[Any, Any]]:
         return self._call("spaces", [()])[0]
+
+    def normalizers(self) -> Normalizers:
+        return pooled(self._call("normalizers", [()] * len(self._shares)))
+
+    def normalize(self, *how: Any) -> None:
+        self._call("normalize", [how] * len(self._shares))
 
     def reset(self, seed: int | None) -> list[Outcome]:
         replies = self._call("reset", [(seed,)] * len(self._shares))

@@ -22,6 +22,7 @@ class _Streams:
         #: By slot: the episode that is running, and those of its trial that have ended.
         self.running: dict[int, list[Any]] = {}
         self.ended: dict[int, list[Finished]] = defaultdict(list)
+        self.unearned: dict[int, float] = defaultdict(float)
 
 
 class Trials(Envs):
@@ -32,7 +33,7 @@ class Trials(Envs):
     """
 
     def __init__(self, inner: Envs, length: int) -> None:
-        self.inner, self._length, self.spaces, self.count = inner, length, inner.spaces, inner.count
+        self.inner, self.length, self.spaces, self.count = inner, length, inner.spaces, inner.count
 
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
         self.inner.bind(policies, route)
@@ -48,7 +49,7 @@ class Trials(Envs):
         reports = self.inner.step(actions, restart)
         if restart:
             self.played.clear()
-        last = not self.inner.running and self._rounds == self._length
+        last = not self.inner.running and self._rounds == self.length
         reports = {name: self._endings(name, report, last) for name, report in reports.items()}
         if not self.inner.running and not last:
             self._rounds += 1
@@ -65,16 +66,31 @@ class Trials(Envs):
         )
         for slot, reward in zip(paid, report.rewards.tolist(), strict=True):
             streams.running[slot][0] += reward
+        inside = [*report.terminated.tolist(), *report.truncated.tolist()]
         for i, slot in enumerate(stopped + cut):
             total, length, env = streams.running.pop(slot)
-            info = report.infos[i] if report.infos else {}
-            streams.ended[slot].append(Finished(total, length, env, info))
+            info, early = report.infos[i] if report.infos else {}, report.unearned.get(inside[i], 0)
+            streams.ended[slot].append(Finished(total + early, length, env, info))
+            streams.unearned[slot] += early
+        idle = []
+        for key, episode in (
+            self.inner._groups[name].unplayed if isinstance(self.inner, PlainEnvs) else ()
+        ):
+            idle.append(slot := streams.slots.setdefault(key, len(streams.slots)))
+            streams.ended[slot].append(episode)
+            streams.unearned[slot] += episode.total
 
         def is_over(slot: int) -> bool:
-            return last or len(streams.ended[slot]) == self._length
+            return last or len(streams.ended[slot]) == self.length
 
         # At the end of the last round, so do the trials of agents that have missed an episode.
-        absent = [slot for slot in streams.ended if slot not in stopped + cut] if last else []
+        absent = [slot for slot in (streams.ended if last else idle) if slot not in stopped + cut]
+        absent = list(filter(is_over, dict.fromkeys(absent)))
+        unplayed = []
+        for slot in [slot for slot in absent if not any(one.length for one in streams.ended[slot])]:
+            absent.remove(slot)
+            self.played[name] += (trial := streams.ended.pop(slot))
+            unplayed.append(trial[-1]._replace(total=streams.unearned.pop(slot)))
         kept = np.array([i for i, slot in enumerate(cut) if is_over(slot)], np.int64)
         stopped, cut = [*filter(is_over, stopped), *absent], [cut[i] for i in kept]
         trials = [streams.ended.pop(slot) for slot in stopped + cut]
@@ -86,6 +102,8 @@ class Trials(Envs):
             finals=select(report.finals, kept) if cut else {},
             final_legal=None if report.final_legal is None else report.final_legal[kept],
             infos=[mean_infos(one.info for one in trial) for trial in trials],
+            unearned={slot: streams.unearned.pop(slot) for slot in stopped + cut},
+            unplayed=unplayed,
         )
 
     def _waiting(self, reports: dict[str, Report]) -> dict[str, Report]:

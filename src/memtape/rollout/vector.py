@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,11 @@ from memtape.errors import EnvError
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, place
+from memtape.rollout.finals import FINAL_KEYS, final_in, protect_finals
 from memtape.rollout.host import blame
 from memtape.rollout.infos import info_of, is_bare, numbers_in
 from memtape.rollout.masking import vector_source
+from memtape.rollout.normalizers import Normalizers, normalizers_of, set_normalizers
 from memtape.spaces.masks import first_legal, legal_actions
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices, any_of
@@ -31,12 +33,20 @@ class VectorEnvs(Envs):
         self.spaces = {SOLE_AGENT: (env.single_observation_space, env.single_action_space)}
         # Gymnasium 1.2.2 shares `metadata` between environments, so the attribute comes first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._mode, self._is_guess = AutoresetMode(mode or AutoresetMode.NEXT_STEP), not mode
+        if self._mode is AutoresetMode.SAME_STEP:
+            protect_finals(env.unwrapped)
         self._all = np.arange(self.count)
         self._masks = vector_source(env, masks)
         #: The slots whose episodes ended at the latest step, and the actions that were sent.
         self._ended = np.zeros(self.count, bool)
         self._sent: Any = None
+
+    def normalizers(self) -> Normalizers:
+        return normalizers_of(self._env)
+
+    def normalize(self, saved: Normalizers, frozen: bool, needed: Collection[str]) -> None:
+        set_normalizers(self._env, saved, frozen, needed)
 
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
         self._name = route(SOLE_AGENT)
@@ -53,6 +63,10 @@ class VectorEnvs(Envs):
             waiting = np.flatnonzero(~self._ended)
             self._began += self._ended
         observations, info = self._guarded(self._env.reset, seed=seed)
+        self._ended = self._ended & (not self._is_guess)
+        self._require_everyone(
+            len(next(iter(self._observe(observations, self._all).values()))), info
+        )
         self._reset_keys = {key for slot in self._all for key in info_of(slot, info)}
         return self._report(waiting, observations, info, {})
 
@@ -68,6 +82,10 @@ class VectorEnvs(Envs):
             observations, rewards, terminated, truncated, info = self._env.step(batch)
         except Exception as error:
             raise self._blame(error) from error
+        if len(rewards) != self.count or "env_id" in info:
+            self._require_everyone(len(rewards), info)
+        if self._is_guess:
+            self._check_guess(rewards, np.logical_or(terminated, truncated), info)
         try:
             rewards = as_rewards(rewards if acted is self._all else rewards[acted])
         except BadRow as bad:
@@ -88,6 +106,29 @@ class VectorEnvs(Envs):
                 observations, info = self._reset_some(ended, info)
         return self._report(waiting, observations, info, fields)
 
+    def _require_everyone(self, answered: int, info: Any) -> None:
+        order: Any = (
+            info.get("env_id") if isinstance(info, Mapping) and "_env_id" not in info else None
+        )
+        is_shuffled = np.ndim(order) == 1 and list(order) != sorted(order) == self._all.tolist()
+        if answered != self.count or is_shuffled:
+            how = "in another order" if is_shuffled else f"for {answered} of its {self.count}"
+            raise EnvError(
+                f"the vector environment answered {how} environments; make it answer for all, in "
+                "order, at every call. With EnvPool, leave batch_size out"
+            )
+
+    def _check_guess(self, rewards: Any, ended: Any, info: Any) -> None:
+        """It has not said when it resets. A step that only resets earns and ends nothing."""
+        if any(key in info_of(slot, info) for slot in ended.nonzero()[0] for key in FINAL_KEYS):
+            self._mode, self._is_guess = AutoresetMode.SAME_STEP, False
+        elif (self._ended & (ended | (np.ravel(rewards) != 0))).any():
+            raise EnvError(
+                "the vector environment states no autoreset mode, and does not reset at the step "
+                'after an ending, which is the default; set its metadata["autoreset_mode"] to '
+                "gymnasium.vector.AutoresetMode.SAME_STEP or DISABLED, whichever it follows"
+            )
+
     def _endings(self, ended: Any, terminated: Any, observations: Any, info: Any) -> dict[str, Any]:
         slots = (ended if self._ready is self._all else ended & self._live).nonzero()[0]
         stopped = np.asarray(terminated, bool)[slots]
@@ -97,11 +138,11 @@ class VectorEnvs(Envs):
             cut = fields["truncated"] = slots[~stopped]
             if self._mode is AutoresetMode.SAME_STEP:
                 infos = [info_of(slot, info) for slot in cut]
-                finals = [own["final_obs"] for own in infos]
+                finals = [final_in(own, observations) for own in infos]
                 # The method already answers for the next episode.
                 masks = [
-                    self._masks.find_final(own["final_obs"], own.get("final_info"), lambda: None)
-                    for own in infos
+                    self._masks.find_final(final, own.get("final_info"), lambda: None)
+                    for final, own in zip(finals, infos, strict=True)
                 ]
                 fields["finals"] = located(
                     self._policy.observations.from_list, finals, self._where(cut)
@@ -144,6 +185,11 @@ class VectorEnvs(Envs):
             if any(mask is not None for mask in masks):
                 read = functools.partial(legal_actions, self._policy.actions)
                 legal = located(read, masks, self._where(waiting))
+                # With no other source, each mask is the observation's, and none need be compared.
+                alone = isinstance(info, dict) and MASK_KEY not in info and not self._masks.method
+                held = observations.get(MASK_KEY) if isinstance(observations, dict) else None
+                observed = (optree.tree_map(operator.itemgetter(slot), held) for slot in waiting)
+                self._policy.note_masks(() if alone else masks, observed)
             self._keep_idle_legal(mask_of)
         return {
             self._name: Report(

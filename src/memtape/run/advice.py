@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from memtape.errors import Diagnostic, Error, printable
+from memtape.learn.learner import scheduled
 from memtape.run.progress import number
 from memtape.run.stats import Stats
 from memtape.settings.algorithms import default_envs
 from memtape.settings.given import given_in
 from memtape.settings.presets import overlay, preset
-from memtape.settings.resolve import resolve
+from memtape.settings.resolve import policies_of, resolve
 from memtape.settings.saved import from_json, merge, to_json
 from memtape.settings.sections import Settings
 
@@ -28,12 +29,6 @@ _EPISODES = 32
 #: Attention over a longer episode is too slow to be the next thing to try.
 _LONGEST_READ = 2000
 _DIRECT = "Attention over whole episodes reads any earlier step directly."
-#: What describes the task and the machine, and so is kept when the method changes.
-_KEPT = {
-    "": "env env_args seed steps until_return device threads workers ray_address eval policies",
-    "rollout": "envs trial processes native masks",
-    "model": "keys drop_keys layout previous_reward",
-}
 Values = dict[str, Any]
 
 
@@ -41,8 +36,9 @@ class Advice(Diagnostic):
     """A run has ended, and there is something to try."""
 
 
-def advise(run: "Run", goal: Settings, stats: Stats, folder: Path | None, taken: int) -> str | None:
+def advise(run: "Run", goal: Settings, folder: Path | None, taken: int) -> str | None:
     """`run` has reached the steps of `goal`, and has `taken` so many since it was last asked."""
+    stats, confirmed = run._trainer.stats, run._checkpointer.judge.score
     target, mean = goal.until_return, stats.mean_return
     if mean is None:
         if target is None and stats.steps < LONG_RUN:
@@ -52,22 +48,42 @@ def advise(run: "Run", goal: Settings, stats: Stats, folder: Path | None, taken:
     now = stats.mark()
     first, *_ = marks = [*stats.history, now]
     gained = _rose(first, now)
-    if target is None and (gained or now[0] < 2 * first[0] or goal.weights):
+    # Otherwise its first return may have been as good as any can be.
+    had_weights = any(policy.weights for policy in policies_of(goal).values())
+    began_untrained = not (stats.began or had_weights or goal.algorithm == "bc")
+    if target is None and (gained or now[0] < 2 * first[0] or not began_untrained):
         return None
+    if not gained and _is_constant_sum(run):
+        found = "The players' returns add up to the same in every game, so their mean cannot rise"
+        return None if target is None else f"{found}; leave until_return out."
     found = f"The return is {number(mean)}, " + (
         f"up from {number(first[1])}" if gained else f"no better than its first, {number(first[1])}"
     )
     found = f"The return is {number(mean)}" if now[0] == first[0] else found
+    if target is not None and mean >= target and confirmed is not None:
+        found += f", but the last weights score {number(confirmed)} on new episodes."
+        return f"{found} {_go_on(goal, stats, folder)}"
     earlier = [mark for mark in marks if mark[0] <= 0.7 * stats.steps] or [now]
     if gained and _rose(earlier[-1], now):
         return f"{found}, and still rising. {_go_on(goal, stats, folder)}"
     if stats.steps < LONG_RUN or (target is not None and mean >= target):
         return f"{found}, but the run is short. {_go_on(goal, stats, folder)}"
-    for reason, base, values in _options(run, goal, stats, taken):
+    # Weights fit only the model that they have.
+    for reason, base, values in () if had_weights else _options(run, goal, stats, taken):
         with contextlib.suppress(Error):  # Not every change suits every run.
             return printable(f"{found}. {reason} {_command(base, values, goal)}")
     fix = "`memtape tune` searches the settings, and `memtape explain` shows the set-up."
     return f"{found}. {fix} {_go_on(goal, stats, folder)}"
+
+
+def _is_constant_sum(run: "Run") -> bool:
+    """Whether it plays a game against itself in which one's gain is another's loss."""
+    if run._trainer.agents == 1:
+        return False
+    with contextlib.suppress(Error):
+        games, history = run.evaluate(_EPISODES, False)._groups, run._trainer.stats.history
+        return max(games) - min(games) < 1e-6 < max((mark[2] for mark in history), default=0)
+    return False
 
 
 def _rose(then: Any, now: Any) -> bool:
@@ -80,16 +96,26 @@ def _options(
 ) -> Iterator[tuple[str, str, Values]]:
     """A finding, a preset or none, and the settings to lay over it; the likeliest first."""
     own, trial = _changed(goal), goal.rollout.trial
-    task = {key: own[key] for key in _KEPT[""].split() if key in own}
-    for name in ("rollout", "model"):
-        task[name] = {key: x for key, x in own.get(name, {}).items() if key in _KEPT[name].split()}
-    returns, online = set(stats.episode_returns), goal.algorithm != "bc"
-    length = trial * sum(stats.episode_lengths) / len(stats.episode_lengths)
-    auto = online and not _is_auto(goal)
-    reads_all = {"steps": 3 * goal.steps, "memory": {"kind": "attention", "window": "episode"}} | (
-        {"rollout": {"steps": "episode"}} if online else {"algorithm": "bc", "data": goal.data}
+    algorithm, returns = goal.algorithm, set(stats.episode_returns)
+    length, online = (
+        trial * sum(stats.episode_lengths) / len(stats.episode_lengths),
+        algorithm != "bc",
     )
-    if trial > 1 and not goal.model.previous_reward:
+    auto = online and not goal.data and not _is_auto(goal)
+    # All that the user has set, less what belongs to another algorithm.
+    task = {
+        key: x
+        for key, x in own.items()
+        if algorithm == "ppo" or key not in ("algorithm", algorithm)
+    }
+    direct: Values = {"steps": 3 * goal.steps, "memory": {"kind": "attention", "window": "episode"}}
+    if algorithm == "ppo":
+        direct |= {"rollout": {"steps": "episode"}, "ppo": {"bptt_steps": None}}
+    elif online:
+        direct[algorithm] = {"window": "episode", "context": None}
+    reads_all = overlay({key: x for key, x in own.items() if key != "memory"}, direct)
+    sees_reward = all("previous_reward" in one.extras for one in run._trainer.policies.values())
+    if trial > 1 and not sees_reward:
         text = "The policy sees no reward, so it cannot tell how a trial's earlier episodes went."
         yield text, "", merge(own, {"model": {"previous_reward": True}})
     if online and len(returns) == 1 and {mark[1] for mark in stats.history} <= returns:
@@ -110,15 +136,15 @@ def _options(
         whole = {} if length <= rollout["steps"] + rollout["overrun"] else {"steps": "episode"}
         if auto or (online and whole):
             more = {"steps": 3 * goal.steps, "rollout": whole}
-            yield f"{text} The preset auto can keep them whole.", "auto", merge(task, more)
+            yield f"{text} The preset auto can keep them whole.", "auto", overlay(task, more)
         if length <= _LONGEST_READ:
-            yield f"{text} {_DIRECT}", "", merge(task, reads_all)
+            yield f"{text} {_DIRECT}", "", reads_all
     ignored = _ignored_memory(run, taken, length / trial)
     if auto:
         text = "The preset auto, which is made to need no tuning, has not been tried."
         yield f"{ignored} {text}".strip(), "auto", task
     if ignored and length <= _LONGEST_READ and goal.memory.window != "episode":
-        yield f"{ignored} {_DIRECT}", "", merge(task, reads_all)
+        yield f"{ignored} {_DIRECT}", "", reads_all
 
 
 def _reach(settings: Settings) -> float:
@@ -184,6 +210,11 @@ def _is_local(settings: Settings) -> bool:
 
 def _go_on(goal: Settings, stats: Stats, folder: Path | None) -> str:
     steps = max(3 * goal.steps, 2 * stats.steps, LONG_RUN)
+    rates = getattr(goal, goal.algorithm).lr
+    if isinstance(rates, list) and not scheduled(rates, stats.steps):
+        longer = {"lr": [[at * steps // stats.steps, rate] for at, rate in rates]}
+        values = merge(_changed(goal), {"steps": steps, goal.algorithm: longer})
+        return printable(f"The learning rate has reached 0. {_command('', values, goal)}")
     if folder is None or _is_local(goal):
         target = "" if goal.until_return is None else f", {goal.until_return!r}"
         return f"Try:\n  run.train({steps:_}{target})"
@@ -192,6 +223,7 @@ def _go_on(goal: Settings, stats: Stats, folder: Path | None) -> str:
 
 def _command(base: str, values: Values, goal: Settings) -> str:
     """A new run with `values` over the preset `base`, as the user can type it."""
+    values = _difference(values, preset(base)) if base else values
     values = {key: value for key, value in values.items() if value != {}}
     resolve(from_json(overlay(preset(base), values) if base else values))
     if _is_local(goal):

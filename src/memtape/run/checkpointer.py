@@ -6,23 +6,30 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from memtape.agent.acting import with_probes
 from memtape.errors import Diagnostic
 from memtape.ops.context import usual_modes
+from memtape.run.best import Best
+from memtape.run.judge import Judge
 from memtape.run.result import Result
 from memtape.run.trainer import Training
 from memtape.settings.given import given_in
-from memtape.settings.saved import to_json
+from memtape.settings.saved import task_of, to_json
 from memtape.settings.sections import Settings
-from memtape.store.buffers import read_buffers, write_buffers
+from memtape.state.tree import fingerprint
+from memtape.store.buffers import read_buffers
 from memtape.store.checkpoint import Checkpoint, read_file
 from memtape.store.folder import Folder
 from memtape.store.journal import Journal
 from memtape.store.layout import checkpoint_path
 from memtape.store.storage import Damaged
+
+#: While training goes on, choosing the best takes at most one step for so many of its own.
+_STEPS_PER_JUDGED = 50
 
 
 class Checkpointer:
@@ -37,25 +44,27 @@ class Checkpointer:
         self._folders: dict[Path, Folder] = {}
         #: The folder that training writes to, if any.
         self.home: Folder | None = None
-        self._best: Checkpoint | None = None
-        #: The best of each earlier task.
-        self._former: list[Checkpoint] = []
+        self.judge, self._best = Judge(trainer, self.checkpoint), Best()
+        #: The steps at which the best was last chosen, and its form for a file.
+        self._chosen_at = 0
+        self._sealed: tuple[Checkpoint, Checkpoint] | None = None
         self._draft: dict[str, Any] | None = None
         self._said: set[str] = set()
         #: The latest iteration in the journal, and in the home folder's checkpoint.
         self._recorded = self._saved = 0
-        self._saved_at = 0.0
+        self._saved_at, self._saved_mark = time.monotonic(), 0
 
     def checkpoint(self) -> Checkpoint:
         state, evaluation = self._trainer.state(), self._trainer.stats.evaluation
         state.data["evaluation"] = evaluation and vars(evaluation)
-        return Checkpoint(self.settings, self._trainer.spaces, state, self.seconds)
+        live, settings = self._trainer.live(), self.settings
+        return Checkpoint(settings, self._trainer.spaces, state, self.seconds, None, settings, live)
 
     def restore(self, saved: Checkpoint, run: str | os.PathLike[str]) -> None:
         """Returns that were earned on another task would pass for this one's."""
         with usual_modes():
             self._trainer.restore(saved.state)
-            self._trainer.refill(read_buffers(run, saved.settings))
+            self._trainer.refill(read_buffers(run, saved, self.settings))
         self.seconds, stats = saved.seconds, self._trainer.stats
         fields = saved.state.data.get("evaluation")
         stats.evaluation = None
@@ -64,15 +73,17 @@ class Checkpointer:
             stats.evaluation = Result(**fields)
         if _task(saved.settings) != _task(self.settings):
             stats.forget_returns()
+        self.judge = Judge(self._trainer, self.checkpoint)
 
     def change_task(self, env_args: dict[str, Any]) -> None:
         """Returns and the best checkpoint start anew, and the old best is kept beside the new."""
-        old = self._best or (self.home and self.checkpoint())
+        self.choose_best()
+        latest = self.checkpoint() if self.home else None
         self._trainer.change_task(env_args)
         self._trainer.stats.forget_returns()
         self.settings = dataclasses.replace(self.settings, env_args=env_args)
-        self._former += [old] if old else []
-        self._best = None
+        self._best.retire(latest)
+        self.judge = Judge(self._trainer, self.checkpoint)
 
     def resume(self, run: str | os.PathLike[str], saved: Checkpoint) -> None:
         folder = self.home = self._folder(run)
@@ -84,16 +95,37 @@ class Checkpointer:
             self.restore(saved, folder.path)
             self._recorded = self._saved = self._trainer.stats.iteration
             folder.adopt(self._journal, self._recorded, intact=latest is not None)
+        self._chosen_at = saved.steps
         if best is None:
             return
         if _scoring(best.settings) == _scoring(self.settings):
-            self._best = None if best.score is None else best
+            is_chosen = best.score is not None or best.steps != saved.steps
+            self._best.kept = best if is_chosen else None
         elif best.score is not None or _task(best.settings) != _task(self.settings):
-            self._former.append(best)
+            self._best.former.append(best)
 
     @contextlib.contextmanager
-    def keeping(self, out: str | os.PathLike[str] | None, overwrite: bool) -> Iterator[None]:
-        """Hold the folder, if there is one, and save to it however the block ends."""
+    def holding(self) -> Iterator[None]:
+        """Hold the home folder for one iteration, unless another process has written it since."""
+        with self.home.held(more_follows=True) if self.home else contextlib.nullcontext():
+            if self.home is not None and self.home.claim(overwrite=False):
+                self._write(self.home)
+            yield
+
+    def finish(self) -> None:
+        """Save the iterations that no call to `train` has."""
+        if self.home is not None and self._saved != self._recorded == self._trainer.stats.iteration:
+            with self.keeping(None, overwrite=False):
+                pass
+
+    @contextlib.contextmanager
+    def keeping(
+        self, out: str | os.PathLike[str] | None, overwrite: bool, hurried: Callable[[], Any] = bool
+    ) -> Iterator[None]:
+        """Hold the folder, if there is one, and save to it however the block ends.
+
+        If it is `hurried` by then, no time is spent on choosing the best.
+        """
         folder = self.home if out is None else self._folder(out)
         if folder is None:
             yield
@@ -108,7 +140,12 @@ class Checkpointer:
             except BaseException as error:
                 error.add_note(self._rescue(folder))
                 raise
-            if self._saved != self._recorded:
+            steps = self._trainer.stats.steps
+            # It takes time, so a loop of short calls chooses once for each tenth more steps.
+            chosen = (
+                11 * (steps - self._chosen_at) >= steps and not hurried() and self.choose_best()
+            )
+            if chosen or self._saved != self._recorded:
                 self._write(folder)
 
     def _rescue(self, folder: Folder) -> str:
@@ -130,22 +167,40 @@ class Checkpointer:
         draft, self._draft = self._draft, None
         if draft is not None:
             self._log(draft | {key: x for key, x in added.items() if key not in draft}, False)
+            if self._saved == self._recorded and self._saved_mark != _mark(self.checkpoint()):
+                self._saved = -1  # A callback has edited what was just saved.
 
     def _log(self, metrics: Mapping[str, Any], draft: bool) -> None:
         self._journal.add(metrics, draft)
         if self.home is not None:
             self.home.log(self._journal)
 
-    def keep_if_best(self, score: float | None) -> None:
-        """Keep a copy of the run if `score` is its best, and anyone is likely to want it."""
-        if score is None or (self.home is None and self.settings.eval.every_steps is None):
-            return
-        if self._best is None or self._best.score is None or score >= self._best.score:
-            self._best = dataclasses.replace(self.checkpoint(), score=score)
+    def consider(self, evaluated: float | None) -> None:
+        """Keep a copy of the run if it may be the best, and anyone is likely to want it."""
+        stats, own = self._trainer.stats, self.settings.eval
+        if evaluated is not None:
+            self._best.offer(evaluated, self.checkpoint)
+        elif own.every_steps is None and self.home and (earned := stats.score) is not None:
+            self._best.nominate(earned, self.checkpoint)
+            cost = 3 * own.episodes * sum(lengths := stats.episode_lengths) / len(lengths)
+            if self._is_due() and stats.steps - self._chosen_at >= _STEPS_PER_JUDGED * cost:
+                self.choose_best()
+
+    def choose_best(self) -> bool:
+        """Whether that has changed it."""
+        before, live = self._best.kept, self._trainer.live()
+        self._chosen_at = self._trainer.stats.steps
+        self._best.choose(
+            self.checkpoint,
+            lambda one: self.judge.evaluate(dataclasses.replace(one, live=one.live or live)),
+        )
+        return self._best.kept is not before
+
+    def _is_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
 
     def save_if_due(self) -> None:
-        due = time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
-        if self.home is not None and due:
+        if self.home is not None and self._is_due():
             self._write(self.home)
 
     def save(self, out: str | os.PathLike[str], overwrite: bool) -> None:
@@ -155,12 +210,27 @@ class Checkpointer:
             self._write(folder)
 
     def _write(self, folder: Folder) -> None:
-        latest = self.checkpoint()
+        best, now = self._best, self.checkpoint()
         with usual_modes():
-            folder.save(self._journal, latest, self._best or latest, self._former)
-            write_buffers(folder.path, self._trainer.buffers())
+            latest, best.former = with_probes(now), list(map(with_probes, best.former))
+            if best.kept and (self._sealed is None or self._sealed[0] is not best.kept):
+                self._sealed = best.kept, with_probes(best.kept)
+            kept = self._sealed[1] if self._sealed and best.kept else latest
+            folder.save(self._journal, latest, self._trainer.buffers(), kept, best.former)
         if folder is self.home:
             self._saved, self._saved_at = self._recorded, time.monotonic()
+            self._saved_mark = _mark(now)
+        records = latest.state.records().values()
+        if edits := [
+            edit for own in records for edit in own.get("lost", ()) if edit not in self._said
+        ]:
+            self._said.update(edits)
+            message = (
+                f"{folder.path} is saved, but cannot hold {', '.join(edits)}, which was replaced "
+                "after the model was built, so loading it will be refused; make that change in a "
+                "class of your own"
+            )
+            warnings.warn(message, Diagnostic, stacklevel=1)
         if lost := [text for text in _unsaved(self.settings) if text not in self._said]:
             self._said.update(lost)
             message = (
@@ -185,16 +255,19 @@ def _read(run: Path, which: str) -> Checkpoint | None:
         return None
 
 
-def _task(settings: Settings) -> str:
-    rollout, env_args = settings.rollout, to_json(settings.env_args, exact=True)
-    return json.dumps([settings.env, env_args, rollout.masks, rollout.trial], sort_keys=True)
+def _mark(saved: Checkpoint) -> int:
+    records = json.dumps(saved.state.data["records"]).encode()
+    return fingerprint([saved.state.tensors, records])
 
 
-def _scoring(settings: Settings) -> str:
+def _task(settings: Settings) -> tuple[str, str]:
+    return settings.env, task_of(settings)
+
+
+def _scoring(settings: Settings) -> tuple[str, ...]:
     """What two scores have to share to be compared."""
-    own = settings.eval
-    how = own.every_steps and [own.greedy, to_json(own.env_args, exact=True)]
-    return _task(settings) + json.dumps(how, sort_keys=True)
+    how = [settings.eval.greedy, to_json(settings.eval.env_args, exact=True)]
+    return *_task(settings), json.dumps(how, sort_keys=True)
 
 
 def _unsaved(settings: Settings) -> list[str]:

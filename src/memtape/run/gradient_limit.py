@@ -14,6 +14,7 @@ from memtape.learn.learner import Learner
 from memtape.ops.context import Isolation
 from memtape.settings.replay import ReplaySettings
 from memtape.state.tree import select
+from memtape.tape.buffer import Buffer
 from memtape.tape.episodes import Batch
 from memtape.tape.segments import Segments
 
@@ -41,10 +42,9 @@ class GradientLimit:
         episodes, section = self._learner.episodes, self._learner.section
         if episodes.tape is None:
             return
-        if isinstance(section, ReplaySettings):
-            longest = int(episodes.tape.columns["step"].max()) + 1
-            if section.window != "episode":
-                longest = min(longest, section.window + int(episodes.context))
+        if isinstance(episodes, Buffer):
+            longest = min(int(episodes.tape.columns["step"].max()) + 1, episodes.reach)
+            longest = max(longest, int(episodes.lengths.max()))
             steps = max(section.batch_steps, longest)
             self._require(self._step_bytes * steps, steps, longest)
             return

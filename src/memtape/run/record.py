@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import os
 import re
 import shutil
 import tempfile
@@ -15,12 +16,16 @@ from gymnasium import spaces
 
 from memtape.envs import MASK_KEY
 from memtape.errors import Error
-from memtape.rollout.demonstrations import require_minari
+from memtape.rollout.datasets import require_minari
 from memtape.rollout.masking import plain_source
-from memtape.run.evaluate import evaluate
+from memtape.run.evaluate import RECORDING, evaluate
 from memtape.run.result import Result
+from memtape.run.signals import deferred
+from memtape.settings.resolve import policies_of
 from memtape.spaces.actions import Actions
 from memtape.spaces.masks import legal_actions
+from memtape.spaces.observations import Observations
+from memtape.spaces.paths import leaves_of
 from memtape.store.atomic import writing
 from memtape.store.checkpoint import Checkpoint
 
@@ -28,9 +33,12 @@ from memtape.store.checkpoint import Checkpoint
 def record(
     saved: Checkpoint, out: Path, episodes: int, *, greedy: bool, overwrite: bool, progress: bool
 ) -> Result:
-    """The episodes are those of an evaluation. `out` appears whole, or not at all."""
+    """`out` appears whole, or not at all."""
     require_minari()
-    replaces = (out / "data" / "metadata.json").is_file()
+    data, aside, name = out / "data", out / ".replaced", _dataset_id(out)
+    if aside.is_dir() and not data.exists():  # A kill came between the two renames below.
+        aside.rename(data)
+    replaces = (data / "metadata.json").is_file()
     if out.exists() and not (replaces and overwrite) and (out.is_file() or any(out.iterdir())):
         fix = ", or replace its dataset with --overwrite" if replaces else ""
         raise Error(f"{out} is not empty; choose another folder{fix}")
@@ -42,22 +50,46 @@ def record(
     with writing(out):
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
-            writer = _Writer(Path(scratch, "data"), _dataset_id(out), episodes, saved)
-            seed = saved.settings.seed
-            result = evaluate(
-                saved, episodes, greedy=greedy, seed=seed, progress=progress, wrap=writer.wrap
-            )
-            out.mkdir(exist_ok=True)
-            if replaces:
-                shutil.move(out / "data", Path(scratch, "old"))
-            shutil.move(Path(scratch, "data"), out / "data")
+            writer = _Writer(Path(scratch, "data"), name, episodes, saved)
+            how: Any = {"seed": saved.settings.seed, "stream": RECORDING, "wrap": writer.wrap}
+            result = evaluate(saved, episodes, greedy=greedy, progress=progress, **how)
+            with deferred(False):
+                out.mkdir(exist_ok=True)
+                _swap(Path(scratch, "data"), data, aside)
     return result
 
 
+def _swap(new: Path, place: Path, aside: Path) -> None:
+    """What is at `place` goes only once `new` is there."""
+    shutil.rmtree(aside, ignore_errors=True)
+    try:
+        if place.exists():
+            place.rename(aside)
+        new.rename(place)
+    finally:
+        if aside.exists() and not place.exists():
+            aside.rename(place)
+    shutil.rmtree(aside, ignore_errors=True)
+
+
 def _dataset_id(out: Path) -> str:
-    """Minari wants a name and a version."""
-    name = re.sub(r"[^\w-]", "_", out.resolve().name)
-    return name if re.search(r".-v\d+$", name) else f"{name}-v0"
+    """Minari lists a dataset by its place in its folder, and fails on a place that is no id."""
+    from minari.dataset.minari_dataset import parse_dataset_id
+
+    root = Path(os.environ.get("MINARI_DATASETS_PATH") or "~/.minari/datasets").expanduser()
+    root, place = root.resolve(), out.resolve()
+    name = re.sub(r"[^\w-]", "_", place.name)
+    name = name if re.search(r".-v\d+$", name) else f"{name}-v0"
+    if not place.is_relative_to(root):
+        return name
+    try:
+        parse_dataset_id(found := place.relative_to(root).as_posix())
+    except (ValueError, TypeError):
+        raise Error(
+            f"{out} is among Minari's datasets, which could no longer be listed with that name; "
+            f"use letters, digits, - and _, and end in a version, as in --out {root / name}"
+        ) from None
+    return found
 
 
 class _Writer:
@@ -66,6 +98,7 @@ class _Writer:
     def __init__(self, folder: Path, name: str, episodes: int, saved: Checkpoint) -> None:
         self._folder, self._name, self._episodes = folder, name, episodes
         self.settings, self._count = saved.settings, 0
+        self._model: Any = next(iter(policies_of(saved.settings).values())).model
         self._storage: Any = None
 
     def wrap(self, env: Any) -> gym.Env[Any, Any]:
@@ -81,13 +114,22 @@ class _Writer:
     def _create(self, env: gym.Env[Any, Any]) -> Any:
         import minari
         from minari.dataset.minari_storage import MinariStorage
+        from minari.serialization import serialize_space
 
-        self._folder.mkdir()
+        self._folder.mkdir(exist_ok=True)
+        self.space, model = env.observation_space, self._model
         try:
-            both = env.observation_space, env.action_space
+            try:
+                serialize_space(self.space)
+            except NotImplementedError:  # The parts that the model reads may still fit.
+                self.space = Observations(self.space, model.keys, model.drop_keys).space
+            both = self.space, env.action_space
             storage = MinariStorage.new(self._folder, *both, jpeg_encoding=False)
         except NotImplementedError as error:
             raise Error(f"Minari cannot hold its spaces ({error}); use a wrapper") from None
+        for key in (key for space in both for path, _ in leaves_of(space, ()) for key in path):
+            if not (type(key) is int or _is_key(key)):
+                raise Error(f"Minari could not read back the key {key!r}; rename it with a wrapper")
         about = {"dataset_id": self._name, "minari_version": minari.__version__}
         about["algorithm_name"] = f"memtape {self.settings.algorithm}"
         with contextlib.suppress(TypeError, ValueError):  # It is optional, and has to be JSON.
@@ -100,6 +142,19 @@ class _Writer:
 
         if played * self._count + env < self._episodes:
             self._storage.update_episodes([EpisodeBuffer(**columns)])
+            if self._storage.total_episodes == 1:
+                self._read_back()
+
+    def _read_back(self) -> None:
+        import minari
+
+        try:
+            minari.MinariDataset(self._folder)[0]
+        except Exception as error:
+            raise Error(
+                f"Minari cannot read back an episode of it ({error!r}); simplify its spaces with "
+                "a wrapper"
+            ) from error
 
 
 class _Recording(gym.Wrapper[Any, Any, Any, Any]):
@@ -142,7 +197,7 @@ class _Recording(gym.Wrapper[Any, Any, Any, Any]):
         self._writer.add(
             self._number,
             self._played,
-            observations=_stack(self.observation_space, observations),
+            observations=_stack(self._writer.space, observations),
             actions=_stack(self.action_space, actions),
             rewards=np.array([np.ravel(reward)[0] for reward in rewards], np.float64),
             terminations=np.array(terminations, bool),
@@ -154,8 +209,13 @@ class _Recording(gym.Wrapper[Any, Any, Any, Any]):
 
 def _numbers(info: dict[Any, Any]) -> dict[str, Any]:
     kinds = int, float, np.generic, np.ndarray
-    found = {str(key): value for key, value in info.items() if isinstance(value, kinds)}
-    return {key: value for key, value in found.items() if np.asarray(value).dtype.kind in "biuf"}
+    found = {str(k).replace("/", "."): x for k, x in info.items() if isinstance(x, kinds)}
+    return {k: x for k, x in found.items() if _is_key(k) and np.asarray(x).dtype.kind in "biuf"}
+
+
+def _is_key(key: Any) -> bool:
+    """Whether HDF5 takes it for a name, and not for a path."""
+    return isinstance(key, str) and key not in ("", ".") and "/" not in key
 
 
 def _stack(space: Any, values: Any) -> Any:

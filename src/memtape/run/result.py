@@ -39,6 +39,8 @@ class Result:
     advice: str | None = None
     #: The mean return of each group of episodes that depend on each other: a trial, or a game.
     _groups: tuple[float, ...] = field(default=(), repr=False)
+    #: Each policy's `masks` after an evaluation.
+    _masks: dict[str, str | None] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def interval(self) -> tuple[float, float] | None:

@@ -11,24 +11,28 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import nn
 
-from memtape.agent.policies import require_same_spaces
+from memtape.agent.acting import require_same_policies, unverified
+from memtape.agent.policies import key_orders, require_same_spaces
 from memtape.errors import Diagnostic, Error
 from memtape.learn.algorithms import learner_class
+from memtape.policy.contract import Spaces
 from memtape.run.advice import LONG_RUN, Advice, advise
 from memtape.run.callbacks import Callback, as_callbacks, numbers_among, says_stop
 from memtape.run.checkpointer import Checkpointer
 from memtape.run.diagnostics import Diagnostics
 from memtape.run.evaluate import evaluate, held_out
+from memtape.run.inherit import inheriting
 from memtape.run.names import Names
 from memtape.run.progress import Progress
 from memtape.run.result import Result, Stop
 from memtape.run.signals import deferred
-from memtape.run.start import changed_settings, start_trainer, take_first_weights
+from memtape.run.start import changed_settings, read_to_resume, start_trainer
+from memtape.run.weights import read_sources, take_first_weights
 from memtape.settings.convert import convert
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge, require_saved, to_json
 from memtape.settings.sections import Settings
-from memtape.store.checkpoint import read_checkpoint, read_weights
+from memtape.store.checkpoint import read_weights
 
 if TYPE_CHECKING:
     from memtape.agent.agent import Agent
@@ -51,17 +55,19 @@ class Run:
 
     def __init__(self, env: Any = "", **settings: Any) -> None:
         own = {"algorithm": self.algorithm} if self.algorithm else {}
-        self._begin(resolve({"env": env, **own, **settings}))
+        resolved = resolve(inheriting({"env": env, **own, **settings}))
+        sources = read_sources(resolved)
+        self._begin(resolved, {name: source.orders for name, source in sources.items()})
         with self._closing_on_error():
-            take_first_weights(self._trainer)
+            take_first_weights(self._trainer, sources)
 
-    def _begin(self, settings: Settings) -> None:
+    def _begin(self, settings: Settings, orders: Mapping[str, Spaces]) -> None:
         if self.algorithm not in (None, settings.algorithm):
             raise Error(
                 f"the algorithm is {settings.algorithm}, which {type(self).__name__} does not "
                 f"train; use mt.{settings.algorithm.upper()} or mt.Run"
             )
-        self._trainer = start_trainer(settings)
+        self._trainer = start_trainer(settings, orders)
         self.metrics: dict[str, Any] = {}
         self._checkpointer, self._added = Checkpointer(self._trainer), Names()
         #: Those of the call to `train` that is going on, if one is.
@@ -80,20 +86,23 @@ class Run:
         self._advised, self._reviewed = False, 0
 
     @classmethod
-    def resume(cls, run: Place, *, trust: bool = False, **changes: Any) -> Self:
+    def resume(
+        cls, run: Place, *, trust: bool = False, verify: bool = True, **changes: Any
+    ) -> Self:
         """The run in the folder `run`, which `train` goes on writing. It builds the environment.
 
         `changes` are settings, laid over the saved ones. Running episodes start anew.
-        `trust` lets the run name any code, that in its folder too.
+        `trust` lets the run name any code, that in its folder too. `verify` is as for `mt.load`.
         """
-        saved = read_checkpoint(run, trust=trust, unused=changes)
+        saved = read_to_resume(run, trust, changes)
         settings = changed_settings(saved.settings, changes)
         if Path(run).is_file():
             raise Error(f"{run} is a file; give the run's folder to resume it")
         resumed = cls.__new__(cls)
-        resumed._begin(settings)
+        resumed._begin(settings, key_orders(saved.spaces, saved.state.records()))
         with resumed._closing_on_error():
             require_same_spaces(saved.spaces, resumed._trainer.spaces)
+            require_same_policies(saved if verify else unverified(saved), settings)
             resumed._checkpointer.resume(run, saved)
         return resumed
 
@@ -130,23 +139,23 @@ class Run:
         given = {key: getattr(valid, key) for key in given.keys() - {"env_args"}}
         goal = dataclasses.replace(self._trainer.settings, **given)
         stats, self._stopped, self._advice = self._trainer.stats, None, None
-        if has_work := not stats.finished(goal):
+        if has_work := not self._is_finished(goal, at_once=True):
             self._checkpointer.settings = goal
         with deferred(progress) as signals:
             with (
-                self._checkpointer.keeping(out, overwrite),
+                self._checkpointer.keeping(out, overwrite, hurried=lambda: signals),
                 Progress(progress and has_work, stats.steps, goal.steps, "steps") as bar,
             ):
                 try:
                     self._callbacks = callbacks
-                    self._stopped = self._loop(goal, callbacks, bar, signals)
+                    self._stopped = self._loop(goal, callbacks, bar, signals, has_work)
                 finally:
                     self._callbacks = None
             # Advice takes time, so a loop of short calls gets it once for each tenth more steps.
             taken, home = stats.steps - self._reviewed, self._checkpointer.home
             if has_work and self._stopped == "steps" and 11 * abs(taken) >= stats.steps:
                 self._reviewed = stats.steps
-                self._advice = advise(self, goal, stats, home.path if home else None, taken)
+                self._advice = advise(self, goal, home.path if home else None, taken)
             for one in callbacks:
                 one.on_end(self, self.result)
         if self._advice and stats.steps >= LONG_RUN and not self._advised:
@@ -161,12 +170,17 @@ class Run:
             self._begin_task()
 
     def _loop(
-        self, goal: Settings, callbacks: list[Callback], bar: Progress, signals: list[int]
+        self,
+        goal: Settings,
+        callbacks: list[Callback],
+        bar: Progress,
+        signals: list[int],
+        has_work: bool,
     ) -> Stop:
         stats, stop = self._trainer.stats, False
         for one in callbacks:
             one.on_start(self)
-        while not (stats.finished(goal) or signals or stop):
+        while has_work and not (signals or stop or self._is_finished(goal)):
             metrics = self.iterate()
             own = set(metrics)
             try:
@@ -181,9 +195,28 @@ class Run:
             finally:
                 added = numbers_among({key: x for key, x in metrics.items() if key not in own})
                 self._checkpointer.complete(self._added.admit(added))
-        if stats.reached(goal.until_return):
+        if signals:
+            return "signal"
+        if stop and self._is_offline and "eval_return" not in self.metrics:
+            stats.evaluation = self._evaluate_offline()
+        if self._checkpointer.judge.reached(goal.until_return, at_once=True):
             return "until_return"
-        return "signal" if signals else "callback" if stop else "steps"
+        return "callback" if stop else "steps"
+
+    def _is_finished(self, goal: Settings, at_once: bool = False) -> bool:
+        is_spent = self._trainer.stats.steps >= goal.steps
+        return is_spent or self._checkpointer.judge.reached(goal.until_return, at_once)
+
+    @property
+    def _is_offline(self) -> bool:
+        return learner_class(self.settings.algorithm).offline
+
+    def _evaluate_offline(self) -> Result:
+        """Only here does a clone meet the environment's masks."""
+        result = self.evaluate()
+        for name, policy in self._trainer.policies.items():
+            policy.masks = result._masks[name]
+        return result
 
     @property
     def result(self) -> Result:
@@ -201,7 +234,7 @@ class Run:
     @property
     def finished(self) -> bool:
         """Whether the run has reached the `steps` or the `until_return` of its settings."""
-        return self._trainer.stats.finished(self.settings)
+        return self._is_finished(self.settings)
 
     @property
     def policies(self) -> dict[str, nn.Module]:
@@ -217,6 +250,10 @@ class Run:
 
     def iterate(self) -> dict[str, Any]:
         """Take one iteration, whatever the goal, and return its metrics. `train` calls this."""
+        with self._checkpointer.holding() if self._callbacks is None else contextlib.nullcontext():
+            return self._iterate()
+
+    def _iterate(self) -> dict[str, Any]:
         checkpointer, before, began = (
             self._checkpointer,
             self._trainer.stats.steps,
@@ -231,11 +268,11 @@ class Run:
             "steps_per_second": rate,
         }
         every, stats = self.settings.eval.every_steps, self._trainer.stats
-        offline = learner_class(self.settings.algorithm).offline
+        offline = self._is_offline
         due = every is not None and stats.steps // every > before // every
         try:
             if due or (offline and stats.steps >= checkpointer.settings.steps):
-                result = self.evaluate()
+                result = self._evaluate_offline() if offline else self.evaluate()
                 metrics["eval_return"] = self._eval_return = result.mean_return
                 metrics |= {f"eval_info/{key}": mean for key, mean in result.info.items()}
                 stats.evaluation = result if offline else None
@@ -244,9 +281,7 @@ class Run:
         finally:
             metrics["mean_return"] = stats.mean_return
             checkpointer.record(metrics, draft=bool(self._callbacks))
-        checkpointer.keep_if_best(
-            self._trainer.stats.score if every is None else metrics.get("eval_return")
-        )
+        checkpointer.consider(metrics.get("eval_return"))
         checkpointer.save_if_due()
         return metrics
 
@@ -254,6 +289,7 @@ class Run:
         """Take the weights, optimiser and counts of the run in a folder. The settings stay."""
         saved = read_weights(run)
         require_same_spaces(saved.spaces, self._trainer.spaces)
+        require_same_policies(unverified(saved), self.settings, self._trainer.live())
         self._checkpointer.restore(saved, run)
 
     def evaluate(
@@ -274,7 +310,7 @@ class Run:
         return evaluate(
             dataclasses.replace(saved, settings=held_out(self.settings, given)),
             defaults.episodes if episodes is None else episodes,
-            greedy=defaults.greedy if greedy is None else greedy,
+            greedy=greedy,
             forget=forget,
             seed=self.settings.seed,
             wrap=None if self.settings.rollout.processes else self._trainer.in_use.spare,
@@ -293,8 +329,13 @@ class Run:
         return make_agent(self._checkpointer.checkpoint(), policy, seed, critic)
 
     def close(self) -> None:
-        """Close the environments. The weights stay, and `train` would open them again."""
-        self._trainer.close()
+        """Save what `iterate` has left unsaved, and close the environments.
+
+        The weights stay, and `train` would open the environments again.
+        """
+        with contextlib.closing(self._trainer):
+            if self._callbacks is None:
+                self._checkpointer.finish()
 
     def __enter__(self) -> Self:
         return self

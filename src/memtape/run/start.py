@@ -1,86 +1,34 @@
 """From settings to a trainer that is ready to iterate."""
 
-import fnmatch
 import importlib
 import importlib.util
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from memtape.agent.policies import choose_policy, fitting, under
-from memtape.errors import Error, suggest
+from memtape.errors import Error
+from memtape.policy.contract import Spaces
 from memtape.run.trainer import Trainer, Training
-from memtape.settings.resolve import policies_of, resolve
+from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge, require_saved
 from memtape.settings.sections import Settings
-from memtape.spaces.layouts import require_same_layouts
-from memtape.store.checkpoint import read_weights
-
-_ACTING = "actor.", "policy_head.", "scaler."
-#: The tensors that each word of `weights_parts` stands for.
-_PARTS = {
-    "encoder": ["scaler", "*.embedders", "*.encoder"],
-    "memory": ["actor.memory", "critic.memory"],
-    "heads": ["*_head"],
-}
-_IN_PART = (
-    "Use the memory, model and spaces that trained them, or take only what fits, as in "
-    'weights_parts = ["encoder", "memory"]'
-)
+from memtape.store.checkpoint import Checkpoint, read_checkpoint
 
 
-def start_trainer(settings: Settings) -> Training:
+def start_trainer(settings: Settings, orders: Mapping[str, Spaces]) -> Training:
     require_saved(settings.env_args, "env_args")
     if not settings.workers:
-        return Trainer(settings)
+        return Trainer(settings, orders=orders)
     if importlib.util.find_spec("ray") is None:
         raise Error(f"workers = {settings.workers} needs Ray; pip install 'memtape[ray]'")
-    return importlib.import_module("memtape.ray.train").RayTrainer(settings)
+    return importlib.import_module("memtape.ray.train").RayTrainer(settings, orders)
 
 
-def take_first_weights(trainer: Training) -> None:
-    """Give each policy that names a run under `weights` that run's weights and statistics."""
-    runs = {name: p.weights for name, p in policies_of(trainer.settings).items() if p.weights}
-    parts = trainer.settings.weights_parts
-    if parts and not runs:
-        raise Error("weights_parts would be ignored; name the run that has them as weights")
-    if not runs:
-        return
-    state = trainer.state()
-    for name, run in runs.items():
-        try:
-            saved = read_weights(run)
-            source = choose_policy(saved.settings, name if len(saved.spaces) > 1 else None)
-            if (space := saved.spaces[source][0]) == trainer.spaces[name][0]:
-                sides = policies_of(saved.settings)[source], policies_of(trainer.settings)[name]
-                require_same_layouts(space, *(side.model and side.model.layout for side in sides))
-            own = under(f"{name}/policy.", state.tensors)
-            given = under(f"{source}/policy.", saved.state.tensors)
-            if parts:
-                own, given = _only(parts, own, given)
-            elif saved.settings.algorithm != trainer.settings.algorithm:
-                # Another algorithm's critic judges other things, if it has one.
-                own, given = (
-                    {k: x for k, x in side.items() if k.startswith(_ACTING)}
-                    for side in (own, given)
-                )
-            weights = fitting(own, given, _IN_PART)
-        except Error as error:
-            key = "weights" if run == trainer.settings.weights else f"policies.{name}.weights"
-            raise Error(f"{key}: {error}") from None
-        state.tensors.update({f"{name}/policy.{key}": value for key, value in weights.items()})
-    trainer.restore(state)
-
-
-def _only(parts: list[str], *sides: dict[str, Any]) -> list[dict[str, Any]]:
-    """The tensors of each side that `parts` name."""
-    names, chosen = [key for side in sides for key in side], set[str]()
-    for part in parts:
-        patterns = [form for own in _PARTS.get(part, [part]) for form in (own, f"{own}.*")]
-        if not (found := [key for form in patterns for key in fnmatch.filter(names, form)]):
-            known = {*_PARTS, *(key.partition(".")[0] for key in names)} - {part}
-            raise Error(f"no tensor belongs to {part!r} in weights_parts; {suggest(part, known)}")
-        chosen.update(found)
-    return [{key: x for key, x in side.items() if key in chosen} for side in sides]
+def read_to_resume(
+    run: str | os.PathLike[str], trust: bool, changes: Mapping[str, Any]
+) -> Checkpoint:
+    is_local = changes.get("workers") == 0
+    return read_checkpoint(run, trust=trust, unused=[*changes, *["ray_address"] * is_local])
 
 
 def changed_settings(saved: Settings, changes: Mapping[str, Any]) -> Settings:

@@ -12,7 +12,6 @@ from memtape.learn.team import Team
 from memtape.rollout.outcomes import Finished, mean_infos
 from memtape.run.names import Names
 from memtape.run.result import UNSCALED, Result
-from memtape.settings.sections import Settings
 
 #: Episodes in the running mean.
 WINDOW = 100
@@ -29,6 +28,7 @@ class Stats:
         steps, episodes: those of the environments, however many agents act in them.
         recent: the return and length of each policy's last `WINDOW` agent episodes.
         infos: the numbers in those episodes' last infos.
+        began: the steps that had been taken when the present task began.
         history: the steps, mean return and its standard error, at growing distances.
     """
 
@@ -39,6 +39,7 @@ class Stats:
 
     def forget_returns(self) -> None:
         """They were earned on another task."""
+        self.began = self.steps
         self.recent: dict[str, deque[Episode]] = {n: deque(maxlen=WINDOW) for n in self._policies}
         self.infos: dict[str, deque[Any]] = {n: deque(maxlen=WINDOW) for n in self._policies}
         self.names, self.history = Names(), list[Sequence[float]]()
@@ -60,11 +61,11 @@ class Stats:
         self.episodes += episodes
         for name, own in latest.items():
             # Each member fills its own column, so that the sum interleaves their latest episodes.
-            table = np.zeros((WINDOW, team.size, 2))
-            table[WINDOW - len(own) :, team.rank] = np.reshape([one[:2] for one in own], (-1, 2))
+            table, filled = np.zeros((WINDOW, team.size, 3)), [(*one[:2], 1) for one in own]
+            table[WINDOW - len(own) :, team.rank] = np.reshape(filled, (-1, 3))
             table = team.sum(torch.from_numpy(table)).numpy() / self._trial
-            rows, ranks = table[..., 1].nonzero()
-            self.recent[name].extend(map(tuple, table[rows, ranks].tolist()))
+            rows, ranks = table[..., 2].nonzero()
+            self.recent[name].extend(map(tuple, table[rows, ranks, :2].tolist()))
             self.infos[name].extend(
                 self.names.admit(members[rank][name][row - WINDOW]) if members[rank] else {}
                 for row, rank in zip(rows.tolist(), ranks.tolist(), strict=True)
@@ -97,12 +98,6 @@ class Stats:
         full = all(len(self.recent[name]) == WINDOW for name in self._learning)
         return self.mean_return if full or self.evaluation is not None else None
 
-    def reached(self, target: float | None) -> bool:
-        return target is not None and (score := self.score) is not None and score >= target
-
-    def finished(self, goal: Settings) -> bool:
-        return self.steps >= goal.steps or self.reached(goal.until_return)
-
     @property
     def episode_returns(self) -> tuple[float, ...]:
         if self.evaluation is not None:
@@ -127,10 +122,12 @@ class Stats:
             "infos": {name: list(own) for name, own in self.infos.items() if any(own)},
             "names": [sorted(self.names.known), self.names.refused],
             "history": list(self.history),
+            "began": self.began,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.iteration, self.steps, self.episodes = (int(state[name]) for name in _COUNTS)
+        self.began = state.get("began", 0)
         for name in self.recent:
             self.recent[name] = deque(map(tuple, state["recent"][name]), WINDOW)
             self.infos[name] = deque(state.get("infos", {}).get(name, ()), WINDOW)

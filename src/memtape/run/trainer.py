@@ -10,13 +10,14 @@ from torch import nn
 
 from memtape.agent.policies import (
     Router,
-    Spaces,
     build_policy,
     find_device,
+    key_orders,
     load_weights,
     require_same_spaces,
     under,
 )
+from memtape.agent.record import Keeper, Live, Record
 from memtape.agent.sharing import protect
 from memtape.errors import Error
 from memtape.learn.adam import following
@@ -24,18 +25,21 @@ from memtape.learn.algorithms import learner_class
 from memtape.learn.extra import measuring
 from memtape.learn.team import Team
 from memtape.ops.context import Isolation, plan_threads, using_precision, using_threads
+from memtape.policy.contract import Spaces
 from memtape.policy.policy import Policy
 from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector, Rollout
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
 from memtape.rollout.limit import Limits
-from memtape.rollout.make import open_envs
+from memtape.rollout.make import names_function, open_envs
+from memtape.rollout.normalizers import Normalizers, needed_by
 from memtape.rollout.spare import InUse
 from memtape.rollout.trials import Trials
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.gradient_limit import GradientLimit
 from memtape.run.stats import Stats
+from memtape.settings.names import pinning
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
 from memtape.settings.sizes import require_usable_sizes
@@ -44,8 +48,8 @@ from memtape.store.checkpoint import State
 from memtape.tape.buffer import Buffer
 from memtape.tape.tape import Tape
 
-#: The streams of a seed's global generators, for evaluating and for making environments.
-EVALUATING, MAKING = 1, 2
+#: The stream of a seed's global generators for making environments.
+MAKING = 2
 
 
 class Training(Protocol):
@@ -56,6 +60,7 @@ class Training(Protocol):
         spaces: each policy's observation and action space.
         stats: the whole run's counts, current after `iterate` and `restore`.
         in_use: the user's environments that are being stepped in this process.
+        agents: how many an environment has.
     """
 
     settings: Settings
@@ -63,11 +68,14 @@ class Training(Protocol):
     policies: dict[str, Policy]
     stats: Stats
     in_use: InUse
+    agents: int
 
     def iterate(self) -> dict[str, Any]: ...
 
     def state(self) -> State:
         """A copy of all that training has changed. It is asked for after errors and `close` too."""
+
+    def live(self) -> Live: ...
 
     def restore(self, state: State) -> None: ...
 
@@ -83,11 +91,19 @@ class Training(Protocol):
 
 
 class Trainer:
-    """Every member of a `team` starts from the same weights, and plays other episodes."""
+    """Every member of a `team` starts from the same weights, and plays other episodes.
 
-    def __init__(self, settings: Settings, team: Team | None = None) -> None:
+    `orders` are as `key_orders` gives them, for weights that are to be loaded.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        team: Team | None = None,
+        orders: Mapping[str, Spaces] | None = None,
+    ) -> None:
         require_usable_sizes(settings)
-        self.team = team or Team()
+        self.team, self._pinned = team or Team(), dict[str, Any]()
         device = find_device(settings.device)
         self.router, learner = Router(settings), learner_class(settings.algorithm)
         self.offline = learner.offline
@@ -103,17 +119,19 @@ class Trainer:
         self.settings = dataclasses.replace(settings, rollout=rollout)
         self.isolation = Isolation(settings.seed, device)
         try:
-            self.spaces = self.router.spaces(envs.spaces)
+            self.spaces, self.agents = self.router.spaces(envs.spaces, orders), len(envs.spaces)
+            _require_whole_trials(settings, envs)
+            self._first_normalizers = envs.normalizers()
             # One thread, since the QR behind orthogonal weights rounds differently with more.
-            with self.isolation.active(), using_threads(1, 1):
-                self.policies = {
-                    name: build_policy(settings, name, spaces).to(device)
-                    for name, spaces in self.spaces.items()
-                }
+            with self.isolation.active(), using_threads(1, 1), pinning(self._pinned):
+                self.policies: dict[str, Policy] = {}
+                for name, spaces in self.spaces.items():
+                    protect(policy := build_policy(settings, name, spaces))
+                    self.policies[name] = policy.to(device)
                 self.learners = {
                     name: learner(self.policies[name], settings, self.team)
-                    for name, policy in policies_of(settings).items()
-                    if not policy.frozen
+                    for name, own in policies_of(settings).items()
+                    if not own.frozen
                 }
         except BaseException:
             self.close()
@@ -125,25 +143,30 @@ class Trainer:
         self.threads = plan_threads(settings.threads, self.policies.values())
         most = settings.rollout.tape_limit_bytes
         self._limits = {name: GradientLimit(own, most) for name, own in self.learners.items()}
-        for policy in self.policies.values():
-            protect(policy)
+        self.keepers = {name: Keeper(policy) for name, policy in self.policies.items()}
 
     def _open(self, settings: Settings) -> tuple[Envs, InUse]:
         """Environments that draw from the global generators are made the same each time."""
         in_use = InUse()
-        with Isolation(settings.seed, stream=MAKING + self.team.rank).active():
+        with (
+            Isolation(settings.seed, stream=MAKING + self.team.rank).active(),
+            pinning(self._pinned),
+        ):
             return open_envs(settings, None if settings.rollout.processes else in_use.add), in_use
 
     def change_task(self, env_args: dict[str, Any]) -> None:
         settings = dataclasses.replace(self.settings, env_args=env_args)
         envs, in_use = self._open(settings)
         try:
-            require_same_spaces(self.spaces, spaces := self.router.spaces(envs.spaces))
+            spaces = self.router.spaces(envs.spaces, key_orders(self.spaces, self.records()))
+            require_same_spaces(self.spaces, spaces)
         except Error:
             envs.close()
             raise
         self.close()
         self.settings, self.spaces, self._envs, self.in_use = settings, spaces, envs, in_use
+        for buffer in self._buffers().values():  # Their rewards are the old task's.
+            buffer.clear()
 
     @property
     def collector(self) -> Collector:
@@ -152,6 +175,10 @@ class Trainer:
             if self._envs is None:
                 self._envs, self.in_use = self._open(self.settings)
             envs, trial = self._envs, self.settings.rollout.trial
+            for policy in (one for one in self.policies.values() if one.normalizers):
+                envs.normalize(
+                    policy.normalizers, False, needed_by(policy.normalizers, policy.extras)
+                )
             # Between two episodes of a trial, a vector environment's slot may sit out a tick.
             waits = list(envs.spaces) != [SOLE_AGENT] or (trial > 1 and type(envs) is VectorEnvs)
             envs = Trials(envs, trial) if trial > 1 else envs
@@ -179,7 +206,12 @@ class Trainer:
     def working(self) -> Iterator[None]:
         """The run's generators, threads and precision, for collecting and learning."""
         precision = using_precision(self.settings.precision)
-        with self.isolation.active(), using_threads(*self.threads), precision:
+        with (
+            self.isolation.active(),
+            using_threads(*self.threads),
+            precision,
+            pinning(self._pinned),
+        ):
             yield
 
     def iterate(self) -> dict[str, Any]:
@@ -193,10 +225,21 @@ class Trainer:
             raise
 
     def _iterate(self) -> dict[str, Any]:
+        for policy in self.policies.values() if self.stats.steps == self.stats.began else ():
+            policy.masks = None  # This task's are about to show.
         rollout = self.collect()
+        if self._first_normalizers and self._envs is not None and not self.offline:
+            self._note_normalizers(self._envs.normalizers())
         learned = self.learn(rollout.tapes)
         self.stats.add(rollout.steps, rollout.episodes, rollout.finished, self.team)
         return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
+
+    def _note_normalizers(self, now: Normalizers) -> None:
+        """Those that the user has fixed come with every new environment, and need no keeping."""
+        first = self._first_normalizers
+        moving = {name: own for name, own in now.items() if own["count"] != first[name]["count"]}
+        for policy in self.policies.values():
+            policy.normalizers = moving
 
     def collect(self) -> Rollout:
         """This iteration's steps: played, or for an offline learner read."""
@@ -213,6 +256,7 @@ class Trainer:
         for name, learner in self.learners.items():
             tape, prefix = tapes.get(name), f"{name}/" if len(self.policies) > 1 else ""
             learner.episodes.add(tape)
+            self.keepers[name].see(tape)
             self._limits[name].check()
             with following(learner), measuring(learner.losses, self.team) as losses:
                 own = learner.update(self.stats.steps, self.generator)
@@ -233,16 +277,25 @@ class Trainer:
         data = {"tally": self.stats.state(), "generator": self.generator.bit_generator.state}
         for learner in self.learners.values():
             data |= learner.notes()
-        return State(tensors, data)
+        return State(tensors, data).with_records(self.records())
+
+    def records(self) -> dict[str, Record]:
+        return {name: keeper.record() for name, keeper in self.keepers.items()}
+
+    def live(self) -> Live:
+        return Live(self._pinned, {name: own.code.edits() for name, own in self.keepers.items()})
 
     def restore(self, state: State) -> None:
         """Go on from the `state` of a team of any size. Running episodes start anew."""
         for prefix, module in self._modules().items():
             load_weights(module, state.tensors, prefix)
+        for name, record in state.records().items():
+            self.keepers[name].restore(record)
         for learner in self.learners.values():
             learner.resumed(state.data)
         self.stats.restore(state.data["tally"])
-        self._collector = None
+        if self._collector is not None:  # Its environments are in the middle of episodes.
+            self.close()
         if self.team.rank:
             self._derive_random(self.stats.iteration)
             return
@@ -283,3 +336,14 @@ class Trainer:
             self._envs.close()
         self._envs = self._collector = None
         self.in_use = InUse()
+
+
+def _require_whole_trials(settings: Settings, envs: Envs) -> None:
+    rollout = settings.rollout
+    is_own = type(envs) is VectorEnvs and names_function(settings.env)
+    if is_own and rollout.trial > 1 and rollout.steps == "episode":
+        raise Error(
+            'under rollout.steps = "episode", a vector environment plays on while its other slots '
+            "finish, which would put it out of step with rollout.trial; return one plain "
+            "environment, or give rollout.steps as a number"
+        )

@@ -2,16 +2,12 @@
 
 import dataclasses
 import functools
-import os
-import secrets
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from memtape.errors import Error
-from memtape.settings import names
 from memtape.settings.replay import ReplaySettings
-from memtape.settings.sections import ALGORITHMS, Settings
+from memtape.settings.sections import ALGORITHMS, Settings, algorithm_in
 
 #: The shared settings that an algorithm has no use for.
 _UNUSED = {
@@ -27,25 +23,12 @@ _UNUSED = {
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "dqn": {"rollout": {"steps": 32}, "model": {"joint_actions": 256}},
     "sac": {"rollout": {"steps": 32}, "model": {"policy_head": [64]}},
+    # A clone that sees its previous action learns to repeat it (Wen et al. 2020, arXiv 2010.14876).
+    "bc": {"model": {"previous_action": False}},
 }
 _ENVS = {"dqn": 16, "sac": 4}
 #: Learning from data alone plays no episode, so only evaluation gives a return.
 _OFFLINE_EVAL_STEPS = 100_000
-
-
-def name_data(values: Any) -> Any:
-    """`values` with `data` as text: a folder's full path, an id, or a name for this process."""
-    data = values.get("data") if isinstance(values, Mapping) else None
-    if data is None:
-        return values
-    if hasattr(data, "storage") and len(data) == data.storage.total_episodes:
-        data = data.storage.data_path  # A whole Minari dataset can be found again.
-    if isinstance(data, str | os.PathLike):
-        return {**values, "data": str(Path(data).resolve()) if os.path.isdir(data) else str(data)}
-    known = (name for name, given in names.given.items() if given is data)
-    name = next(known, f"<episodes given in Python, {secrets.token_hex(4)}>")
-    names.given[name] = data
-    return {**values, "data": name}
 
 
 def default_envs(algorithm: str, overrun: int) -> int:
@@ -56,12 +39,16 @@ def default_envs(algorithm: str, overrun: int) -> int:
 
 def with_defaults(values: Any) -> Any:
     """`values` over their algorithm's defaults. A section given as a dataclass is complete."""
-    own = _DEFAULTS.get(str(values.get("algorithm")), {}) if isinstance(values, Mapping) else {}
+    own = _DEFAULTS.get(algorithm_in(values), {}) if isinstance(values, Mapping) else {}
     if not own:
         return values
 
     def filled(given: Any, section: str) -> Any:
-        return {**own[section], **(given or {})} if isinstance(given, Mapping | None) else given
+        return (
+            {**own.get(section, {}), **(given or {})}
+            if isinstance(given, Mapping | None)
+            else given
+        )
 
     values = {**values, "rollout": filled(values.get("rollout"), "rollout")}
     shared, policies = True, values.get("policies")

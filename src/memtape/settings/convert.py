@@ -13,10 +13,11 @@ import msgspec
 import numpy as np
 
 from memtape.errors import Error
+from memtape.settings.fields import as_word
 from memtape.settings.hints import hint
 from memtape.settings.memory import MemorySettings
 from memtape.settings.names import name_of
-from memtape.settings.sections import ALGORITHMS, Settings
+from memtape.settings.sections import Settings, algorithm_in
 
 T = TypeVar("T")
 
@@ -31,14 +32,23 @@ def convert(values: Any, section: type[T], path: str) -> T:
         return msgspec.convert(_plain(values, section, path), section, strict=False)
     except _Unknown as unknown:
         where, key, value, valid = unknown.args
-        given: Any = values.get("algorithm") if isinstance(values, Mapping) else None
-        algorithm = given if given in ALGORITHMS else Settings.algorithm
-        fix = hint(where, key, value, valid, algorithm)
+        fix = hint(where, key, value, valid, algorithm_in(values), _accepts)
         raise Error(f"unknown setting {where}{'.' * bool(where)}{key}; {fix}") from None
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$")
         key = (path + place.rstrip("`")).lstrip(".")
         raise Error(f"{key}: {problem.replace('`', '')}{_help(section, place)}") from None
+
+
+def _accepts(setting: str, value: Any) -> bool:
+    """Whether the `setting` of this dotted name could have `value`."""
+    for key in reversed(setting.split(".")):
+        value = {key: value}
+    try:
+        convert(value, Settings, "")
+    except Error:
+        return False
+    return True
 
 
 def options(kind: Any) -> Iterator[Any]:
@@ -87,7 +97,7 @@ def _plain(value: Any, kind: Any, path: str) -> Any:
     section = next(filter(dataclasses.is_dataclass, kinds), None)
     if type(None) in kinds:
         # TOML has no other way to write it. For a memory, it is a kind.
-        if section is None and isinstance(value, str) and value.strip().lower() == "none":
+        if section is None and isinstance(value, str) and as_word(value) == "none":
             return None
     elif (
         value is None
@@ -103,8 +113,8 @@ def _plain(value: Any, kind: Any, path: str) -> Any:
             return {key: _plain(item, args[1], f"{path}.{key}") for key, item in value.items()}
         if origin in (list, tuple) and isinstance(value, list | tuple):
             return [_plain(item, args[0], path) for item in value]
-        if origin is Literal and isinstance(value, str) and value.strip().lower() in args:
-            return value.strip().lower()
+        if origin is Literal and isinstance(value, str) and as_word(value) in args:
+            return as_word(value)
     return value
 
 

@@ -14,6 +14,11 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Schedule = Weight | Annotated[list[tuple[Natural, Weight]], Meta(min_length=1)]
 
 
+def as_word(value: Any) -> Any:
+    """A fixed word may be given in any letter case."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
 def setting(default: Any, help: str) -> Any:
     """A field with its line of help. A list, dict or section is given as what makes it."""
     if callable(default):

@@ -14,7 +14,7 @@ from memtape.settings.sections import Settings
 def given_in(settings: Settings) -> dict[str, Any]:
     """The entries of `names.given` that `settings` name. Other runs' may not be picklable."""
     texts = [leaf for leaf in optree.tree_leaves(to_json(settings)) if isinstance(leaf, str)]
-    return {name: target for name, target in names.given.items() if any(name in t for t in texts)}
+    return {name: names.find(name) for name in list(names.given) if any(name in t for t in texts)}
 
 
 def carrying(settings: Settings, function: Callable[[], Any]) -> Callable[[], Any]:

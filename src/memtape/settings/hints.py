@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,25 +12,33 @@ from memtape.settings.sections import ALGORITHMS, Settings
 
 #: Names from Stable-Baselines3, RLlib and CleanRL, and the setting that each stands for. The
 #: first that the algorithm has is meant, and * is its section. After a colon stands how the meaning
-#: differs, in which case the user's value is not repeated.
+#: differs, in which case the user's value is not repeated. Those of one algorithm come first.
 _NAMES = {
+    "lambda n_step n_steps": (
+        "*.return_lambda: it blends returns of all lengths, and 0 gives one step"
+    ),
+    "train_batch_size train_batch_size_per_learner batch_size": "*.batch_steps",
+    "tau target_update_interval target_network_frequency target_network_update_freq": (
+        "dqn.target_rate: the target network moves this share of the way at each update"
+    ),
     "total_timesteps n_timesteps timesteps_total": "steps",
     "env_id": "env",
     "env_kwargs env_config": "env_args",
-    "n_envs num_envs num_envs_per_env_runner num_envs_per_worker": "rollout.envs",
+    "n_envs num_envs": "rollout.envs",
+    "num_envs_per_env_runner num_envs_per_worker": "rollout.envs: it counts those of all runners",
     "n_steps num_steps rollout_fragment_length": "rollout.steps",
     "train_batch_size train_batch_size_per_learner": "rollout.min_steps",
     "batch_mode": "rollout.steps: the value episode collects whole episodes",
-    "num_env_runners num_rollout_workers num_workers": "rollout.processes",
+    "num_env_runners num_rollout_workers num_workers": (
+        "rollout.processes: they only step the environments, which rollout.envs counts"
+    ),
     "num_learners": "workers",
     "cuda num_gpus": "device: it takes cpu, cuda or cuda:N",
     "learning_rate lr_schedule": "*.lr",
     "anneal_lr": "*.lr: a schedule is a list of [step, value] points",
     "discount discount_factor": "*.gamma",
     "lambda lambda_ lam": "*.gae_lambda",
-    "lambda n_step": "*.return_lambda: it blends returns of all lengths, and 0 gives one step",
     "batch_size minibatch_size sgd_minibatch_size": "*.minibatch_steps",
-    "batch_size": "*.batch_steps",
     "num_minibatches": "*.minibatches",
     "n_epochs update_epochs num_epochs num_sgd_iter": "*.epochs",
     "clip_range clip_coef clip_param": "*.clip",
@@ -38,7 +46,7 @@ _NAMES = {
     "ent_coef alpha initial_alpha": "*.target_entropy: the weight adapts by itself to reach this",
     "vf_coef vf_loss_coeff": "*.value_weight",
     "grad_clip": "*.max_grad_norm",
-    "target_kl": "*.kl_stop",
+    "target_kl": "*.kl_stop: it is the limit itself, which is 1.5 times Stable-Baselines3's value",
     "kl_coeff": "*.kl_penalty",
     "tau": "*.target_rate",
     "learning_starts num_steps_sampled_before_learning_starts": "*.start_steps",
@@ -69,11 +77,14 @@ _NAMES = {
     "lstm_hidden_size lstm_cell_size attention_dim hidden_size": "memory.size",
     "n_lstm_layers attention_num_transformer_units": "memory.layers",
     "attention_num_heads": "memory.heads",
-    "attention_memory_inference attention_memory_training": "memory.window",
+    "attention_memory_inference attention_memory_training": (
+        "memory.window: it counts the current step too"
+    ),
     "lstm_use_prev_action": "model.previous_action",
     "lstm_use_prev_reward": "model.previous_reward",
     "eval_freq evaluation_interval": "eval.every_steps: it counts the steps of all environments",
-    "n_eval_episodes evaluation_duration": "eval.episodes",
+    "n_eval_episodes": "eval.episodes",
+    "evaluation_duration": "eval.episodes: it never counts steps",
     "deterministic": "eval.greedy",
 }
 #: Names for what is no setting here: what to do in Python, and on the command line.
@@ -109,14 +120,26 @@ def on_command_line(words: Sequence[str]) -> Iterator[None]:
         _command.reset(token)
 
 
-def hint(path: str, key: str, value: Any, siblings: Iterable[str], algorithm: str) -> str:
-    """The end of the message about `key`, which is none of the `siblings` at `path`."""
+def hint(
+    path: str,
+    key: str,
+    value: Any,
+    siblings: Iterable[str],
+    algorithm: str,
+    accepts: Callable[[str, Any], bool],
+) -> str:
+    """The end of the message about `key`, which is none of the `siblings` at `path`.
+
+    `accepts` says whether a setting could have a value.
+    """
     for names, advice in _OTHERS.items():
         if key in names.split():
             return advice[_command.get() is not None]
     target, note = meant(key, algorithm)
     if target is None:
         return note or suggest(key, siblings)
+    if not (note or accepts(target, value)):
+        note = f"it is: {_field(target).metadata['help']}"
     outer = path.split(".")[:2]
     if outer[0] == "policies" and target.startswith(("memory.", "model.")):
         target = ".".join([*outer, target])
@@ -132,19 +155,22 @@ def meant(key: str, algorithm: str) -> tuple[str | None, str]:
 
     def find(algorithm: str) -> tuple[str, str] | None:
         parts = (entry.replace("*", algorithm).partition(": ") for entry in entries)
-        return next(((target, note) for target, _, note in parts if _exists(target)), None)
+        others = tuple(f"{name}." for name in ALGORITHMS if name != algorithm)
+        own = ((to, note) for to, _, note in parts if _field(to) and not to.startswith(others))
+        return next(own, None)
 
     users = " and ".join(filter(find, ALGORITHMS))
     return find(algorithm) or (None, users and f"{algorithm} has nothing like it, unlike {users}")
 
 
-def _exists(name: str) -> bool:
-    section: Any = Settings
+def _field(name: str) -> Any:
+    """That of the setting with this dotted name, or None."""
+    section, field = Settings, None
     for key in name.split("."):
-        if not dataclasses.is_dataclass(section) or key not in section.__dataclass_fields__:
-            return False
-        section = section.__dataclass_fields__[key].type
-    return True
+        if (field := getattr(section, "__dataclass_fields__", {}).get(key)) is None:
+            break
+        section = field.type
+    return field
 
 
 def _written(given: str, target: str, value: Any) -> str:

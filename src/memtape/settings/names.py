@@ -1,9 +1,11 @@
 """Classes and functions in settings, which hold them as `"module:name"`."""
 
+import contextlib
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from memtape.errors import Error, suggest
@@ -12,6 +14,20 @@ T = TypeVar("T")
 
 #: What this process has been given in Python, importable or not. Workers get a pickled copy.
 given: dict[str, Any] = {}
+_pinned: ContextVar[dict[str, Any] | None] = ContextVar("pinned", default=None)
+
+
+@contextlib.contextmanager
+def pinning(found: dict[str, Any] | None) -> Iterator[None]:
+    """Within the block, a name stands for what it first did, which is noted in `found`.
+
+    A run so keeps its classes when a notebook defines them again.
+    """
+    token = _pinned.set(found)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
 
 
 def name_of(target: Callable[..., Any]) -> str:
@@ -30,8 +46,14 @@ def name_of(target: Callable[..., Any]) -> str:
 
 def find(name: str) -> Any:
     """The object that `name` stands for. Its module is imported, and nothing is called."""
-    if name in given:
-        return given[name]
+    pinned = _pinned.get()
+    pinned = {} if pinned is None else pinned
+    if name not in pinned:
+        pinned[name] = given[name] if name in given else _import(name)
+    return pinned[name]
+
+
+def _import(name: str) -> Any:
     module, _, path = name.partition(":")
     if not module or not path or module.startswith("."):
         raise Error(f"{name!r} is not of the form module:name")

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from memtape.errors import Error
-from memtape.settings.algorithms import for_algorithm, name_data, with_defaults
+from memtape.settings.algorithms import for_algorithm, with_defaults
 from memtape.settings.convert import convert
+from memtape.settings.data import name_data
 from memtape.settings.memory import MemorySettings, resolve_memory
 from memtape.settings.ppo import PPOSettings
 from memtape.settings.sections import ModelSettings, PolicySettings, Settings
@@ -20,7 +21,8 @@ def resolve(values: Mapping[str, Any] | Settings) -> Settings:
     """Sections may be dicts or dataclasses, and a class or function may stand for its name."""
     if isinstance(values, Mapping) and "variants" in values:
         raise Error("these settings have variants, which one run cannot; use `memtape compare`")
-    settings = for_algorithm(convert(with_defaults(name_data(values)), Settings, ""), values)
+    filled = _with_runs_critic(with_defaults(name_data(values)))
+    settings = for_algorithm(convert(filled, Settings, ""), values)
     if not settings.env:
         raise Error("no environment is set; set env, for example to memtape/StatelessCartPole-v0")
     _refuse_ignored(settings)
@@ -54,6 +56,34 @@ def policies_of(settings: Settings) -> dict[str, PolicySettings]:
             settings.policies or {DEFAULT_POLICY: PolicySettings(agents=["*"])}
         ).items()
     }
+
+
+def _with_runs_critic(values: Any) -> Any:
+    """A policy's own `model` gets a separate critic for the run's `critic_keys`, unless it says."""
+    model, policies = (
+        values.get(k) if isinstance(values, Mapping) else None for k in ("model", "policies")
+    )
+    keys = (
+        model.get("critic_keys")
+        if isinstance(model, Mapping)
+        else getattr(model, "critic_keys", None)
+    )
+    if not (keys and isinstance(policies, Mapping)):
+        return values
+    filled = {
+        name: {**own, "model": {"critic": "separate", **own["model"]}}
+        for name, own in policies.items()
+        if isinstance(own, Mapping) and isinstance(own.get("model"), Mapping)
+    }
+    return {**values, "policies": {**policies, **filled}}
+
+
+def keys_of(model: ModelSettings) -> ModelSettings:
+    """The part of the run's `model` that also holds for a policy with its own."""
+    critic: Any = "separate" if model.critic_keys else "shared"
+    return ModelSettings(
+        keys=model.keys, drop_keys=model.drop_keys, critic_keys=model.critic_keys, critic=critic
+    )
 
 
 def _resolve_model(model: ModelSettings, path: str) -> ModelSettings:
@@ -103,7 +133,8 @@ def _refuse_ignored(settings: Settings) -> None:
             )
     if policies and all(policy.frozen for policy in policies):
         raise Error("every policy is frozen, so nothing would learn; unfreeze one")
-    for name, default in (("memory", MemorySettings()), ("model", ModelSettings())):
-        unchanged = getattr(settings, name) in (default, resolve_memory(MemorySettings(), name))
+    usual = MemorySettings(), resolve_memory(MemorySettings(), "memory"), keys_of(settings.model)
+    for name in ("memory", "model"):
+        unchanged = getattr(settings, name) in usual
         if policies and not unchanged and all(getattr(policy, name) for policy in policies):
             raise Error(f"{name} would be ignored, since every policy sets its own; remove it")

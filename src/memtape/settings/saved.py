@@ -5,6 +5,7 @@ come back as they were, and those that only pickle could keep are marked as miss
 """
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -77,3 +78,9 @@ def merge(base: Any, changes: Any) -> Any:
             old, value = ({"kind": v} if isinstance(v, str) else v for v in (old, value))
         merged[key] = merge(old, value)
     return merged
+
+
+def task_of(settings: Settings) -> str:
+    """All but `env` that decides what an episode is and earns."""
+    rollout, env_args = settings.rollout, to_json(settings.env_args, exact=True)
+    return json.dumps([env_args, rollout.masks, rollout.trial], sort_keys=True)

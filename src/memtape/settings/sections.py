@@ -1,10 +1,11 @@
 """A run's settings, each with its default and its line of help."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from memtape.settings.bc import BCSettings
-from memtape.settings.fields import Count, Natural, Positive, Weight, setting
+from memtape.settings.fields import Count, Natural, Positive, Weight, as_word, setting
 from memtape.settings.memory import MemorySettings
 from memtape.settings.model import ModelSettings
 from memtape.settings.ppo import PPOSettings
@@ -49,7 +50,9 @@ class RolloutSettings:
 class PolicySettings:
     agents: list[str] = setting(list, "names or patterns (red_*) of its agents; its name if empty")
     memory: MemorySettings | None = setting(None, "its memory; the run's if not set")
-    model: ModelSettings | None = setting(None, "its model; the run's if not set")
+    model: ModelSettings | None = setting(
+        None, "its model; the run's if not set. Keys that the run hides stay hidden"
+    )
     frozen: bool = setting(False, "act without learning")
     weights: str | None = setting(None, "a run folder to take its first weights from")
 
@@ -79,7 +82,7 @@ class Settings:
     seed: Natural = setting(0, "seed of the weights, the actions and the environments")
     steps: Count = setting(1_000_000, "the run's total environment steps")
     until_return: float | None = setting(
-        None, "stop once the last 100 training episodes average this"
+        None, "stop once the weights average this, in training and then in new episodes"
     )
     device: str = setting("cpu", "where the model runs: cpu, cuda or cuda:N")
     threads: Count | None = setting(None, "most CPU threads to use; every core if not set")
@@ -104,3 +107,9 @@ class Settings:
     policies: dict[str, PolicySettings] = setting(
         dict, "policies by name, for many agents; one shared policy if empty"
     )
+
+
+def algorithm_in(values: Any) -> str:
+    """The algorithm that `values` name before they are validated, or else the default."""
+    given: Any = as_word(values.get("algorithm")) if isinstance(values, Mapping) else None
+    return given if given in ALGORITHMS else Settings.algorithm

@@ -59,6 +59,14 @@ def masks_of_batch(observations: Any, given: Any, count: int, observed: bool) ->
     return [own if mask is None else mask for mask, own in zip(given, found, strict=True)]
 
 
+def is_same_mask(mask: Any, observed: Any) -> bool:
+    """Whether reading `observed` does as well as being given `mask`."""
+    if mask is None or mask is observed:
+        return True
+    sides = [optree.tree_leaves(side) for side in (mask, observed)]
+    return len(sides[0]) == len(sides[1]) and all(map(np.array_equal, *sides))
+
+
 def _split(batch: Any, count: int) -> Sequence[Any]:
     leaves, structure = optree.tree_flatten(batch)
     # A tuple is the parts of one batch, or else a mask for each, as from `envs.call`.

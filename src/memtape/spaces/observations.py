@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from memtape.envs import MASK_KEY
@@ -13,6 +14,7 @@ from memtape.spaces.parts import Part
 from memtape.spaces.paths import Path, children_of, dotted, leaves_of
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
+from memtape.state.ragged import Ragged
 
 
 class Observations:
@@ -30,7 +32,7 @@ class Observations:
         layout: str | Mapping[str, str] = "auto",
     ) -> None:
         leaves = dict(leaves_of(space, ()))
-        known = {dotted(path[:n]) for path in leaves for n in range(1, len(path) + 1)}
+        known = keys_in(space)
         for key in (*(keys or ()), *drop):
             if key not in known:
                 fix = suggest(key, known) if known else "it is not a Dict or Tuple"
@@ -49,6 +51,8 @@ class Observations:
             raise Error("no part of the observation is left; keep at least one key")
         #: Each column's width once flattened. Building it refuses an unsupported space.
         self.columns = {name: n for part in self.parts for name, n in part.columns.items()}
+        #: Those that are float64 until they are scaled.
+        self.wide = {name for part in self.parts if part.is_wide for name in part.columns}
         self._whole = space
         #: The space without what is left out.
         self.space = self._nest({part.path: part.space for part in self.parts}, True)
@@ -75,7 +79,9 @@ class Observations:
         return columns
 
     def tree(self, columns: Columns) -> Any:
-        """`columns` nested as the space is. A graph is a dict of its three columns."""
+        """`columns` nested as the space is, for float32 layers. A graph is a dict of three."""
+        if self.wide:
+            columns = columns | {name: _narrow(columns[name]) for name in self.wide}
         leaves = {
             part.path: {name.rpartition(".")[2]: columns[name] for name in part.columns}
             if part.kind == "graph"
@@ -97,6 +103,16 @@ class Observations:
             return spaces.Dict(list(kept.items())) if as_space else kept
 
         return visit(self._whole, ())
+
+
+def keys_in(space: Any) -> set[str]:
+    return {dotted(path[:n]) for path, _ in leaves_of(space, ()) for n in range(1, len(path) + 1)}
+
+
+def _narrow(rows: Any) -> Any:
+    if isinstance(rows, Ragged):
+        return type(rows)(_narrow(rows.values), rows.lengths)
+    return rows.float() if rows.dtype is torch.float64 else rows
 
 
 def _under(path: Path, keys: Sequence[str]) -> bool:

@@ -19,6 +19,10 @@ from memtape.state.ragged import Ragged
 
 Kind = Literal["real", "binary", "category", "image", "set", "graph"]
 _FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_FLOATS = np.float32, np.float64
+#: float32 holds every whole number up to this.
+_EXACT = 2**24
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,27 @@ class Part:
     def _dtype(self) -> Any:
         if self.kind == "category":
             return np.int64
-        return np.uint8 if self.space.dtype == np.uint8 and self.kind == "image" else np.float32
+        if self.space.dtype == np.uint8 and self.kind == "image":
+            return np.uint8
+        return np.float64 if self.is_wide else np.float32
+
+    @cached_property
+    def is_wide(self) -> bool:
+        """Whether float32 could round its values together, as it does timestamps."""
+        space = self.space
+        if self.kind in ("set", "graph"):
+            items = (
+                (space.feature_space,)
+                if self.kind == "set"
+                else (space.node_space, space.edge_space)
+            )
+            leaves = (leaf for item in items if item is not None for leaf in leaves_of(item, ()))
+            return any(Part(self.name, *leaf, "flat").is_wide for leaf in leaves)
+        dtype: Any = space.dtype
+        if not isinstance(space, spaces.Box) or np.can_cast(dtype, np.float32):
+            return False
+        is_small = (space.low >= -_EXACT).all() and (space.high <= _EXACT).all()
+        return not is_small or (dtype.kind == "f" and self.kind == "real")
 
     @cached_property
     def _range(self) -> tuple[Any, Any]:
@@ -106,7 +130,7 @@ class Part:
     def _array(self, values: Sequence[Any]) -> NDArray[Any]:
         shape = self.space.shape
         try:
-            array = np.array(values, self._dtype if self._dtype is np.float32 else None, order="C")
+            array = np.array(values, self._dtype if self._dtype in _FLOATS else None, order="C")
             fits = array.shape[1:] == shape and array.dtype.kind in "biuf"
         except (TypeError, ValueError):
             fits = False
@@ -149,18 +173,18 @@ class Part:
         raise BadRow(0, f"{self.name} does not hold numbers; make it fit {self.space}")
 
     def _require_finite(self, array: NDArray[Any]) -> None:
-        finite = np.isfinite(array)
+        finite = np.abs(array) <= _LARGEST if array.itemsize > 4 else np.isfinite(array)
         if 0 in finite.tobytes():
             place = np.argwhere(~finite)[0]
             raise BadRow(
                 int(place[0]),
-                f"{self.name} holds {array[tuple(place)]} (as float32); mend the environment, or "
-                "clip its observations with a wrapper",
+                f"{self.name} holds {array[tuple(place)]}, which is no finite float32; mend the "
+                "environment, or clip its observations with a wrapper",
             )
 
     def _items(self, item: Any, batches: Sequence[Any], stacked: bool) -> Ragged:
         """A run of flat items for each of `batches`, with categories one-hot."""
-        parts = [Part(f"an item of {self.name}", *leaf) for leaf in leaves_of(item, ())]
+        parts = [Part(f"an item of {self.name}", *leaf, "flat") for leaf in leaves_of(item, ())]
         runs = []
         for index, batch in enumerate(batches):
             try:
@@ -170,9 +194,10 @@ class Part:
             except (TypeError, ValueError, IndexError, KeyError) as error:
                 problem = f"the items of {self.name} do not fit {item} ({error!r})"
                 raise BadRow(index, f"{problem}; make the space and the items agree") from None
-        return Ragged(torch.from_numpy(np.concatenate(runs)), [len(run) for run in runs])
+        rows = np.concatenate(runs, dtype=np.float64 if self.is_wide else np.float32)
+        return Ragged(torch.from_numpy(rows), [len(run) for run in runs])
 
-    def _flat(self, items: Any, stacked: bool) -> NDArray[np.float32]:
+    def _flat(self, items: Any, stacked: bool) -> NDArray[Any]:
         """This leaf of each of `items`, as `[count, flatdim]`."""
         values: Any = () if items is None else items
         if len(values):
@@ -182,7 +207,7 @@ class Part:
             return np.zeros((0, self.columns[self.name]), np.float32)
         rows = self._array(values).reshape(len(values), -1)
         if self.kind != "category":
-            return rows.astype(np.float32, copy=False)
+            return rows
         flat = np.zeros((len(rows), self.columns[self.name]), np.float32)
         np.put_along_axis(flat, rows + offsets_of(self.sizes.ravel())[:-1], 1, 1)
         return flat

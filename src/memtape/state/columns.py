@@ -29,6 +29,7 @@ def to_device(columns: Any, device: torch.device) -> Any:
             return send(rows, device)
         if isinstance(rows, Ragged):
             return Ragged(move(rows.values), rows.lengths)
-        return rows.to(device, non_blocking=True)
+        # A copy to the CPU that does not block would be read before it has arrived.
+        return rows.to(device, non_blocking=device.type != "cpu")
 
     return optree.tree_map(move, columns)

@@ -15,7 +15,7 @@ from memtape.state.log import Log
 class Sparse(Leaf):
     """A growing sparse matrix for each of `episodes` episodes, starting as 0 × 0.
 
-    Entries are kept in logs, so `add` returns a new matrix that shares the old entries.
+    Entries are kept in logs, so adding some gives a new matrix that shares the old entries.
 
     Attributes:
         indices: a `Log` of (row, column) pairs.
@@ -39,10 +39,12 @@ class Sparse(Leaf):
     def from_torch(cls, matrices: Sequence[Tensor]) -> Self:
         """One episode for each 2-D `torch.sparse` tensor, of any layout."""
         entries = [matrix.to_sparse_coo().coalesce() for matrix in matrices]
-        return cls(len(entries)).add(
-            torch.cat([matrix.indices().T for matrix in entries]),
-            torch.cat([matrix.values() for matrix in entries]),
-            [len(matrix.values()) for matrix in entries],
+        rows, columns = torch.cat([matrix.indices() for matrix in entries], 1)
+        return cls(len(entries)).add_entries(
+            rows=rows,
+            columns=columns,
+            values=torch.cat([matrix.values() for matrix in entries]),
+            lengths=[len(matrix.values()) for matrix in entries],
             shapes=[matrix.shape for matrix in entries],
         )
 
@@ -52,21 +54,21 @@ class Sparse(Leaf):
     def __repr__(self) -> str:
         return f"Sparse(shapes={self.shapes.tolist()}, entries={self.values.lengths})"
 
-    def add(self, indices: Any, values: Tensor, lengths: Any, *, shapes: Any = None) -> Self:
+    def add_entries(
+        self, *, rows: Any, columns: Any, values: Tensor, lengths: Any, shapes: Any = None
+    ) -> Self:
         """These matrices with `lengths[i]` more entries for episode `i`.
 
-        `indices: [E, 2]` and `values: [E]` are back to back. Each matrix grows to hold its
+        `rows`, `columns` and `values` are `[E]`, back to back. Each matrix grows to hold its
         entries, and to at least `shapes[i]`.
-
-        `indices` holds a (row, column) pair for each entry, where `torch.sparse` takes `[2, E]`.
-        With two entries the shapes are the same, so prefer `add_entries`.
         """
-        places, lengths = as_indices(indices), as_indices(lengths)
-        if places.shape != (len(values), 2) or (places < 0).any():
+        rows, columns, lengths = as_indices(rows), as_indices(columns), as_indices(lengths)
+        if not rows.shape == columns.shape == (len(values),) or ((rows | columns) < 0).any():
             raise ValueError(
-                f"Sparse got {len(values)} values and indices of shape {list(places.shape)}; "
-                "give one (row, column) pair a value, none negative, or call add_entries"
+                f"Sparse got {len(values)} values, rows of shape {list(rows.shape)} and columns of "
+                f"shape {list(columns.shape)}; give one row and one column a value, none negative"
             )
+        places = np.stack([rows, columns], 1)
         logs = (
             self.indices.append(torch.tensor(places), lengths),
             self.values.append(values, lengths),
@@ -74,18 +76,6 @@ class Sparse(Leaf):
         grown = np.maximum(self.shapes, 0 if shapes is None else as_indices(shapes))
         np.maximum.at(grown, owners(lengths), places + 1)
         return self._of(*logs, grown)
-
-    def add_entries(
-        self, *, rows: Any, columns: Any, values: Tensor, lengths: Any, shapes: Any = None
-    ) -> Self:
-        """`add`, with entry `e` at row `rows[e]` and column `columns[e]`."""
-        rows, columns = as_indices(rows), as_indices(columns)
-        if not rows.shape == columns.shape == (len(values),):
-            raise ValueError(
-                f"Sparse got {len(values)} values, rows of shape {list(rows.shape)} and columns of "
-                f"shape {list(columns.shape)}; give one row and one column a value"
-            )
-        return self.add(np.stack([rows, columns], 1), values, lengths, shapes=shapes)
 
     def to_torch(self, episode: int) -> Tensor:
         """One episode's matrix as a coalesced COO tensor."""

@@ -1,5 +1,6 @@
 """Operations on a tree whose leaves hold a value for each episode, or for each step."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
@@ -144,3 +145,15 @@ def require_same_form(before: Tree, after: Tree, episodes: int, owner: str) -> N
                 "shape and dtype, or a Ragged, Log or Sparse; make initial_state match, or write "
                 "an mt.Cell, whose state may take any shape"
             )
+
+
+def fingerprint(tree: Tree) -> int:
+    """63 bits that tell trees with other values apart."""
+    digest = hashlib.blake2b(digest_size=8)
+    for leaf in optree.tree_leaves(tree):
+        if isinstance(leaf, Leaf):
+            leaf = np.array(fingerprint(leaf._contents()))
+        array = leaf.numpy(force=True) if isinstance(leaf, Tensor) else np.asarray(leaf)
+        # As float32, in which format 2 kept every float.
+        digest.update((array.astype(np.float32) if array.dtype == np.float64 else array).tobytes())
+    return int.from_bytes(digest.digest()) >> 1

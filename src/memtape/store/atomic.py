@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from memtape.errors import Error
 
@@ -20,13 +21,19 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_whole(path: Path, content: bytes, *, keep_as: Path | None = None) -> None:
-    """Replace `path` in one step, once `content` is on disk. The old file may be kept."""
+    with replacing(path, keep_as) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path, keep_as: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that replaces `path` in one step, once it is on disk. The old file may be kept."""
     partial = path.with_name(path.name + ".partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             if keep_as is not None and path.exists():

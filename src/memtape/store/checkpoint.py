@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +19,16 @@ from memtape.settings.saved import from_json, to_json
 from memtape.settings.sections import Settings
 from memtape.store import spaces
 from memtape.store.layout import CHECKPOINTS, MARKER, SETTINGS, checkpoint_path, is_run
-from memtape.store.migrate import settings_from_format_1
+from memtape.store.migrate import (
+    settings_from_format_1,
+    settings_from_format_2,
+    state_from_format_2,
+)
 from memtape.store.storage import Damaged, pack, require_format, unpack
+from memtape.store.trees import decode_tree, encode_tree
 from memtape.store.trust import admit
+
+_RECORD = "record:"
 
 
 class State(NamedTuple):
@@ -29,6 +36,17 @@ class State(NamedTuple):
 
     tensors: dict[str, Tensor]
     data: dict[str, Any]
+
+    def records(self) -> dict[str, Any]:
+        """What is known of each policy besides its weights; `agent/record.py` has the keys."""
+        own = {k.removeprefix(_RECORD): x for k, x in self.tensors.items() if k.startswith(_RECORD)}
+        return decode_tree(own, self.data["records"])
+
+    def with_records(self, records: Mapping[str, Any]) -> "State":
+        own, data = encode_tree(records)
+        tensors = {key: x for key, x in self.tensors.items() if not key.startswith(_RECORD)}
+        tensors |= {_RECORD + key: x for key, x in own.items()}
+        return State(tensors, self.data | {"records": data})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +58,14 @@ class Checkpoint:
     seconds: float
     #: What makes it the best so far, if it is.
     score: float | None = None
+    #: The settings in its file, which edits by hand, flags and resuming leave as they are.
+    written: Settings | None = None
+    #: What only the process that trained it has, as an `agent.record.Live`.
+    live: Any = None
+
+    @property
+    def steps(self) -> int:
+        return int(self.state.data["tally"]["steps"])
 
     def to_bytes(self) -> bytes:
         data = {
@@ -66,7 +92,7 @@ def read_checkpoint(
 
     Args:
         trust: let them name any code.
-        unused: settings that the caller ignores or replaces; `env` matters.
+        unused: settings that the caller ignores or replaces; `env` and `ray_address` matter.
     """
     checkpoint, version = _read(Path(run), which)
     place = Path(run).resolve()
@@ -88,10 +114,22 @@ def read_file(path: Path) -> Checkpoint:
 
 
 def _migrated(checkpoint: Checkpoint, version: int) -> Checkpoint:
-    if version > 1:
+    if version > 2:
         return checkpoint
-    settings = settings_from_format_1(checkpoint.settings, checkpoint.spaces)
-    return dataclasses.replace(checkpoint, settings=settings)
+
+    def today(settings: Any) -> Settings:
+        settings = settings if version > 1 else settings_from_format_1(settings, checkpoint.spaces)
+        return settings_from_format_2(settings)
+
+    written, score = today(checkpoint.written), checkpoint.score
+    return dataclasses.replace(
+        checkpoint,
+        settings=today(checkpoint.settings),
+        written=written,
+        state=State(*state_from_format_2(*checkpoint.state, written)),
+        # Without evaluations, it was the training return, which earlier weights had earned.
+        score=score if written.eval.every_steps else None,
+    )
 
 
 def _read(run: Path, which: str) -> tuple[Checkpoint, int]:
@@ -133,8 +171,7 @@ def _read_or_fall_back(run: Path, which: str) -> tuple[Checkpoint, int]:
                 f"{damage}, and {second}; try the checkpoint called best, which resumes if you "
                 "copy it over latest"
             ) from None
-        steps = checkpoint.state.data["tally"]["steps"]
-        message = f"{damage}; using the previous checkpoint, from step {steps:,}"
+        message = f"{damage}; using the previous checkpoint, from step {checkpoint.steps:,}"
         warnings.warn(message, Fallback, stacklevel=5)
         return checkpoint, version
 
@@ -177,6 +214,7 @@ def _read_file(path: Path) -> tuple[Checkpoint, int]:
     except (KeyError, TypeError, ValueError):
         raise Damaged(f"{path} is not a checkpoint of a run") from None
     try:
-        return Checkpoint(resolve(values), pairs, state, seconds, score), version
+        settings = resolve(values)
+        return Checkpoint(settings, pairs, state, seconds, score, written=settings), version
     except Error as error:
         raise Error(f"{path}, which a newer memtape may have written: {error}") from None

@@ -13,9 +13,11 @@ from memtape import __version__
 from memtape.errors import Diagnostic, Error
 from memtape.settings.saved import to_json
 from memtape.store.atomic import write_whole, writing
+from memtape.store.buffers import Buffers, replacing_buffers
 from memtape.store.checkpoint import Checkpoint
 from memtape.store.journal import Journal, read_lines, read_metrics
 from memtape.store.layout import (
+    BUFFER,
     DROPPED,
     EVENTS,
     LOCK,
@@ -54,7 +56,8 @@ class Folder:
         self._close_events()
 
     @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self, more_follows: bool = False) -> Iterator[None]:
+        """If `more_follows`, the events stay open, so that each block does not begin a file."""
         if not self._holds and not self._acquire(self.path):
             raise Error(
                 f"another process is writing {self.path}; stop it, or choose another folder"
@@ -65,7 +68,8 @@ class Folder:
         finally:
             self._holds -= 1
             if not self._holds:
-                self._close_events()
+                if not more_follows:
+                    self._close_events()
                 self._lock.release()
 
     def _acquire(self, path: Path) -> bool:
@@ -175,7 +179,12 @@ class Folder:
             self._shown += len(line)
 
     def save(
-        self, journal: Journal, latest: Checkpoint, best: Checkpoint, former: Iterable[Checkpoint]
+        self,
+        journal: Journal,
+        latest: Checkpoint,
+        buffers: Buffers,
+        best: Checkpoint,
+        former: Iterable[Checkpoint],
     ) -> None:
         """Metrics and settings go first, so that they are never behind the checkpoint.
 
@@ -185,8 +194,9 @@ class Folder:
         path, content = checkpoint_path(self.path, "latest"), latest.to_bytes()
         if self._stamp is None:
             # An old run goes only once the new one is on disk.
-            old = [file for file in run_files(self.path) if file != path]
-            write_whole(path, content)
+            old = set(run_files(self.path)) - {path, checkpoint_path(self.path, BUFFER)}
+            with replacing_buffers(self.path, buffers, latest):
+                write_whole(path, content)
             with writing(self.path):
                 for file in old:
                     file.unlink()
@@ -196,11 +206,12 @@ class Folder:
         self._describe(MARKER, {"format": FORMAT, "memtape": __version__})
         if content:
             previous = checkpoint_path(self.path, "previous")
-            write_whole(path, content, keep_as=self._aside_if_damaged("latest") or previous)
-            self._stamp = self._current_stamp()
+            with replacing_buffers(self.path, buffers, latest):
+                write_whole(path, content, keep_as=self._aside_if_damaged("latest") or previous)
+                self._stamp = self._current_stamp()
         self._unread.discard("latest")
         for one in former:
-            kept = checkpoint_path(self.path, f"best-{one.state.data['tally']['steps']}")
+            kept = checkpoint_path(self.path, f"best-{one.steps}")
             if not kept.exists():
                 write_whole(kept, one.to_bytes())
         if best is not self._best:

@@ -1,10 +1,13 @@
-"""What format 1 meant, said as today's format says it."""
+"""What formats 1 and 2 meant, said as today's format says it."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
+import torch
+from torch import Tensor
 
 from memtape.rollout.make import names_function
 from memtape.rollout.native import is_same_task
@@ -42,6 +45,34 @@ def _with_old_layout(model: ModelSettings, space: Any) -> ModelSettings:
     if not layouts or model.layout != "auto":
         return model
     return dataclasses.replace(model, layout=layouts.get("", layouts))
+
+
+def settings_from_format_2(settings: Settings) -> Settings:
+    """A policy with its own model saw the keys that the run's model hid."""
+    run, policies = settings.model, settings.policies
+    if not (
+        any(own.model for own in policies.values())
+        and (run.keys or run.drop_keys or run.critic_keys)
+    ):
+        return settings
+    policies = {
+        name: dataclasses.replace(own, model=own.model or run) for name, own in policies.items()
+    }
+    return dataclasses.replace(settings, model=ModelSettings(), policies=policies)
+
+
+def state_from_format_2(
+    tensors: dict[str, Tensor], data: dict[str, Any], settings: Settings
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """It had no records, and did not count how long an input had been constant."""
+    still = {
+        key.removesuffix("moments") + "still": torch.zeros_like(x[0])
+        for key, x in tensors.items()
+        if re.search(r"/policy\.scaler\.statistics\.\d+\.moments$", key)
+    }
+    # DQN's value head gave the mean over the legal actions, and not over all.
+    record = {"legal_mean": True} if settings.algorithm == "dqn" else {}
+    return tensors | still, data | {"records": dict.fromkeys(policies_of(settings), record)}
 
 
 def tree_from_format_1(data: Any) -> Any:

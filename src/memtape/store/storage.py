@@ -1,8 +1,9 @@
 """Tensors with JSON beside them, as one checked and versioned file. Nothing is pickled."""
 
+import contextlib
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from memtape import __version__
 from memtape.errors import Error
 
 #: The version of a run folder and of every file in it.
-FORMAT = 2
+FORMAT = 3
 
 
 class Damaged(Error):
@@ -39,7 +40,7 @@ def pack(tensors: Mapping[str, Tensor], data: Any) -> bytes:
 
 def unpack(path: Path) -> tuple[dict[str, Tensor], Any, int]:
     """The tensors, the data, and the format in which they were written."""
-    try:
+    with reading(path):
         with safetensors.safe_open(path, "pt") as file:
             header = file.metadata() or {}
             require_format(header, path)
@@ -48,6 +49,12 @@ def unpack(path: Path) -> tuple[dict[str, Tensor], Any, int]:
         if header["crc32"] != _checksum(tensors, header):
             raise Damaged(f"{path} is damaged: its checksum is wrong")
         return tensors, json.loads(header["data"]), int(header["format"])
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except Error:
         raise
     except FileNotFoundError:

@@ -1,7 +1,8 @@
-"""An agent's state, or a replay buffer, as a file, without pickle."""
+"""Trees of tensors, such as an agent's state, without pickle."""
 
 import collections
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,19 +27,24 @@ _LAYOUTS = {str(kind): kind for kind in (torch.sparse_coo, torch.sparse_csr, tor
 
 
 def write_tree(path: Path, tree: Any) -> None:
-    write_whole(path, tree_bytes(tree))
-
-
-def tree_bytes(tree: Any) -> bytes:
-    tensors: dict[str, Tensor] = {}
-    data = tagged.encode(tree, functools.partial(_other, tensors), "state")
-    return pack(tensors, {"tree": data})
+    tensors, data = encode_tree(tree)
+    write_whole(path, pack(tensors, {"tree": data}))
 
 
 def read_tree(path: Path) -> Any:
     tensors, data, version = unpack(path)
     if "tree" not in data:
         raise Error(f"{path} is not an agent's state; give a file that agent.save_state wrote")
+    return decode_tree(tensors, tree_from_format_1(data["tree"]) if version == 1 else data["tree"])
+
+
+def encode_tree(tree: Any) -> tuple[dict[str, Tensor], Any]:
+    """Copies of its tensors, and the rest as JSON."""
+    tensors: dict[str, Tensor] = {}
+    return tensors, tagged.encode(tree, functools.partial(_other, tensors), "state")
+
+
+def decode_tree(tensors: Mapping[str, Tensor], data: Any) -> Any:
     builders: dict[str, Any] = {
         "tensor": lambda parts: tensors[parts[0]],
         "numpy": lambda parts: parts[0].numpy()[()] if parts[1] else parts[0].numpy(),
@@ -47,8 +53,7 @@ def read_tree(path: Path) -> Any:
         # A tuple with the same fields, since a file must not choose a class to build.
         "named": lambda parts: collections.namedtuple(*parts)(**parts[1]),
     }
-    tree = tree_from_format_1(data["tree"]) if version == 1 else data["tree"]
-    return tagged.decode(tree, builders)
+    return tagged.decode(data, builders)
 
 
 def _other(tensors: dict[str, Tensor], value: Any, path: str) -> tuple[str, Any]:
@@ -59,7 +64,7 @@ def _other(tensors: dict[str, Tensor], value: Any, path: str) -> tuple[str, Any]
         return "", plain
     if isinstance(value, Tensor) and value.layout == torch.strided:
         name = str(len(tensors))
-        tensors[name] = value.detach().clone(memory_format=torch.contiguous_format)
+        tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         return "tensor", [name]
     if isinstance(value, Tensor) and str(value.layout) in _LAYOUTS:
         coo = value.to_sparse_coo()

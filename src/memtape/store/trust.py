@@ -29,6 +29,7 @@ _ENV_KEYS = {"env", "id", "creator"}
 #: Settings whose text is never taken for a module's name.
 _TEXT = {"agents", "keys", "drop_keys", "critic_keys", "features", "weights", "data", "ray_address"}
 _ENV_CLASSES = {"Env", "VectorEnv", "AECEnv", "ParallelEnv"}
+_THIS_MACHINE = re.compile(r"auto|local|(localhost|127(\.[0-9]{1,3}){3}|\[::1\]):[0-9]+")
 
 
 def admit(settings: Settings, folder: Path | None, trust: bool, unused: Collection[str]) -> None:
@@ -46,6 +47,13 @@ def admit(settings: Settings, folder: Path | None, trust: bool, unused: Collecti
                 sys.path.append(str(folder))
     if trust:
         return
+    address = None if "ray_address" in unused else settings.ray_address
+    if address is not None and not _THIS_MACHINE.fullmatch(address):
+        raise Error(
+            f"the run would join the Ray cluster at {address!r}, which could run code here. If it "
+            "is yours, give it again as --ray-address, or pass --trust (ray_address= or trust=True "
+            "in Python). --workers 0 resumes without it"
+        )
     hosted = any(path[-1] == "kind" and name.startswith("memtape.") for path, name in found)
     for path, name in found:
         # A user's code reads its own arguments. Gymnasium and the RLlib bridge import from theirs.

@@ -4,9 +4,9 @@ A batch is a few such strings joined, so its cost does not depend on how many th
 """
 
 import dataclasses
-import math
+import heapq
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,14 +17,17 @@ from torch import Tensor
 from memtape.errors import Error
 from memtape.state.columns import Columns, to_device
 from memtape.state.indexing import Indices, offsets_of, ranges
-from memtape.state.tree import Tree, concat, count_bytes, map_contents, select
+from memtape.state.tree import Tree, concat, count_bytes, fingerprint, map_contents, select
 from memtape.tape.episodes import Batch, Episodes
+from memtape.tape.history import as_float64, widened
 from memtape.tape.records import FOLLOWING, TERMINATED, Records
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
 
 #: What Python needs for an entry beside its records, and for each array among its details.
 _ENTRY_BYTES, _ARRAY_BYTES = sys.getsizeof(b"") + 16, 400
+#: The window and the context of an episode that is too long to wait for.
+_LONG = 256
 
 
 class _Details(NamedTuple):
@@ -66,6 +69,9 @@ class Buffer(Episodes):
     An *entry* is a whole episode or, with a `window`, at least that many steps of one. Unless it
     terminates, it ends with the observation that followed. The oldest entries make room.
 
+    An episode may never end. So one that lasts twice as long as any that has ended goes on in
+    windows, also if no `window` is set.
+
     Args:
         extras: which of the previous action and reward the policy reads.
         limit: in bytes, running episodes included.
@@ -75,6 +81,7 @@ class Buffer(Episodes):
     Attributes:
         steps, bytes: what is stored. `bytes` counts running episodes too.
         largest_reward: in size, of all that it was ever given.
+        longest: the steps of the longest episode that has ended.
     """
 
     def __init__(
@@ -89,15 +96,20 @@ class Buffer(Episodes):
     ) -> None:
         super().__init__()
         self._records, self._extras, self._device = records, sorted(extras), device
-        self._limit, self._window, self._context, self._section = limit, window, context, section
-        self._clear()
+        self._limit, self._window, self._section = limit, window, section
+        self._context = context if window else _LONG
+        #: The fingerprint of each demonstration that was ever stored.
+        self._demonstrated: set[int] = set()
+        self.clear()
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
         #: Entries are numbered from the first that was ever stored; `dropped` is the oldest's.
         self._entries: list[bytes] = []
         self._details: dict[int, _Details] = {}
         self._running: dict[int, _Running] = {}
-        self.dropped = self.steps = self.bytes = 0
+        #: The fingerprints of the first entries, if those are demonstrations.
+        self._given: list[int] = []
+        self.dropped = self.steps = self.bytes = self.longest = 0
         self.largest_reward = 0.0
 
     def __len__(self) -> int:
@@ -106,6 +118,26 @@ class Buffer(Episodes):
     @property
     def step_bytes(self) -> int:
         return self._records.dtype.itemsize
+
+    @property
+    def reach(self) -> int:
+        """About the most steps of one episode that a batch has."""
+        return self._window_at(0) + self._context
+
+    def _window_at(self, start: int) -> int:
+        return self._window or (_LONG if start else max(_LONG, 2 * self.longest))
+
+    def mark_demonstrations(self) -> None:
+        """That is what it holds now. `refill` keeps those that the saved buffers never had."""
+        self._given = list(map(self._fingerprint, range(len(self))))
+        self._demonstrated.update(self._given)
+
+    def _fingerprint(self, index: int) -> int:
+        records = np.frombuffer(self._entries[index], self._records.dtype)
+        names: Any = records.dtype.names
+        return fingerprint(
+            [*(records[n] for n in names[:-1]), self._of(self.dropped + index).ragged]
+        )
 
     def retire(self) -> None:
         if self.tape is not None:
@@ -137,7 +169,7 @@ class Buffer(Episodes):
         for segment, episode in enumerate(tape.episodes.tolist()):
             first, end = offsets[segment : segment + 2]
             own = self._running.pop(episode, None) or _Running()
-            if len(own.records) >= (self._window or math.inf) * records.itemsize:
+            if len(own.records) >= self._window_at(own.details.start) * records.itemsize:
                 self._extend(own, records, inputs, first, first + 1, FOLLOWING)
                 state = map_contents(_copy, tape.snapshots_of(np.array([segment])))
                 before = {n: inputs[n][first].numpy(force=True).copy() for n in self._extras}
@@ -147,6 +179,7 @@ class Buffer(Episodes):
             if following is not None and truncated[end - 1]:
                 self._extend(own, finals, following.inputs, places[end - 1], places[end - 1] + 1)
             if truncated[end - 1] or columns["terminated"][end - 1]:
+                self.longest = max(self.longest, int(columns["step"][end - 1]) + 1)
                 self._finish(own)
             else:
                 self._running[episode] = own
@@ -280,52 +313,70 @@ class Buffer(Episodes):
         return leaf.to(self._device) if isinstance(leaf, Tensor) else leaf
 
     def contents(self) -> dict[str, Any]:
-        """What is stored, as tensors and plain data. Running episodes are left out."""
+        """What is stored, with no copy of it on a CPU. Running episodes are left out."""
         details = {
-            str(number - self.dropped): [*own._replace(previous=own.previous - self.dropped)]
+            number - self.dropped: [*own._replace(previous=own.previous - self.dropped)]
             for number, own in self._details.items()
         }
+        if self._device.type != "cpu":
+            details = map_contents(lambda x: x.cpu() if isinstance(x, Tensor) else x, details)
         return {
-            "layout": str(self._records.dtype.descr[:-1]),
+            "layout": self._records.layout,
             "masked": self._records.masked,
-            "records": np.frombuffer(bytearray().join(self._entries), np.uint8),
-            "sizes": np.fromiter(map(len, self._entries), np.int64),
-            "details": map_contents(lambda x: x.cpu() if isinstance(x, Tensor) else x, details),
+            "entries": list(self._entries),
+            "details": details,
             "largest_reward": self.largest_reward,
+            "longest": self.longest,
+            "demonstrated": np.fromiter(self._demonstrated, np.int64),
         }
 
     def refill(self, shares: Sequence[dict[str, Any]], rank: int = 0, members: int = 1) -> None:
         """Hold every `members`-th episode of `shares`, the `contents` of a team of any size."""
-        if any(share["layout"] != str(self._records.dtype.descr[:-1]) for share in shares):
-            raise Error(
-                "the saved replay buffer holds other observations or actions than this run has; "
-                "delete checkpoints/buffer.safetensors to go on without it"
-            )
-        self._clear()
         if any(share["masked"] for share in shares):
             self._hold_masks()
+        readers = [self._records.reader(share["layout"], share["masked"]) for share in shares]
+        marks = [] if self.dropped else self._given
+        given = [(mark, self._entries[i], self._of(i)) for i, mark in enumerate(marks)]
+        largest, longest = (self.largest_reward, self.longest) if given else (0.0, 0)
+        self.clear()
+        self._take(shares, readers, rank, members)
+        known = [share["demonstrated"] for share in shares]
+        if any(own is None for own in known):  # Format 2 has only what it still holds.
+            known = [np.fromiter(map(self._fingerprint, range(len(self) * bool(given))), np.int64)]
+        stored = {mark for own in known for mark in own.tolist()}
+        for mark, entry, details in given:
+            if mark not in stored:
+                self._append(entry, details)
+        self._demonstrated |= stored
+        self.largest_reward = max([largest, *(share["largest_reward"] for share in shares)])
+        self.longest = max([longest, *(share["longest"] for share in shares)])
+        self._make_room()
+
+    def _take(self, shares: Sequence[Any], readers: list[Any], rank: int, members: int) -> None:
         # The shares are merged by age, so that the oldest steps still go first.
-        order = sorted(
-            (index / len(share["sizes"]), which, index)
-            for which, share in enumerate(shares)
-            for index in range(len(share["sizes"]))
-        )
-        offsets = [offsets_of(share["sizes"]) for share in shares]
+        def ages(which: int) -> Iterator[tuple[float, int, int]]:
+            count = len(shares[which]["entries"])
+            return ((index / count, which, index) for index in range(count))
+
         numbers: dict[tuple[int, int], int] = {}
         episodes = 0
-        for _, which, index in order:
-            share, given = shares[which], shares[which]["details"].get(str(index))
-            details = _PLAIN if given is None else _Details(*given)
+        for _, which, index in heapq.merge(*map(ages, range(len(shares)))):
+            share, given = shares[which], shares[which]["details"].get(index)
+            details = _PLAIN if given is None else self._widened(_Details(*given))
             previous = numbers.get((which, details.previous), -1)
             episodes += details.previous < 0
             if previous >= 0 or (details.previous < 0 and episodes % members == rank):
-                entry = share["records"][slice(*offsets[which][index : index + 2])].tobytes()
-                if self._records.masked and not share["masked"]:
-                    entry = self._records.with_mask(entry)
                 own = details if given is None else details._replace(previous=previous)
-                numbers[which, index] = self._append(entry, own)
-        self.largest_reward = max((share["largest_reward"] for share in shares), default=0.0)
-        self._make_room()
+                number = self._append(readers[which](share["entries"][index]), own)
+                if share["details"]:
+                    numbers[which, index] = number
+
+    def _widened(self, own: _Details) -> _Details:
+        wide = self._records.wide
+        ragged = own.ragged and {
+            k: as_float64(x) if k in wide else x for k, x in own.ragged.items()
+        }
+        return own._replace(ragged=ragged, state=widened(own.state, wide))
 
 
 def _copy(leaf: Any) -> Any:

@@ -11,7 +11,7 @@ from memtape.state.columns import Columns
 from memtape.state.indexing import Indices, offsets_of, owners, ranges, send
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
-from memtape.state.tree import Tree, select
+from memtape.state.tree import Tree, map_contents, select
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 
@@ -140,3 +140,16 @@ def _read_items(
     if blank is not None:
         counts[blank] = 0
     return Ragged(logs["items"].read(episodes.repeat(counts), ranges(firsts, counts)), counts)
+
+
+def widened(state: Tree, wide: Iterable[str]) -> Tree:
+    """A policy's state with its `wide` columns in float64. Formats 1 and 2 kept them in float32."""
+    history = state.get("history", {}) if isinstance(state, dict) else {}
+    found = {name: as_float64(history[name]) for name in wide if name in history}
+    return state | {"history": history | found} if found else state
+
+
+def as_float64(tree: Tree) -> Tree:
+    return map_contents(
+        lambda x: x.double() if getattr(x, "dtype", 0) is torch.float32 else x, tree
+    )

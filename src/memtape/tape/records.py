@@ -1,6 +1,7 @@
 """A step as one packed record, which is how a replay buffer keeps it."""
 
-from collections.abc import Iterable
+import ast
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class Records:
     def __init__(self, parts: Iterable[Part], actions: Actions, masked: bool = False) -> None:
         self.parts, self.actions, self.masked = list(parts), actions, masked
         self._fixed = [part for part in self.parts if part.kind not in ("set", "graph")]
+        self.wide = {name for part in self.parts if part.is_wide for name in part.columns}
         self.ragged = [name for p in self.parts if p not in self._fixed for name in p.columns]
         action = np.float32 if actions.values else np.min_scalar_type(actions.logits)
         self.dtype = np.dtype(
@@ -62,6 +64,37 @@ class Records:
             "legal": legal.view(bool),
             "terminated": records["end"] == TERMINATED,
         }
+
+    @property
+    def layout(self) -> str:
+        """Of all but the mask."""
+        return str(self.dtype.descr[:-1])
+
+    def reader(self, layout: str, masked: bool) -> Callable[[bytes], bytes]:
+        """What gives records of another run's `layout` in this one."""
+        if (layout, masked) == (self.layout, self.masked):
+            return bytes
+        theirs = np.dtype(
+            [
+                *ast.literal_eval(layout),
+                ("legal", np.uint8, (self.dtype["legal"].itemsize * masked,)),
+            ]
+        )
+        names: Any = self.dtype.names
+        if theirs.names != names or any(theirs[n].shape != self.dtype[n].shape for n in names[:-1]):
+            raise Error(
+                "the saved replay buffer holds other observations or actions than this run has; "
+                "delete checkpoints/buffer.safetensors to go on without it"
+            )
+
+        def read(entry: bytes) -> bytes:
+            given = np.frombuffer(entry, theirs)
+            records = np.full(len(given), 255, self.dtype)
+            for name in names if masked else names[:-1]:
+                records[name] = given[name]
+            return records.tobytes()
+
+        return read
 
     def with_mask(self, unmasked: bytes | bytearray) -> bytes:
         """Records that were packed without masks, with one that allows all."""

@@ -52,14 +52,16 @@ class _Step(nn.Module):
 
 @torch.no_grad()
 def export(policy: Policy, path: Path, *, mask: bool = False, noise: bool = False) -> Exported:
-    """`policy` has no critic. An observation with an action mask always gets that input."""
+    """`policy` has no critic. One that acts under masks always gets that input."""
     for package in ("onnx", "onnxscript", "onnxruntime"):
         if importlib.util.find_spec(package) is None:
             raise Error(f"export needs {package}; pip install 'memtape[onnx]'")
     space = policy.observation_space
     if mask and not policy.actions.logits:
         raise Error("the mask would be ignored, since every action is continuous; leave it out")
-    mask = mask or (isinstance(space, spaces.Dict) and MASK_KEY in space.spaces)
+    mask = (
+        mask or bool(policy.masks) or (isinstance(space, spaces.Dict) and MASK_KEY in space.spaces)
+    )
     inputs = blank_inputs(policy, mask and policy.actions.logits > 0, noise)
     with plain():
         state: dict[str, Tensor] = {}

@@ -25,7 +25,7 @@ def blank_inputs(policy: Policy, mask: bool, noise: bool) -> dict[str, Tensor]:
     for part in policy.observations.parts:
         if part.kind in ("set", "graph"):
             raise refusal(part.name, "its size varies; pad it with a wrapper, or drop its key")
-        inputs[part.name] = torch.from_numpy(np.zeros(part.space.shape, part._dtype))
+        inputs[part.name] = torch.from_numpy(np.zeros(part.space.shape, input_dtype(part, policy)))
         if part.kind == "category":
             inputs[part.name] += _start(part)
     if "previous_reward" in policy.extras:
@@ -35,6 +35,11 @@ def blank_inputs(policy: Policy, mask: bool, noise: bool) -> dict[str, Tensor]:
     if noise:
         inputs["noise"] = torch.zeros(actions.feature_size)
     return inputs
+
+
+def input_dtype(part: Part, policy: Policy) -> Any:
+    narrow = part.is_wide and not policy.scaler.needs_float64(part.name)
+    return np.float32 if narrow else part._dtype
 
 
 def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str, Tensor]:

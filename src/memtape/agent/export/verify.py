@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from memtape.agent.export.step import input_dtype
 from memtape.envs import MASK_KEY
 from memtape.memory.export.carry import refusal
 from memtape.policy.policy import Policy
@@ -76,10 +77,11 @@ def _zeros(port: Any) -> Any:
 def _sample(part: Part, policy: Policy, generator: np.random.Generator) -> Any:
     """Numbers are drawn where training found them, since far outside all are clipped alike."""
     statistics = policy.scaler._by_name.get(part.name)
+    dtype = input_dtype(part, policy)
     if part.kind == "real" and statistics is not None:
         noise = generator.standard_normal(part.space.shape)
-        return np.array(statistics.mean.numpy() + noise / statistics.gain.numpy(), np.float32)
+        return np.array(statistics.moments[1].numpy() + noise / statistics.gain.numpy(), dtype)
     space = copy.copy(part.space)
     space.seed(int(generator.integers(2**30)))
-    value = np.array(space.sample(), part._dtype)
+    value = np.array(space.sample(), dtype)
     return np.array(value.clip(-1e3, 1e3)) if part.kind == "real" else value

@@ -41,7 +41,7 @@ def shares_of(reads: list[Reads], row: Any) -> tuple[Any, Any]:
     return sources, weights / max(weights.sum(), 1e-30)
 
 
-def episode_reads(saved: Checkpoint, policy: str, most: int, greedy: bool) -> list[Any]:
+def episode_reads(saved: Checkpoint, policy: str, most: int, greedy: bool | None) -> list[Any]:
     """For each step of the policy's first agent: the steps that it read, and their shares."""
     steps: list[Any] = []
     followed: list[int] = []
@@ -63,7 +63,9 @@ def episode_reads(saved: Checkpoint, policy: str, most: int, greedy: bool) -> li
     return steps
 
 
-def plot_reads(saved: Checkpoint, path: Path, policy: str | None, most: int, greedy: bool) -> None:
+def plot_reads(
+    saved: Checkpoint, path: Path, policy: str | None, most: int, greedy: bool | None
+) -> None:
     policy = choose_policy(saved.settings, policy)
     steps = episode_reads(saved, policy, most, greedy)
     if not steps:

@@ -110,14 +110,13 @@ class OneSparse:
     def __len__(self) -> int:
         return 1
 
-    def add(self, indices: Any, values: Tensor, lengths: Any, *, shapes: Any = None) -> "OneSparse":
-        places = as_tensor(indices)
+    def add_entries(
+        self, *, rows: Any, columns: Any, values: Tensor, lengths: Any, shapes: Any = None
+    ) -> "OneSparse":
+        places = torch.stack([as_tensor(rows), as_tensor(columns)], 1)
         bounds = [self.shapes.tensor, places + 1, *([] if shapes is None else [as_tensor(shapes)])]
         logs = self.indices.append(places, lengths), self.values.append(values, lengths)
         return OneSparse(*logs, torch.cat([x.expand(-1, 2) for x in bounds]).amax(0))
-
-    def add_entries(self, *, rows: Any, columns: Any, **others: Any) -> "OneSparse":
-        return self.add(torch.stack([as_tensor(rows), as_tensor(columns)], 1), **others)
 
     def to_torch(self, episode: int) -> Entries:
         places, values = self.indices.rows().values, self.values.rows().values

@@ -50,8 +50,10 @@ def _hop(steps: Indices, hops: Indices, first: bool, edges: Indices) -> int:
 
 class All(Rule):
     def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
-        steps = nodes.segments.steps
-        return Edges(owners(steps), ranges(np.zeros_like(steps), steps)), state
+        return self.edges(nodes.segments.steps), state
+
+    def edges(self, steps: Indices) -> Edges:
+        return Edges(owners(steps), ranges(np.zeros_like(steps), steps))
 
 
 class Function(Rule):

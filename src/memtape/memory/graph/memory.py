@@ -19,7 +19,7 @@ from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.graph.distance import pick_features
 from memtape.memory.graph.export import step_graph
-from memtape.memory.graph.fixed import Hops
+from memtape.memory.graph.fixed import All, Hops
 from memtape.memory.graph.parse import parse_rules
 from memtape.memory.graph.rule import Edges, Nodes
 from memtape.ops.kernels.dense import Dense
@@ -102,13 +102,18 @@ class Graph(Memory):
 
     @property
     def hops(self) -> Any:
-        """Its rule, if its edges follow from the step alone."""
+        """Its rule, if it has only `back` and `first` edges."""
         return self.rules[0] if [*map(type, self.rules)] == [Hops] else None
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether `reads_at` knows its edges."""
+        return all(type(rule) in (Hops, All) for rule in self.rules)
+
     def reads_at(self, steps: Indices) -> Reads:
-        """What rows at these `steps` read along `hops`."""
+        """What rows at these `steps` read."""
         ones = torch.ones((), dtype=torch.float32, device="cpu")
-        rows, sources, weights = self._unite([self.hops.edges(steps)], ones)
+        rows, sources, weights = self._unite([rule.edges(steps) for rule in self.rules], ones)
         return Reads(rows, sources, ones.expand(len(rows)) if weights is None else weights)
 
     def _trace(self, x: Any, trace: Any, state: Tree) -> tuple[Tensor, Tree]:

@@ -7,14 +7,14 @@ from memtape.ops.kernels.dense import Dense
 from memtape.policy.counts import PastCounts
 from memtape.policy.heads import AppendDeviations
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "forward"
 
 
 def hooked(*modules: nn.Module) -> bool:
-    """Whether a hook waits for a call of one of `modules`, which fusing would skip."""
+    """Whether a hook or a new `forward` waits for a call of `modules`, which fusing would skip."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return True
-    return any(vars(module)[name] for module in modules for name in _HOOKS)
+    return any(vars(module).get(name) for module in modules for name in _HOOKS)
 
 
 def is_dense(module: nn.Module) -> bool:

@@ -42,7 +42,8 @@ def read_world(keys: Keys) -> World:
     else:
         layout = {"runners": keys["num_env_runners"], "envs": keys["num_envs_per_env_runner"]}
         passing = {"keywords": True} if dotted and _takes(creator, config) else layout
-        arguments = {"creator": name_of(creator), "env_config": config, **passing}
+        name = _as_name(env) if dotted else name_of(creator)
+        arguments = {"creator": name, "env_config": config, **passing}
         settings = {"env": "memtape.rllib:make_env", "env_args": arguments}
     envs = open_envs(resolve(settings | {"rollout": {"envs": 1, "native": False}}))
     envs.close()
@@ -78,10 +79,13 @@ def _takes(creator: Any, keywords: dict[str, Any]) -> bool:
     return True
 
 
-def find_dotted(path: str) -> Any:
+def _as_name(path: str) -> str:
     path = path.replace("ray.rllib.examples.env.", "ray.rllib.examples.envs.classes.")  # Moved.
-    module, _, name = path.rpartition(".")
-    return find(f"{module}:{name}")
+    return ":".join(path.rsplit(".", 1))
+
+
+def find_dotted(path: str) -> Any:
+    return find(_as_name(path))
 
 
 def _check_action_scale(keys: Keys, spaces: dict[Any, tuple[Any, Any]]) -> None:

@@ -4,6 +4,7 @@ Segments that agree in length and in the shapes of their state go into one call.
 padding, and a state may take another shape at every step.
 """
 
+import copy
 from abc import abstractmethod
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -20,6 +21,14 @@ from memtape.rllib.actions import ActionLayout
 from memtape.state.indexing import Indices, ranges, take
 from memtape.state.tree import PerEpisode, Tree, describe, named_leaves, select
 from memtape.tape.segments import Segments
+
+
+def with_own_modules(config: Any) -> Any:
+    """RLlib gives each policy a copy of its config, and so of any layer in it."""
+    copies: dict[int, Any] = {}
+    return optree.tree_map(
+        lambda x: copy.deepcopy(x, copies) if isinstance(x, nn.Module) else x, config or {}
+    )
 
 
 class Rectangle(NamedTuple):

@@ -14,7 +14,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from torch import Tensor
 
 from memtape.errors import ContractError, Error
-from memtape.rllib.models.hosted import Hosted, Rectangle, fresh
+from memtape.rllib.models.hosted import Hosted, Rectangle, fresh, with_own_modules
 from memtape.rllib.models.observations import ObservationForm
 from memtape.rllib.models.requirements import Requirements
 from memtape.settings.names import find
@@ -43,7 +43,9 @@ class ModelV2(Hosted):
     ) -> None:
         super().__init__(action_space, batched)
         require_saved(config, "memory.args.config")
-        config = copy.deepcopy(MODEL_DEFAULTS | {"vf_share_layers": False}) | (config or {})
+        config = copy.deepcopy(MODEL_DEFAULTS | {"vf_share_layers": False}) | with_own_modules(
+            config
+        )
         if config["custom_model"]:
             config["custom_model"] = require_class(config["custom_model"], TorchModelV2)
         if _wrapper_needs_nested_actions(config, action_space):

@@ -13,7 +13,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor
 
 from memtape.errors import ContractError, Error
-from memtape.rllib.models.hosted import Hosted, Rectangle, fresh
+from memtape.rllib.models.hosted import Hosted, Rectangle, fresh, with_own_modules
 from memtape.rllib.models.modelv2 import require_class
 from memtape.rllib.models.observations import ObservationForm
 from memtape.settings.saved import require_saved
@@ -60,7 +60,7 @@ class RLModule(Hosted):
             observation_space=observation_space,
             action_space=action_space,
             inference_only=False,
-            model_config={"vf_share_layers": False} | (config or {}),
+            model_config={"vf_share_layers": False} | with_own_modules(config),
             catalog_class=catalog and require_class(catalog, PPOCatalog.__base__),
         )
         if not isinstance(self.model, ValueFunctionAPI):

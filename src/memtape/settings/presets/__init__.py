@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memtape.errors import Error, suggest
+from memtape.settings.fields import as_word
 from memtape.settings.files import read_settings
 from memtape.settings.saved import merge
 
@@ -50,4 +51,6 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 def _given(changes: Mapping[str, Any], section: str, key: str) -> Any:
     own = changes.get(section)
-    return own.get(key) if isinstance(own, Mapping) else getattr(own, key, None)
+    value = own.get(key) if isinstance(own, Mapping) else getattr(own, key, None)
+    # "none" unsets a setting, but is a kind of memory.
+    return None if as_word(value) == "none" and key != "memory" else as_word(value)
