@@ -107,7 +107,7 @@ def test_rllibs_networks_take_previous_actions_from_any_space(model, actions):
     before, after = agent.state, []
     for previous in before["previous_action"], np.roll(before["previous_action"], 1, -1):
         agent.state = before | {"previous_action": previous}
-        agent.act(observation)
+        agent.act(observation, 0.0)
         state = agent.state["memory"]["actor"].trees[0]
         after.append(torch.cat([leaf.flatten() for leaf in state]))
     assert not torch.equal(*after)

@@ -265,11 +265,11 @@ def turns(**keys):
 
 
 @pytest.mark.parametrize("ending", ["terminated", "truncated"])
-def test_agents_that_take_turns_get_every_reward_that_follows_an_action(ending):
+def test_agents_that_take_turns_get_every_reward(ending):
     result = from_config(turns() | {"env_config": {"ending": ending}}).train(96)
-    # The second agent's first 10 comes before it has acted.
-    assert result["env_runners"]["module_episode_return_mean"] == {"first": 33, "second": 23}
-    assert result["env_runners"]["episode_return_mean"] == 56
+    # The second agent's first 10 comes before it has acted, and counts as it does in RLlib.
+    assert result["env_runners"]["module_episode_return_mean"] == {"first": 33, "second": 33}
+    assert result["env_runners"]["episode_return_mean"] == 66
     assert result["learners"].keys() == {"first", "second"}
 
 

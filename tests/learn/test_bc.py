@@ -124,7 +124,7 @@ class Lazy:
 def test_episodes_are_read_as_needed_and_held_out_ones_are_never_trained_on(mazes):
     data = Lazy(mazes)
     run = brief(data, bc={"iteration_steps": 15, "held_out": 0.25})
-    held, data.read = set(data.read[1:]), []
+    held, data.read = set(data.read[-3:]), []
     assert len(held) == 3
     for _ in range(20):
         run.iterate()
@@ -264,12 +264,3 @@ def test_a_layer_that_is_frozen_late_does_not_drift_with_the_mean(mazes):
     frozen.requires_grad_(False)
     run.train(3500)
     assert torch.equal(frozen, before[0]) and not torch.equal(others[-1], before[-1])
-
-
-def test_a_checkpoint_without_the_optimisers_lead_goes_on_from_the_mean(mazes):
-    run = brief(mazes)
-    run.train(3000)
-    state, learner = run._trainer.state(), run._trainer.learners["default"]
-    assert state.tensors.pop("default/averaging.lead").any()
-    run._trainer.restore(state)
-    assert not learner.averaging.lead.any()

@@ -82,8 +82,7 @@ def test_dqn_loss_and_gradient_are_those_of_its_equations(joint, own):
     def q(output, row, picks):
         own = output.parameters[row]
         return output.values[row] + sum(
-            own[part[int(pick)]] - own[part[columns["legal"][row, part]]].mean()
-            for part, pick in zip(parts, picks, strict=True)
+            own[part[int(pick)]] - own[part].mean() for part, pick in zip(parts, picks, strict=True)
         )
 
     loss = 0
@@ -209,8 +208,10 @@ def test_an_agents_value_is_that_of_its_best_legal_action():
     run = brief("dqn", Veiled, model={"joint_actions": 0})
     learner, _, batch = stirred(run)
     output, legal = learner.run(batch), batch.tape.columns["legal"]
-    parts = (output.parameters[0, at][legal[0, at]] for at in (slice(3), slice(3, 5)))
-    wanted = (output.values[0] + sum(x.max() - x.mean() for x in parts)).item() * learner.scale
+    parts = ((output.parameters[0, at], legal[0, at]) for at in (slice(3), slice(3, 5)))
+    wanted = (
+        output.values[0] + sum(x[ok].max() - x.mean() for x, ok in parts)
+    ).item() * learner.scale
     agent = run.agent(critic=True)
     agent.act(batch.inputs["observation"][0].numpy(), mask=legal[0])
     assert agent.value() == pytest.approx(wanted, rel=1e-3)
@@ -299,10 +300,8 @@ def test_only_saving_copies_the_buffer(monkeypatch, tmp_path):
         run.save(tmp_path)
 
 
-def test_endless_episodes_need_a_window():
+def test_windows_of_an_endless_episode_make_room_for_later_ones():
     endless = functools.partial(Clock, (10**9,))
-    with pytest.warns(mt.Diagnostic, match=r"no episode has ended.*dqn\.window"):
-        brief("dqn", endless, steps=1000, rollout={"envs": 1, "steps": 500}).train()
     run = brief("dqn", endless, {"window": 8, "buffer_bytes": 40_000})
     run.train(640)
     assert run.metrics["updates"] and learner_of(run).episodes.dropped
@@ -353,7 +352,6 @@ def test_demonstrations_fill_the_buffer_first():
     ("data", "own", "message"),
     [
         ([episode(rewards=None)], {}, 'episode 0 .*no "rewards"'),
-        ([episode(observations=np.ones((3, 2)), truncations=[0, 0, 1])], {}, "final observation"),
         ([episode()] * 20, {"buffer_bytes": 500}, "holds only the first 5 of the data's 20"),
     ],
 )

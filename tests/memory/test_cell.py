@@ -136,8 +136,8 @@ class KeepsPeaks(mt.Memory):
             kept[i] = torch.cat([kept[i][kept[i][:, 0] > row[0] + 1e-3], row[None]])
             outputs.append(kept[i].mean(0))
         log = log.append(x, segments.lengths)
-        places = torch.from_numpy(segments.steps)[:, None] * torch.tensor([1, 0])
-        matrix = matrix.add(places, x[:, 0], segments.lengths)
+        places = {"rows": segments.steps, "columns": 0 * segments.steps}
+        matrix = matrix.add_entries(**places, values=x[:, 0], lengths=segments.lengths)
         y = torch.stack(outputs) + log.read(segments.index, segments.steps // 2)
         return y, (mt.Ragged.from_list(kept), log, matrix)
 

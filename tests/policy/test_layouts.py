@@ -75,5 +75,6 @@ def test_weights_of_another_layout_are_refused_even_where_they_fit(tmp_path):
     first = model | {"layout": "channels_first"}
     small("none", env, model=first).save(tmp_path)
     with pytest.raises(mt.Error, match=r"set model\.layout to 'channels_first'"):
-        small("none", env, model=model, weights=tmp_path)
+        small("none", env, model=model | {"layout": "channels_last"}, weights=tmp_path)
+    assert small("none", env, weights=tmp_path).settings.model.layout == "channels_first"
     small("none", env, model=first, weights=tmp_path)

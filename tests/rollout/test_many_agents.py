@@ -39,7 +39,7 @@ def test_an_action_earns_all_that_is_paid_until_the_agents_next_turn(steps, trun
         assert np.flatnonzero(ends).tolist() == [len(rewards) - 1, count - 1]
     assert_counts_its_own_steps(trainer)
     finished = [one[:2] for _ in range(20) for one in trainer.collect().finished["default"]]
-    assert set(finished) == {(13, 1), (18, 5), (19, 3)}
+    assert set(finished) == {(19, 1), (19, 5), (19, 3)}  # With what came before a first turn.
 
 
 @pytest.mark.parametrize("memory", MEMORIES)
@@ -144,8 +144,8 @@ def test_policies_have_their_own_spaces_memories_and_returns(frozen):
 
     before = weights("red"), weights("scout")
     metrics = trainer.iterate()
-    assert (metrics["red/mean_return"], metrics["scout/mean_return"]) == (4, 2)
-    assert metrics["mean_return"] == pytest.approx(4 if frozen else 10 / 3)
+    assert (metrics["red/mean_return"], metrics["scout/mean_return"]) == (4, 3)
+    assert metrics["mean_return"] == pytest.approx(4 if frozen else 11 / 3)
     assert weights("red") != before[0] and (weights("scout") == before[1]) == frozen
     assert type(trainer.policies["scout"].actor.memory).__name__ == "Graph"
 

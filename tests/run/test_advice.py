@@ -55,7 +55,8 @@ def test_long_episodes_get_a_command_for_the_same_task(note, monkeypatch):
     assert "Episodes last 20 steps, but a gradient follows at most 8" in advice
     settings = settings_of(advice, monkeypatch)
     assert (settings.env, settings.env_args) == (run.settings.env, run.settings.env_args)
-    assert (settings.memory.kind, settings.seed, settings.until_return) == ("hybrid", 3, 0.99)
+    assert (settings.memory, settings.seed, settings.until_return) == (run.settings.memory, 3, 0.99)
+    assert settings.rollout.steps > 20 and settings.ppo.horizons
 
 
 @pytest.mark.parametrize(

@@ -240,3 +240,12 @@ def test_a_copy_of_an_agent_goes_its_own_way(memory, duplicate):
     for _ in range(2):
         agent.state = kept
         assert agent.act(seen[0]) == wanted[0]
+
+
+def test_an_agent_keeps_no_edge_that_follows_from_the_step():
+    agent, sizes = small({"kind": "graph", "size": 8, "edges": ["back:1", "back:2"]}).agent(), []
+    for _ in range(2):
+        for observation in wander(100):
+            agent.act(observation)
+        sizes.append(count_bytes([agent.state["graph"], agent.state["memory"]]))
+    assert sizes[0] == sizes[1] and agent.graph()._nnz() == 199 + 198

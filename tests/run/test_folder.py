@@ -29,7 +29,7 @@ def test_a_folder_holds_json_safetensors_and_events(run):
     checkpoints = {f"checkpoints/{name}.safetensors" for name in ("latest", "previous", "best")}
     others = {"run.json", "settings.json", "metrics.jsonl", "tensorboard/events.out"}
     assert names - {".lock"} == checkpoints | others
-    assert json.loads((run / "run.json").read_text())["format"] == 2
+    assert json.loads((run / "run.json").read_text())["format"] == 3
     assert json.loads((run / "settings.json").read_text())["memory"]["layers"] == 1
     assert (steps(run), steps(run, "previous")) == (96, 64)
     assert safetensors.torch.load_file(run / "checkpoints/best.safetensors")
@@ -106,9 +106,9 @@ def test_two_damaged_checkpoints_are_an_error(run):
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/latest.safetensors"])
 def test_a_newer_format_is_refused(run, name):
     data = (run / name).read_bytes()
-    data = data.replace(b'"format": 2', b'"format": 3').replace(b'"format":"2"', b'"format":"3"')
+    data = data.replace(b'"format": 3', b'"format": 4').replace(b'"format":"3"', b'"format":"4"')
     (run / name).write_bytes(data)
-    with pytest.raises(mt.Error, match=r"has format 3.*upgrade memtape"):
+    with pytest.raises(mt.Error, match=r"has format 4.*upgrade memtape"):
         mt.load(run)
 
 

@@ -156,7 +156,9 @@ def test_misuse_is_refused():
 def test_sparse_converts_both_ways_and_grows(layout):
     matrices = [torch.eye(3), torch.zeros(0, 0), torch.tensor([[0.0, 2.0, 0.0, 0.0]])]
     sparse = mt.Sparse.from_torch([getattr(matrix, layout)() for matrix in matrices])
-    grown = copy.deepcopy(sparse).add([[10_000, 0], [0, 1]], torch.tensor([5.0, 1.0]), [0, 1, 1])
+    grown = copy.deepcopy(sparse).add_entries(
+        rows=[10_000, 0], columns=[0, 1], values=torch.tensor([5.0, 1.0]), lengths=[0, 1, 1]
+    )
     for episode, matrix in enumerate(matrices):
         assert torch.equal(sparse.to_torch(episode).to_dense(), matrix)
     grown = select(concat([sparse, grown]), np.array([4, 5]))

@@ -115,7 +115,7 @@ def test_names_are_found_wherever_they_stand(run, settings):
         {"env": "my_task:cartpole", "env_args": {"mode": "random:uniform", "on": "C:\\x"}},
         {"model": {"drop_keys": ["time:left"]}, "device": "cuda:0"},
         {"memory": {"kind": "graph", "edges": ["back:1", "my_task:cartpole"]}},
-        {"workers": 1, "ray_address": "cluster.invalid:6379"},
+        {"workers": 1, "ray_address": "127.0.0.1:6379"},
     ],
 )
 def test_ones_own_run_needs_no_trust(run, settings):

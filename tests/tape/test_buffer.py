@@ -15,7 +15,8 @@ from support.worlds import Clock, Sampled, vector
 
 import memtape as mt
 from memtape.state.tree import select
-from memtape.store.trees import read_tree, write_tree
+from memtape.store.buffers import read_buffers, replacing_buffers
+from memtape.store.checkpoint import Checkpoint
 
 BOX = spaces.Box(-1, 1, (2,))
 NESTED = spaces.Dict(
@@ -88,8 +89,10 @@ def test_every_space_comes_back_from_the_buffer_and_its_file(algorithm, actions,
     trainer, buffer, tapes = filled(env, 3, algorithm, own, model={"previous_reward": True})
     assert buffer.step_bytes == 3 + 4 + 4 + 72 + 5 + 1 + {"dqn": 2, "sac": 8}[algorithm] + 5
     before = plain(assert_replays_what_was_played(trainer, buffer, tapes).inputs)
-    write_tree(tmp_path / "buffer", buffer.contents())
-    buffer.refill([read_tree(tmp_path / "buffer")])
+    latest = Checkpoint(trainer.settings, trainer.spaces, trainer.state(), 0.0)
+    with replacing_buffers(tmp_path, trainer.buffers(), latest):
+        buffer.clear()
+    trainer.refill(read_buffers(tmp_path, latest, trainer.settings))
     assert plain(draw(trainer, buffer).inputs) == before
 
 

@@ -264,7 +264,9 @@ class Agent:
         if "previous_reward" in self._policy.extras:
             earned = np.where(streams.steps[slots] > 0, np.nan if rewards is None else rewards, 0)
             if (missing := np.isnan(earned)).any():
-                raise BadRow(int(missing.argmax()), _NO_REWARD)
+                if self._policy.reads_rewards:
+                    raise BadRow(int(missing.argmax()), _NO_REWARD)
+                earned[missing] = 0
             streams.previous["previous_reward"][slots, 0] = earned
         self._graphs.discard()
         if streams.is_one_kernel:

@@ -34,7 +34,7 @@ class _Journal(JournalFileBackend):
     """Optuna's, but a kill or a full disk leaves neither its lock nor half a line."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._turn = path, filelock.FileLock(f"{path}.lock")
+        self._path, self._turn = path, filelock.FileLock(path.with_name(f".{path.name}.lock"))
         with writing(path):
             super().__init__(str(path), self._turn)  # type: ignore[arg-type]
 

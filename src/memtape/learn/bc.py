@@ -54,16 +54,24 @@ class BC(Learner):
         self.averaging = Averaging(self.adam)
 
     def _split(self) -> None:
-        """An episode that has been trained on, or has a twin that is, cannot be held out."""
+        """An episode that has been trained on, or has a twin that is, is not held out.
+
+        Twins that are too many to hold out together are what the task gives again and again, so
+        new episodes would be among them too. Each of those is taken by itself.
+        """
         marks, team = self._marks, self.team
         order = np.random.default_rng(self._seed).permutation(len(marks))
-        wanted = min(math.ceil(self.bc.held_out * len(order)), len(order) - 1)
-        twins, chosen = Counter(marks[~np.isin(marks, self._earlier)].tolist()), []
-        for mark in marks[order].tolist():
-            if 0 < (count := twins.pop(mark, 0)) <= wanted:
-                wanted -= count
-                chosen.append(mark)
-        held = np.isin(marks[order], np.array(chosen, np.int64))
+        wanted = left = min(math.ceil(self.bc.held_out * len(order)), len(order) - 1)
+        twins, seen = Counter(marks.tolist()), set(self._earlier.tolist())
+        held, chosen = np.zeros(len(order), bool), set[int]()
+        for at, mark in enumerate(marks[order].tolist()):
+            is_common = twins[mark] > wanted
+            count = 1 if is_common else twins[mark]
+            if count <= left and (is_common or mark not in seen):
+                held[at], left = True, left - count
+                chosen.update([] if is_common else [mark])
+            held[at] |= mark in chosen
+            seen.add(mark)
         self._trained, self._held_out = order[~held], Episodes()
         self._held_out.add(self._read(order[held][team.rank :: team.size]))
 

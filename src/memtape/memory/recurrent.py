@@ -50,8 +50,7 @@ class Recurrent(Memory):
             names = [f"{name}.{i}.{part}" for part in "hc"[: len(starts)]]
             before = torch.cat(list(map(carry.get, names, starts)))
             x, after = self._recur(layer, x, [0, 1], before[None])
-            # The released order of the ports has c before h.
-            carry.after |= reversed(list(zip(names, after[0].chunk(len(names)), strict=True)))
+            carry.after |= zip(names, after[0].chunk(len(names)), strict=True)
         return x
 
 

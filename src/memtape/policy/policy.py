@@ -108,6 +108,17 @@ class Policy(nn.Module):
             self.masks = "observation" if same else "elsewhere"
 
     @property
+    def reads_rewards(self) -> bool:
+        return any(
+            "previous_reward" in trunk.extras
+            or any(
+                view.column == "reward" and name not in getattr(trunk.memory, "unread_views", ())
+                for name, view in trunk.views.items()
+            )
+            for trunk in self.trunks().values()
+        )
+
+    @property
     def device(self) -> torch.device:
         return self.scaler.empty.device
 

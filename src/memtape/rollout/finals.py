@@ -42,8 +42,8 @@ def protect_finals(env: Any) -> None:
         makers = [functools.partial(_made_copying, make) for make in env.env_fns]
         arguments = {key: getattr(env, key) for key in _ASYNC_ARGUMENTS.split()}
         env.close()
-        AsyncVectorEnv.__init__(env, makers, **arguments)
         env.closed = False
+        AsyncVectorEnv.__init__(env, makers, **arguments)
 
 
 def _reuses_arrays(env: gym.Env[Any, Any]) -> bool:

@@ -135,14 +135,16 @@ def _options(
         rollout = preset("auto")["rollout"]
         whole = {} if length <= rollout["steps"] + rollout["overrun"] else {"steps": "episode"}
         if auto or (online and whole):
-            more = {"steps": 3 * goal.steps, "rollout": whole}
+            more = {"steps": 3 * goal.steps, "rollout": {"steps": rollout["steps"]} | whole}
+            more["ppo"] = {"bptt_steps": None} if goal.ppo.bptt_steps else {}
             yield f"{text} The preset auto can keep them whole.", "auto", overlay(task, more)
         if length <= _LONGEST_READ:
             yield f"{text} {_DIRECT}", "", reads_all
     ignored = _ignored_memory(run, taken, length / trial)
     if auto:
         text = "The preset auto, which is made to need no tuning, has not been tried."
-        yield f"{ignored} {text}".strip(), "auto", task
+        kept = {key: x for key, x in task.items() if key != "memory" or not ignored}
+        yield f"{ignored} {text}".strip(), "auto", kept
     if ignored and length <= _LONGEST_READ and goal.memory.window != "episode":
         yield f"{ignored} {_DIRECT}", "", reads_all
 
@@ -196,7 +198,9 @@ def _changed(settings: Settings) -> Values:
 
 def _difference(own: Values, usual: Values) -> Values:
     return {
-        key: _difference(value, usual[key]) if isinstance(value, dict) and usual.get(key) else value
+        key: _difference(value, usual[key])
+        if isinstance(value, dict) and isinstance(usual.get(key), dict) and usual[key]
+        else value
         for key, value in own.items()
         if value != usual.get(key, ...)
     }

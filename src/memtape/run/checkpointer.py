@@ -101,6 +101,8 @@ class Checkpointer:
         if _scoring(best.settings) == _scoring(self.settings):
             is_chosen = best.score is not None or best.steps != saved.steps
             self._best.kept = best if is_chosen else None
+            # Nothing says how good it is, so it stays even if an evaluation prefers another.
+            self._best.former += [best] if is_chosen and best.score is None else []
         elif best.score is not None or _task(best.settings) != _task(self.settings):
             self._best.former.append(best)
 

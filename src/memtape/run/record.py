@@ -124,12 +124,12 @@ class _Writer:
             except NotImplementedError:  # The parts that the model reads may still fit.
                 self.space = Observations(self.space, model.keys, model.drop_keys).space
             both = self.space, env.action_space
+            for key in (key for space in both for path, _ in leaves_of(space, ()) for key in path):
+                if not (type(key) is int or _is_key(key)):
+                    raise Error(f"Minari could not read back the key {key!r}; rename it")
             storage = MinariStorage.new(self._folder, *both, jpeg_encoding=False)
         except NotImplementedError as error:
             raise Error(f"Minari cannot hold its spaces ({error}); use a wrapper") from None
-        for key in (key for space in both for path, _ in leaves_of(space, ()) for key in path):
-            if not (type(key) is int or _is_key(key)):
-                raise Error(f"Minari could not read back the key {key!r}; rename it with a wrapper")
         about = {"dataset_id": self._name, "minari_version": minari.__version__}
         about["algorithm_name"] = f"memtape {self.settings.algorithm}"
         with contextlib.suppress(TypeError, ValueError):  # It is optional, and has to be JSON.

@@ -86,7 +86,7 @@ def read_buffers(run: str | os.PathLike[str], saved: Checkpoint, wanted: Setting
         warnings.warn(message, Fallback, stacklevel=2)
     if (saved.settings.env, about["task"]) != (wanted.env, task_of(wanted)):
         for share in (share for shares in buffers.values() for share in shares):
-            share.update(entries=[], details={}, longest=0)
+            share.update(entries=[], details={}, longest=0, largest_reward=0.0)
     return buffers
 
 

@@ -66,6 +66,8 @@ class ModelV2(Hosted):
         )
         self.requirements = Requirements(self.model, form, self.layout)
         self.views = self.requirements.views
+        #: Every model is shown rewards, but an agent is to demand them only for one that looks.
+        self.unread_views = {"prev_rewards"} - self.model.view_requirements.keys()
         # RecurrentNetwork leaves its output time-major, and other models turn theirs back. With
         # one sequence, or one step, the two orders are the same.
         self.one_sequence = bool(config["_time_major"])
@@ -107,6 +109,7 @@ class ModelV2(Hosted):
         # The model's `__call__` copies the batch, and only as a column does this survive that.
         dict.update(batch, is_training=batch.is_training)
         outputs, after = self.model(batch, state, batch["seq_lens"])
+        self.unread_views -= batch.accessed_keys
         after = list(after)
         for i in self.requirements.windows:
             window = call.state[i]

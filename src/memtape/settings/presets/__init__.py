@@ -41,6 +41,15 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         ppo.pop("minibatch_steps", None)
     if "horizons" in ppo and isinstance(gamma := _given(changes, "ppo", "gamma"), numbers.Real):
         ppo["horizons"] = [lower for lower in ppo["horizons"] if lower < gamma]
+    steps, last = changes.get("steps"), values.get("steps")
+    for key in ("lr", "entropy"):  # After a rate has reached 0, steps would teach nothing.
+        points = ppo.get(key)
+        if (
+            isinstance(points, list)
+            and isinstance(steps, int | float)
+            and points[-1][0] == last < steps
+        ):
+            ppo[key] = [[int(at * steps // last), value] for at, value in points]
     policies = changes.get("policies")
     if policies and isinstance(policies, Mapping):
         for key in ("memory", "model"):
