@@ -96,7 +96,8 @@ def test_a_space_that_the_model_drops_does_not_stop_recording(tmp_path, capsys):
 def test_a_failing_ffmpeg_is_an_error_and_keeps_the_earlier_film(tmp_path, monkeypatch):
     ffmpeg, film = tmp_path / "ffmpeg", tmp_path / "film.mp4"
     ffmpeg.write_text(
-        '#!/bin/sh\ncat >/dev/null\nfor last; do :; done\necho half >"$last"\necho full >&2\nexit 1\n'
+        "#!/bin/sh\ncat >/dev/null\nfor last; do :; done\n"
+        'echo half >"$last"\necho full >&2\nexit 1\n'
     )
     ffmpeg.chmod(stat.S_IRWXU)
     monkeypatch.setenv("IMAGEIO_FFMPEG_EXE", str(ffmpeg))

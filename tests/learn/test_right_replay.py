@@ -60,8 +60,8 @@ def test_a_new_task_replays_no_old_reward(algorithm, how, tmp_path):
 @replaying
 def test_an_endless_episode_is_learned_from(algorithm):
     run = small_run(algorithm, env_args={"length": 10**9}, rollout={"envs": 1, "steps": 128})
-    run.train(640)
-    assert run._trainer.learners["default"].adam.steps and run.metrics["buffer_steps"] >= 512
+    run.train(1280)
+    assert run._trainer.learners["default"].adam.steps and run.metrics["buffer_steps"] >= 1024
 
 
 def episodes(count):

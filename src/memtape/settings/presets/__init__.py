@@ -41,7 +41,7 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         ppo.pop("minibatch_steps", None)
     if "horizons" in ppo and isinstance(gamma := _given(changes, "ppo", "gamma"), numbers.Real):
         ppo["horizons"] = [lower for lower in ppo["horizons"] if lower < gamma]
-    steps, last = changes.get("steps"), values.get("steps")
+    steps, last = changes.get("steps"), values.get("steps", 0)
     for key in ("lr", "entropy"):  # After a rate has reached 0, steps would teach nothing.
         points = ppo.get(key)
         if (
