@@ -72,14 +72,17 @@ def _in_turns(kind: str | None, size: int, *changes: dict[str, Any]) -> Measurem
     return Measurement(samples=ratios, peak_mib=meter.peak_mib())
 
 
+def _is_solved(metrics: dict[str, Any]) -> bool:
+    """As the peers judge it. `until_return` would also evaluate the weights, which they do not."""
+    return metrics["episodes"] >= w.SOLVED_EPISODES and metrics["mean_return"] >= w.SOLVED_RETURN
+
+
 def learning(precision: str, seed: int) -> Measurement:
     """The steps to a solved stateless CartPole, and the largest `replay_error` on the way."""
     ppo = mt.PPO(CARTPOLE, seed=seed, precision=precision, memory={"size": 256}, ppo={"lr": 1e-3})
     errors: list[float] = []
     result = ppo.train(
-        500_000,
-        until_return=w.SOLVED_RETURN,
-        callback=lambda metrics: errors.append(metrics["replay_error"]),
+        500_000, callback=[_is_solved, lambda metrics: errors.append(metrics["replay_error"])]
     )
     return Measurement(samples=[result.steps, max(errors)], peak_mib=meter.peak_mib())
 
@@ -95,7 +98,7 @@ def solve_by_default(seed: int) -> Measurement:
 
 def _solve(ppo: mt.PPO) -> Measurement:
     # The launcher's time limit, not this total, ends a run that fails to learn.
-    result = ppo.train(steps=10_000_000, until_return=w.SOLVED_RETURN)
+    result = ppo.train(steps=10_000_000, callback=_is_solved)
     if result.mean_return is None or result.mean_return < w.SOLVED_RETURN:
         raise RuntimeError(f"the run ended at a mean return of {result.mean_return}")
     return meter.solved(result.steps)

@@ -2,6 +2,8 @@
 
 import os
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import gymnasium as gym
@@ -31,6 +33,20 @@ def test_closing_saves_what_iterate_has_trained(tmp_path):
         run.iterate()
         run.iterate()
     assert mt.PPO.resume(tmp_path).result.steps == 96
+
+
+def test_the_end_of_the_process_saves_it_too(tmp_path):
+    small().train(32, out=tmp_path)
+    script = "import sys, memtape as mt; mt.PPO.resume(sys.argv[1]).iterate()"
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+    assert mt.PPO.resume(tmp_path).result.steps == 64
+
+
+def test_a_failure_in_choosing_the_best_loses_no_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("memtape.run.best.Best.choose", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        small().train(64, out=tmp_path)
+    assert mt.PPO.resume(tmp_path).result.steps == 64
 
 
 @pytest.mark.parametrize("failing", [1, 2])

@@ -101,6 +101,28 @@ def test_a_trial_goes_on_from_a_checkpoint_under_its_own_settings(tmp_path):
 
 
 @pytest.mark.slow
+def test_attributes_reach_the_workers_and_replaced_code_is_refused(tmp_path):
+    class Biased(mt.Head):
+        def __init__(self, input_size):
+            super().__init__()
+            self.layer, self.bias = torch.nn.Linear(input_size, 2), 0.0
+
+        def forward(self, x):
+            return self.layer(x) + self.bias * torch.arange(2)
+
+    with mt.PPO(
+        Walk, **SMALL | {"env_args": {"length": 1}, "model": {"policy_head": Biased}}
+    ) as run:
+        run.train(64)
+        run.policy.policy_head.bias = 60.0
+        assert run.train(256, out=tmp_path).info["is_success"] == 1
+        assert mt.load(tmp_path).act([0.0, 0.0], greedy=False) == 1
+        run.policy.policy_head.forward = lambda x: x[:, :2]
+        with pytest.raises(mt.Error, match="workers cannot follow"):
+            run.iterate()
+
+
+@pytest.mark.slow
 def test_infos_losses_edits_and_a_new_task_cross_to_and_from_the_workers():
     class Two(mt.Loss):
         def forward(self, batch):

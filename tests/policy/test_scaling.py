@@ -118,3 +118,10 @@ def test_statistics_that_the_user_has_fixed_are_not_demanded():
     run = mt.PPO(make, **QUICK)
     run.train(1)
     assert run.agent().act([100.0]) in (0, 1)
+
+
+@pytest.mark.parametrize("learner", [mt.BC, mt.DQN])
+def test_data_cannot_have_the_scale_of_a_new_wrapper(learner):
+    data = {"observations": [[100.0]], "actions": [0], "rewards": [1.0]}
+    with pytest.raises(mt.Error, match="otherwise than the data"):
+        learner(wrapped, data=data).train(1)

@@ -344,3 +344,10 @@ def test_own_encoder_and_head_need_no_memory(algorithm):
     run = small_run(algorithm, memory="none", model={"encoder": Own, "policy_head": Head})
     run.train(32)
     assert run.evaluate(2).episodes == 2
+
+
+def test_plain_ppo_goes_on_from_auto(tmp_path):
+    (run := shaken(mt.Auto(Walk))).save(tmp_path)
+    np.testing.assert_allclose(
+        outputs(mt.PPO(Walk, weights=tmp_path).agent()), outputs(run.agent()), atol=1e-5
+    )

@@ -1,8 +1,8 @@
-"""Episodes that were played elsewhere, as tapes. Each is read and checked when it is needed."""
+"""Episodes that were played elsewhere, as tapes. Only those in use are in memory."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -22,6 +22,17 @@ from memtape.tape.tape import Following, Tape
 _FORM = 'a list of dicts with "observations" and "actions", or a Minari dataset'
 
 
+class _Place(NamedTuple):
+    """Where an episode is in the data."""
+
+    log: int
+    #: Its first step, its end, and the steps of the whole log.
+    span: tuple[int, int, int]
+    stopped: bool
+    #: Whether its last step has to serve as the observation that its value goes on from.
+    short: bool
+
+
 class Demonstrations:
     """`data` is the setting, and `masks` is `rollout.masks`.
 
@@ -37,10 +48,7 @@ class Demonstrations:
             raise Error(f"data is a {type(logs).__name__}; give {_FORM}")
         if hasattr(logs, "action_space"):
             require_same_spaces(logs, policy)
-        #: For each episode: its log, and its span in that with the log's steps, unless it is all.
-        self._places: list[tuple[int, Any]] = [(index, None) for index in range(len(logs))]
-        if not hasattr(logs, "storage"):  # Each entry of a Minari dataset is one episode.
-            self._places = [place for index in range(len(logs)) for place in self._split(index)]
+        self._places = [place for index in range(len(logs)) for place in self._split(index)]
         if not self._places:
             raise Error("data has no episodes; give at least one")
         # What is in memory already is checked at once.
@@ -56,20 +64,18 @@ class Demonstrations:
         if self._fault:
             raise Error(self._fault)
 
-    def _log(self, index: int) -> tuple[Mapping[str, Any], int]:
-        """With its count of steps."""
+    def _log(self, index: int) -> Mapping[str, Any]:
         log = self._logs[index]
-        log = log if isinstance(log, Mapping) else _fields(log)
-        for key in ("observations", "actions"):
-            if log.get(key) is None:
-                raise Error(f'it has no "{key}"; give {_FORM}')
-        if not (count := len(_by_step(log["actions"], self._policy.actions.space, "actions"))):
-            raise Error("it has no steps; remove it")
-        return log, count
+        return log if isinstance(log, Mapping) else _fields(log)
 
-    def _split(self, index: int) -> list[tuple[int, Any]]:
+    def _split(self, index: int) -> list[_Place]:
         with _naming(index, 0):
-            log, count = self._log(index)
+            log = self._log(index)
+            for key in ("observations", "actions"):
+                if log.get(key) is None:
+                    raise Error(f'it has no "{key}"; give {_FORM}')
+            if not (count := len(_by_step(log["actions"], self._policy.actions.space, "actions"))):
+                raise Error("it has no steps; remove it")
             spans, space = spans_of(log, count), self._policy.observation_space
             seen = _by_step(log["observations"], space, "observations")
             _fit(seen, count, "observations", final=True)
@@ -79,32 +85,20 @@ class Demonstrations:
         places = []
         for start, end, stopped in spans:
             has_final = log.get("next_observations") is not None or len(seen) > end == count
-            # Its value goes on from a last observation, so the last step has to serve as that.
             short = self._replayed and not (stopped or has_final)
             if end - start > short:
-                whole = len(spans) == 1
-                places.append((index, (None if whole else (start, end, count), stopped, short)))
+                places.append(_Place(index, (start, end, count), stopped, short))
         return places
 
-    def _episode(self, index: int, span: Any) -> dict[str, Any]:
-        """With whether it has `stopped`, and whether it is `short` of a last observation."""
-        if span is None:
-            log, count = self._log(index)
-            return {**log, "stopped": spans_of(log, count)[-1][2], "short": False}
-        steps, stopped, short = span
-        log = self._logs[index]
-        log = log if isinstance(log, Mapping) else _fields(log)
-        both = self._policy.observation_space, self._policy.actions.space
-        return {
-            **(part_of(log, steps, both) if steps else log),
-            "stopped": stopped,
-            "short": short,
-        }
-
     def read(self, index: int) -> Tape:
-        log, span = self._places[index]
-        with _naming(log, span[0][0] if span and span[0] else 0):
-            episode = self._episode(log, span)
+        place, both = (
+            self._places[index],
+            (self._policy.observation_space, self._policy.actions.space),
+        )
+        with _naming(place.log, place.span[0]):
+            episode, (start, end, steps) = self._log(place.log), place.span
+            episode = part_of(episode, place.span, both) if end - start < steps else episode
+            episode = {**episode, "stopped": place.stopped, "short": place.short}
             columns = self._columns(episode)
             following = self._following(episode, columns) if self._replayed else None
         count = len(columns["step"])

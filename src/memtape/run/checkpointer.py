@@ -1,5 +1,6 @@
 """When a run is saved, and where."""
 
+import atexit
 import contextlib
 import dataclasses
 import json
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from memtape.agent.acting import with_probes
-from memtape.errors import Diagnostic
+from memtape.errors import Diagnostic, Error
 from memtape.ops.context import usual_modes
 from memtape.run.best import Best
 from memtape.run.judge import Judge
@@ -113,16 +114,25 @@ class Checkpointer:
             if self.home is not None and self.home.claim(overwrite=False):
                 self._write(self.home)
             yield
+        if self.home is not None:
+            atexit.unregister(self._finish_at_exit)
+            atexit.register(self._finish_at_exit)
 
-    def finish(self) -> None:
+    def _finish_at_exit(self) -> None:
+        with contextlib.suppress(Error):  # Another process has gone on with the run.
+            if self.home is not None and self.home.path.exists():
+                self.finish(hurried=True)
+
+    def finish(self, hurried: bool = False) -> None:
         """Save the iterations that no call to `train` has."""
+        atexit.unregister(self._finish_at_exit)
         if self.home is not None and self._saved != self._recorded == self._trainer.stats.iteration:
-            with self.keeping(None, overwrite=False):
+            with self.keeping(None, False, lambda: hurried):
                 pass
 
     @contextlib.contextmanager
     def keeping(
-        self, out: str | os.PathLike[str] | None, overwrite: bool, hurried: Callable[[], Any] = bool
+        self, out: str | os.PathLike[str] | None, overwrite: bool, hurried: Callable[[], Any]
     ) -> Iterator[None]:
         """Hold the folder, if there is one, and save to it however the block ends.
 
@@ -139,14 +149,12 @@ class Checkpointer:
                 self._write(folder)
             try:
                 yield
+                # It takes time, so a loop of short calls chooses once for each tenth more steps.
+                is_due = 11 * self._chosen_at <= 10 * self._trainer.stats.steps
+                chosen = is_due and not hurried() and self.choose_best()
             except BaseException as error:
                 error.add_note(self._rescue(folder))
                 raise
-            steps = self._trainer.stats.steps
-            # It takes time, so a loop of short calls chooses once for each tenth more steps.
-            chosen = (
-                11 * (steps - self._chosen_at) >= steps and not hurried() and self.choose_best()
-            )
             if chosen or self._saved != self._recorded:
                 self._write(folder)
 

@@ -227,12 +227,22 @@ class Trainer:
     def _iterate(self) -> dict[str, Any]:
         for policy in self.policies.values() if self.stats.steps == self.stats.began else ():
             policy.masks = None  # This task's are about to show.
+        self._require_known_scale()
         rollout = self.collect()
         if self._first_normalizers and self._envs is not None and not self.offline:
             self._note_normalizers(self._envs.normalizers())
         learned = self.learn(rollout.tapes)
         self.stats.add(rollout.steps, rollout.episodes, rollout.finished, self.team)
         return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
+
+    def _require_known_scale(self) -> None:
+        is_new = self._first_normalizers.get("obs_rms", {"count": 1})["count"] < 1
+        if self.settings.data and is_new and not any(x.normalizers for x in self.policies.values()):
+            raise Error(
+                "a new NormalizeObservation would scale observations otherwise than the data has "
+                "them; remove it, since memtape scales them itself, and give raw observations. Or "
+                "set its obs_rms to the statistics that the data was recorded with"
+            )
 
     def _note_normalizers(self, now: Normalizers) -> None:
         """Those that the user has fixed come with every new environment, and need no keeping."""

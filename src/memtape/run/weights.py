@@ -99,8 +99,7 @@ def _weights(
     given, parts = under(f"{theirs}/policy.", saved.state.tensors), settings.weights_parts
     if parts:
         own, given = _only(parts, own, given)
-    elif saved.settings.algorithm != settings.algorithm:
-        # Another algorithm's critic judges other things, if it has one.
+    elif _judges(saved.settings) != _judges(settings):
         own, given = (
             {k: x for k, x in side.items() if k.startswith(_ACTING)} for side in (own, given)
         )
@@ -120,6 +119,11 @@ def _weights(
                 'actions here; set weights_parts = ["encoder", "memory"]'
             )
     return _with_gain(weights, policy, sample.gain / policy.sample.gain, bool(parts))
+
+
+def _judges(settings: Settings) -> tuple[str, int]:
+    """Critics that differ in this value other things."""
+    return settings.algorithm, len(settings.ppo.horizons)
 
 
 def _with_gain(
