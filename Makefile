@@ -29,6 +29,7 @@ bench: .venv/.all
 	$(BIN)/python -m benchmarks
 
 scores: .venv/.all
+	$(PIP) bsuite
 	$(BIN)/python -m benchmarks.scores
 
 $(BIN)/python:

@@ -92,7 +92,8 @@ def _popgym(results: Results) -> str:
 def _others(results: Results) -> str:
     groups: dict[tuple[str, int], dict[str, list[dict]]] = {}
     for job in plan.jobs():
-        if job.task not in PUBLISHED and job in results and job.steps != plan.ABLATION_STEPS:
+        is_ablation = job.steps == plan.ABLATION_STEPS and job.task not in plan.SEARCHES
+        if job.task not in PUBLISHED and job in results and not is_ablation:
             learners = groups.setdefault((job.task, job.steps), {name: [] for name in _NAMES})
             learners[job.learner].append(results[job])
     rows = []
@@ -102,7 +103,7 @@ def _others(results: Results) -> str:
             what = f"Steps to a return of {plan.GOALS[task]}, within {_short(steps)}"
             cell = "{steps} ({greedy:.2f})"
         elif goal := Job(task, "ppo", 0, steps).settings().get("until_return"):
-            what, cell = f"Steps to a training mean of {goal}, within {_short(steps)}", "{steps}"
+            what, cell = f"Steps to weights that earn {goal}, within {_short(steps)}", "{steps}"
         cells = [
             ", ".join(cell.format(greedy=r["greedy"], steps=_short(r["trained"])) for r in own)
             for own in learners.values()

@@ -16,6 +16,34 @@ PUBLISHED = {
 STAGES = (100_000, 300_000, 600_000, 1_000_000, 3_000_000)
 SEEDS, ORDINARY_STEPS = (0, 1, 2), 200_000
 ORDINARY = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
+_OWN = "benchmarks.scores.small_tasks:"
+
+
+def _grid(name: str) -> dict[str, Any]:
+    return {"env": f"minigrid:MiniGrid-{name}-v0", "model": {"drop_keys": ["mission"]}}
+
+
+#: Tasks whose rewards are sparse or misleading, or that need a board read or a state tracked. Each
+#: has its settings, its goal, the steps between two evaluations, and the most steps.
+SEARCHES: dict[str, tuple[dict[str, Any], float, int, int]] = {
+    "MiniGrid-DoorKey-8x8": (_grid("DoorKey-8x8"), 0.9, 250_000, 1_000_000),
+    "MiniGrid-KeyCorridorS3R3": (_grid("KeyCorridorS3R3"), 0.8, 250_000, 2_000_000),
+    "MiniGrid-MultiRoom-N4-S5": (_grid("MultiRoom-N4-S5"), 0.6, 250_000, 2_000_000),
+    "MountainCarContinuous-v0": ({"env": "MountainCarContinuous-v0"}, 90, 100_000, 1_000_000),
+    **{
+        f"DeepSea{n}": (
+            {"env": f"{_OWN}DeepSea", "env_args": {"size": n}},
+            0.9,
+            2500 * n,
+            10_000 * n,
+        )
+        for n in (10, 20, 30)
+    },
+    **{
+        name: ({"env": _OWN + name}, 0.9, 100_000, 1_000_000)
+        for name in ("FarReward", "Lock", "ShapeRecall", "ShellGame")
+    },
+}
 _OTHERS: dict[str, dict[str, Any]] = {
     "Door100": {"env": "memtape/Door-v0", "env_args": {"length": 100}},
     "CueRecall300": {"env": "memtape/CueRecall-v0", "env_args": {"length": 300}},
@@ -26,9 +54,12 @@ _OTHERS: dict[str, dict[str, Any]] = {
         "model": {"drop_keys": ["mission"]},
     },
 } | {name: {"env": name} for name in (*ORDINARY, "MountainCar-v0")}
+_OTHERS |= {name: own[0] for name, own in SEARCHES.items()}
 #: These stop at the first stage whose greedy return reaches the goal.
 GOALS = {"Door100": 0.95, "CueRecall300": 0.9, "MiniGrid-MemoryS11": 0.96}
 GOAL_STAGES = {"Door100": 50_000, "CueRecall300": 50_000, "MiniGrid-MemoryS11": 500_000}
+GOALS |= {name: own[1] for name, own in SEARCHES.items()}
+GOAL_STAGES |= {name: own[2] for name, own in SEARCHES.items()}
 
 #: A change to `auto`, and the tasks on which the ingredient that it removes should matter.
 ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
@@ -105,6 +136,7 @@ def jobs() -> list[Job]:
     planned = [
         *(Job("Door100", "auto", seed, 500_000) for seed in SEEDS),
         *(job for seed in SEEDS for job in others(seed)),
+        *(Job(task, "auto", seed, own[3]) for task, own in SEARCHES.items() for seed in (0, 1)),
         *(job for steps in STAGES[:million] for job in suite(steps, seed=1)),
         *suite(1_000_000, 1, "ppo"),
         *ablations,

@@ -436,3 +436,36 @@ def test_an_export_acts_as_the_agent_does(algorithm, capsys, tmp_path):
         found = dict(zip(names, session.run(None, feed | {"observation": seen}), strict=True))
         np.testing.assert_allclose(found["action"], agent.act(seen), rtol=1e-4)
         feed |= {name[5:]: value for name, value in found.items() if name.startswith("next_")}
+
+
+@pytest.mark.parametrize(
+    ("memory", "kind"),
+    [({}, "hybrid"), ({"size": 8}, "hybrid"), ({"layers": 2}, "lstm"), ("gru", "gru")],
+)
+def test_dqn_has_a_hybrid_memory_that_reads_no_rewards_unless_another_is_asked_for(memory, kind):
+    run = mt.DQN("CartPole-v1", memory=memory)
+    assert run.settings.memory.kind == kind and not run.policy.reads_rewards
+
+
+class Distracted(gym.Env):
+    """The first of 201 random symbols is asked for after the last. The second number says when."""
+
+    observation_space, action_space = gym.spaces.MultiDiscrete([4, 3]), gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.symbols = 0, self.np_random.integers(4, size=203)
+        return np.array([self.symbols[0], 0]), {}
+
+    def step(self, action):
+        self.time += 1
+        seen, over = np.array([self.symbols[self.time], 1 + (self.time > 200)]), self.time == 202
+        return seen, float(over and action == self.symbols[0]), over, False, {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
+def test_dqns_defaults_learn_a_cue_that_is_asked_for_after_200_steps(seed):
+    result = (run := mt.DQN(Distracted, seed=seed)).train(600_000, until_return=0.9)
+    print(result.steps, score := run.evaluate(200).mean_return)
+    assert score >= 0.8

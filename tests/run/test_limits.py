@@ -90,7 +90,7 @@ def test_what_autograd_keeps_of_a_growing_cell_is_measured():
 @pytest.mark.slow
 def test_a_module_that_the_measurement_cannot_watch_still_trains():
     class Inner(mt.Encoder):
-        output_size = 4
+        output_size = 2
 
         def forward(self, features, observation, views):
             return torch.func.grad(lambda x: x.square().sum())(features)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memtape.compiler import kernel
 from memtape.ops.kernels.jit import Floats, Indices
+from memtape.policy.boards import Board, write_board
 from memtape.policy.scaler import Scaler
 from memtape.spaces.observations import Observations
 from memtape.spaces.parts import Part
@@ -41,9 +42,15 @@ def _one_hot(part: Part, x: Tensor) -> Tensor:
 
 
 class FeatureKernel:
-    """`flat_features` of the `parts`, and then the `extras` of the given widths, as one array."""
+    """As one array: `flat_features` of `parts`, `boards`, and `extras` of the given widths."""
 
-    def __init__(self, parts: Iterable[Part], frames: int, extras: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        parts: Iterable[Part],
+        frames: int,
+        extras: Mapping[str, int],
+        boards: Iterable[Board] = (),
+    ) -> None:
         #: Each column's name, its first feature, and the offsets of its categories.
         self._columns: list[tuple[str, int, Any]] = []
         self.size = 0
@@ -51,6 +58,10 @@ class FeatureKernel:
             if part.kind in FLAT:
                 sizes = np.tile(part.sizes.ravel(), frames) if part.kind == "category" else None
                 self._add(part.name, frames * part.columns[part.name], sizes)
+        self._boards = []
+        for board in boards:
+            self._boards.append((board, self.size))
+            self.size += board.size
         for name, width in extras.items():
             self._add(name, width, None)
 
@@ -66,12 +77,13 @@ class FeatureKernel:
 
     def writer(self, scaler: Scaler) -> Callable[[Floats, int, Columns], None]:
         """It writes the features into zeros, from a given column on."""
-        writes = [
+        writes: list[Any] = [
             (name, first, _write_scaled, scaler.affine(name))
             if offsets is None
             else (name, first, _write_one_hot, (offsets,))
             for name, first, offsets in self._columns
         ]
+        writes += [(one.name, at, write_board, one.arguments(scaler)) for one, at in self._boards]
 
         def write(out: Floats, start: int, columns: Columns) -> None:
             for name, first, function, arguments in writes:

@@ -13,7 +13,7 @@ from memtape.state.columns import Columns
 from memtape.state.ragged import Ragged
 
 CLIP = 10.0
-_UNSCALED = np.zeros(1, np.float32), np.ones(1, np.float32), math.inf
+_ZERO = np.zeros(1, np.float32)
 _LEAST_DEVIATION = 1e-30  # Its gain has to fit a float32.
 _CHUNK = 1 << 22  # Values turned into float64 at a time.
 
@@ -96,9 +96,9 @@ class Scaler(nn.Module):
         return x.float() * self._fixed[name] if name in self._fixed else x.float()
 
     def affine(self, name: str) -> tuple[Any, Any, float]:
-        """The mean, gain and limit with which `scale` treats a flat column now."""
+        """The mean, gain and limit with which `scale` treats a column now."""
         if name not in self._by_name:
-            return _UNSCALED
+            return _ZERO, _ZERO + self._fixed.get(name, 1), math.inf
         buffers = self._by_name[name]._buffers
         mean = buffers["moments"][1] if self._by_name[name].wide else buffers["mean"]
         return mean.numpy().ravel(), buffers["gain"].numpy().ravel(), CLIP

@@ -11,6 +11,7 @@ from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.compose import InSequence
 from memtape.memory.contract import call
 from memtape.ops.kernels.jit import on_kernels
+from memtape.policy.boards import Board
 from memtape.policy.counts import ActionCounts, PastCounts
 from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
@@ -40,6 +41,14 @@ def counts_actions(model: ModelSettings, memory: MemorySettings) -> bool:
     return model.action_counts
 
 
+def boards_in(observations: Observations, model: ModelSettings, frames: int) -> list[Board]:
+    """The images that are read without convolutions. A user's encoder gets them raw."""
+    if not model.boards or isinstance(model.encoder, str):
+        return []
+    boards = (Board(part, frames) for part in observations.parts if part.kind == "image")
+    return [board for board in boards if board.is_small]
+
+
 class Trunk(nn.Module):
     def __init__(
         self,
@@ -55,7 +64,8 @@ class Trunk(nn.Module):
         extras = {"previous_action": actions.feature_size, "previous_reward": 1}
         self.extras = [name for name in extras if getattr(model, name)]
         widths = {name: extras[name] for name in self.extras}
-        self.features = FeatureKernel(observations.parts, frames, widths)
+        self.boards = boards_in(observations, model, frames)
+        self.features = FeatureKernel(observations.parts, frames, widths, self.boards)
         size = self.features.size
         self.embedders: Any = nn.ModuleList()
         self.encoder: Any
@@ -69,6 +79,7 @@ class Trunk(nn.Module):
             self.encoded_size = self.encoder.output_size
         else:
             parts = (part for part in observations.parts if part.kind in EMBEDDERS)
+            parts = (part for part in parts if all(part.name != one.name for one in self.boards))
             embedders = [EMBEDDERS[part.kind](part, frames) for part in parts]
             self.embedders.extend(embedders)
             size += sum(embedder.output_size for embedder in embedders)
@@ -144,6 +155,7 @@ class Trunk(nn.Module):
         if not plain and on_kernels(scaler.empty):
             return torch.from_numpy(self.features(inputs, scaler, rows))
         parts = flat_features(self.observations, inputs, scaler)
+        parts += [board.features(inputs[board.name], scaler) for board in self.boards]
         parts += [embedder(inputs, scaler) for embedder in self.embedders]
         parts += [scaler.scale(name, inputs[name]) for name in self.extras]
         if len(parts) == 1:

@@ -43,7 +43,7 @@ class Demonstrations:
         self._policy, self._masks, self._replayed = policy, masks, replayed
         logs = self._logs = names.find(data) if data in names.given else open_dataset(data)
         if isinstance(logs, Mapping) and "actions" in logs:
-            logs = self._logs = [logs]
+            logs = self._logs = [dict(logs)]  # An .npz file would read its arrays at each use.
         if isinstance(logs, Mapping) or not hasattr(logs, "__getitem__"):
             raise Error(f"data is a {type(logs).__name__}; give {_FORM}")
         if hasattr(logs, "action_space"):

@@ -42,6 +42,10 @@ def with_defaults(values: Any) -> Any:
     own = _DEFAULTS.get(algorithm_in(values), {}) if isinstance(values, Mapping) else {}
     if not own:
         return values
+    if own is _DEFAULTS["dqn"] and _leaves_kind_open(values):
+        # An LSTM loses a cue over a few hundred steps. Counts would make an agent demand rewards.
+        values = {**values, "memory": {"kind": "hybrid", **(values.get("memory") or {})}}
+        own = own | {"model": own["model"] | {"action_counts": False}}
 
     def filled(given: Any, section: str) -> Any:
         return (
@@ -65,6 +69,14 @@ def with_defaults(values: Any) -> Any:
             for name, p in policies.items()
         }
     return values | {"model": filled(values.get("model"), "model")} if shared else values
+
+
+def _leaves_kind_open(values: Mapping[str, Any]) -> bool:
+    """Whether some policy has the run's memory, of which at most the size is set."""
+    memory, policies = values.get("memory") or {}, values.get("policies")
+    own = policies.values() if policies and isinstance(policies, Mapping) else [{}]
+    kinds = (p.get("memory") if isinstance(p, Mapping) else getattr(p, "memory", None) for p in own)
+    return isinstance(memory, Mapping) and memory.keys() <= {"size"} and not all(kinds)
 
 
 def for_algorithm(settings: Settings, values: Any) -> Settings:

@@ -36,6 +36,9 @@ class ModelSettings:
     layout: Layout | dict[str, Layout] = setting(
         "auto", "how to read a Box: auto, channels_first, channels_last or flat; or a table by key"
     )
+    boards: bool = setting(
+        True, "read an image of up to 19 by 19 cell by cell, not by convolutions"
+    )
     previous_action: bool = setting(True, "give the encoder the previous action")
     previous_reward: bool = setting(False, "give the encoder the previous reward")
     action_counts: bool | None = setting(

@@ -37,7 +37,7 @@ class PPOSettings:
         0.0, "weight of a barrier that keeps every discrete action possible, or a schedule"
     )
     novelty_until: Natural = setting(
-        0, "seek unusual states until so many steps have had a reward that stands out"
+        0, "seek new observations until so many recent steps have had a telling reward"
     )
     value_weight: Weight = setting(0.5, "weight of the squared value error")
     max_grad_norm: Positive | None = setting(0.5, "longest gradient; none for no limit")

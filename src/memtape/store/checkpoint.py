@@ -119,7 +119,7 @@ def _migrated(checkpoint: Checkpoint, version: int) -> Checkpoint:
 
     def today(settings: Any) -> Settings:
         settings = settings if version > 1 else settings_from_format_1(settings, checkpoint.spaces)
-        return settings_from_format_2(settings)
+        return settings_from_format_2(settings, checkpoint.spaces)
 
     written, score = today(checkpoint.written), checkpoint.score
     return dataclasses.replace(

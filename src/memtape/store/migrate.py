@@ -9,6 +9,7 @@ import gymnasium as gym
 import torch
 from torch import Tensor
 
+from memtape.learn.ppo.novelty import Novelty
 from memtape.rollout.make import names_function
 from memtape.rollout.native import is_same_task
 from memtape.settings.resolve import policies_of
@@ -47,8 +48,25 @@ def _with_old_layout(model: ModelSettings, space: Any) -> ModelSettings:
     return dataclasses.replace(model, layout=layouts.get("", layouts))
 
 
-def settings_from_format_2(settings: Settings) -> Settings:
-    """A policy with its own model saw the keys that the run's model hid."""
+def settings_from_format_2(settings: Settings, spaces: Mapping[str, tuple[Any, Any]]) -> Settings:
+    """It read every image by convolutions."""
+    settings = _with_whole_models(settings)
+    leaves = (leaf for space, _ in spaces.values() for _, leaf in leaves_of(space, ()))
+    if not any(isinstance(leaf, gym.spaces.Box) and len(leaf.shape) > 1 for leaf in leaves):
+        return settings
+    policies = {
+        name: dataclasses.replace(
+            own, model=own.model and dataclasses.replace(own.model, boards=False)
+        )
+        for name, own in settings.policies.items()
+    }
+    is_used = not policies or not all(own.model for own in policies.values())
+    model = dataclasses.replace(settings.model, boards=not is_used)
+    return dataclasses.replace(settings, model=model, policies=policies)
+
+
+def _with_whole_models(settings: Settings) -> Settings:
+    """In format 2, a policy with its own model saw the keys that the run's model hid."""
     run, policies = settings.model, settings.policies
     if not (
         any(own.model for own in policies.values())
@@ -64,15 +82,19 @@ def settings_from_format_2(settings: Settings) -> Settings:
 def state_from_format_2(
     tensors: dict[str, Tensor], data: dict[str, Any], settings: Settings
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """It had no records, and did not count how long an input had been constant."""
-    still = {
+    """It had no records, and counted neither visits nor how long an input had been constant."""
+    added = {
         key.removesuffix("moments") + "still": torch.zeros_like(x[0])
         for key, x in tensors.items()
         if re.search(r"/policy\.scaler\.statistics\.\d+\.moments$", key)
     }
+    for prefix in (k.removesuffix("telling") for k in tensors if k.endswith("/novelty.telling")):
+        new = Novelty(1, []).state_dict(prefix=prefix)
+        new[f"{prefix}totals"][0] = data["tally"]["steps"]
+        added |= {key: x for key, x in new.items() if key not in tensors}
     # DQN's value head gave the mean over the legal actions, and not over all.
     record = {"legal_mean": True} if settings.algorithm == "dqn" else {}
-    return tensors | still, data | {"records": dict.fromkeys(policies_of(settings), record)}
+    return tensors | added, data | {"records": dict.fromkeys(policies_of(settings), record)}
 
 
 def tree_from_format_1(data: Any) -> Any:

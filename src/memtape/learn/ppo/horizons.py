@@ -51,8 +51,12 @@ class Blend(nn.Module):
         policy: Policy,
         acted: dict[str, Tensor],
         team: Team,
+        delay: float = 0.0,
     ) -> Doubles:
-        """The blend `[N]` of `advantages: [K, N]`, which are in the rewards' own unit."""
+        """The blend `[N]` of `advantages: [K, N]`, which are in the rewards' own unit.
+
+        `delay` is the least weight of all terms but the last.
+        """
         terms = np.diff(advantages, axis=0, prepend=0)
         mean, variance = team_moments(terms, team)
         unit = np.sqrt(variance.sum()) + 1e-30
@@ -62,11 +66,11 @@ class Blend(nn.Module):
             slopes = _slopes(policy, acted["parameters"], acted["action"])
         parts = team.sum(_gradients(terms.T.astype(np.float32), slopes, features))
         deviations = np.sqrt(variance) / unit
-        weights, bound = self.weigh(parts, deviations), _RARE * deviations[-1]
+        weights, bound = self.weigh(parts, deviations, delay), _RARE * deviations[-1]
         # A rare surprise adds little noise, and may be the only sign of a late reward.
         return weights @ terms + (1 - weights[-1]) * (terms[-1] - terms[-1].clip(-bound, bound))
 
-    def weigh(self, parts: Tensor, deviations: Doubles) -> Doubles:
+    def weigh(self, parts: Tensor, deviations: Doubles, delay: float = 0.0) -> Doubles:
         """The weight of each term, from its `_gradients` and its deviation."""
         found = [_agreements(own.double()) for own in (parts[..., :1], parts[..., 1:])]
         (ratio, variance), rate = self.agreements, max(_RATE, 1 / int(self.iterations.add_(1)))
@@ -84,7 +88,7 @@ class Blend(nn.Module):
         # Later steps' own luck would make a term about as large as the first. One that is far
         # larger comes from where actions lead, and the first is then too small to learn from.
         luck = (_LUCK * deviations[0] / (deviations + 1e-12))[:-1]
-        weights[:-1] = np.maximum(weights[:-1], 1 - luck**2)
+        weights[:-1] = np.maximum(weights[:-1], np.maximum(1 - luck**2, delay))
         weights[0] = 1
         for k in range(1, len(weights)):
             least = _LEAST * np.linalg.norm(weights[:k] * deviations[:k] + 1e-9)

@@ -22,6 +22,7 @@ from memtape.learn.ppo.trends import PPOTrends
 from memtape.learn.returns import ReturnScale
 from memtape.learn.team import Team
 from memtape.policy.policy import Policy
+from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
 from memtape.tape.episodes import Episodes
@@ -42,7 +43,12 @@ class PPO(Learner):
         self.shorter_scales: Any = nn.ModuleList(ReturnScale() for _ in ppo.horizons)
         self.blend = Blend([*ppo.horizons, ppo.gamma]) if ppo.horizons else None
         self.time_limit = TimeLimit() if ppo.time_limit == "auto" else None
-        self.novelty = Novelty(ppo.novelty_until) if ppo.novelty_until else None
+        self.novelty = None
+        if ppo.novelty_until:
+            is_trained = any(
+                own.weights for own in policies_of(settings).values() if not own.frozen
+            )
+            self.novelty = Novelty(ppo.novelty_until, policy.observations.parts, is_trained)
         self.recalls = FEATURES if self.blend or self.novelty else 0
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
 
@@ -55,9 +61,17 @@ class PPO(Learner):
             ppo.value_weight,
             scheduled(ppo.entropy, steps),
         )
-        novelty = self.novelty.weight(episodes.tape, team) if self.novelty else 0.0
+        novelty = self.novelty.share(episodes.tape, team) if self.novelty else 0.0
         targets, explained = prepare(
-            episodes, self.policy, ppo, scales, team, self.blend, self.time_limit, novelty
+            episodes,
+            self.policy,
+            ppo,
+            scales,
+            team,
+            self.blend,
+            self.time_limit,
+            self.novelty,
+            novelty,
         )
         kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
         fused = not kl_weight and FusedObjective.fits(self)

@@ -1,11 +1,10 @@
-"""Seeking unusual states, for as long as the rewards have hardly told any step from another.
+"""Seeking new observations, for as long as rewards are too rare to learn from.
 
-A step's novelty is the distance of the memory's output from the rollout's mean, in units of its
-covariance, as in elliptical bonuses (Henaff et al. 2022, arXiv 2210.05805). An action is credited
-with the novelty of the steps after it, less what a linear fit would have expected.
+An action is credited with the bonuses of the steps after it, less what a linear fit on the memory's
+output would have expected.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,47 +12,96 @@ from torch import nn
 
 from memtape.learn.returns import Doubles, discounted_sums
 from memtape.learn.team import Team
+from memtape.learn.visits import Visits
+from memtape.spaces.parts import Part
 from memtape.tape.tape import Tape
 
-_DISCOUNT, _RIDGE = 0.9, 0.1
+_DISCOUNT = 0.97
+#: A telling step is remembered for about so many episodes.
+_EPISODES = 24
+#: So many telling steps are assumed to have been missed by bad luck.
+_DOUBT = 4
+#: A first reward may be a small one that leads away from a large one. Where that could be so,
+#: novelty has at least a share that falls from this to 0 over so many steps.
+_EARLY_SHARE, _EARLY_STEPS = 0.9, 100_000
+#: Rewards are sparse if no more than this share of the steps have one.
+_SPARSE = 0.1
 
 
 class Novelty(nn.Module):
     """Args:
-    until: the number of telling steps at which it has faded out.
+    until: the number of remembered telling steps at which it has faded out, for good.
+    is_trained: whether the policy begins with weights that have learned something.
     """
 
-    def __init__(self, until: int) -> None:
+    def __init__(self, until: int, parts: Sequence[Part], is_trained: bool = False) -> None:
         super().__init__()
-        self._until = until
-        self.telling = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self._until, self._is_trained, self.visits = until, is_trained, Visits(parts)
+        self.telling = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        #: Until it has faded: all steps, all telling ones, and all episodes.
+        self.totals = nn.Buffer(torch.zeros(3, dtype=torch.float64))
+        #: The most episodes that there have been for each telling step.
+        self.rarity = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        #: Whether the first rollout's rewards were sparse, and whether they were costs of effort.
+        self.kinds = nn.Buffer(torch.zeros(2, dtype=torch.bool))
 
-    def weight(self, tape: Tape | None, team: Team) -> float:
+    def share(self, tape: Tape | None, team: Team) -> float:
         """From 1 to 0, after counting the steps of `tape` that tell something about the rewards."""
-        count: Any = 0
-        if tape is not None:
-            rewards = tape.columns["reward"]
-            usual = np.quantile(rewards, 0.5, method="lower")
-            # Where every step pays or costs the same, it matters when an episode ends.
-            count = np.count_nonzero(
-                (rewards != usual) | (tape.columns["terminated"] & (usual != 0))
+        if not self.totals[0]:
+            doubts = (
+                [0, 0] if tape is None else [1 - kind for kind in _kinds(tape.columns["reward"])]
             )
-        self.telling.add_(int(team.sum(torch.tensor(count))))
-        return max(1 - int(self.telling) / self._until, 0.0)
+            self.kinds.copy_(team.sum(torch.tensor(doubts)) == 0)
+        elif not max(self._shares()):
+            return 0.0
+        _, telling, episodes = found = team.sum(torch.tensor(self._count(tape))).tolist()
+        self.totals.add_(self.totals.new_tensor(found))
+        self.telling.mul_((1 - 1 / _EPISODES) ** episodes).add_(telling)
+        self.rarity.clamp_(min=self.totals[2] / (self.totals[1] + _DOUBT))
+        return max(self._shares())
+
+    def _shares(self) -> tuple[float, float]:
+        """For rewards that are rare, and for those that may mislead."""
+        sparse, effort = self.kinds.tolist()
+        left = max(1 - float(self.totals[0]) / _EARLY_STEPS, 0.0) * (not self._is_trained)
+        rare = max(1 - float(self.telling) / self._until, 0.0)
+        return rare * (not effort), _EARLY_SHARE * left * (sparse or effort)
+
+    def _count(self, tape: Tape | None) -> list[int]:
+        """As `totals`."""
+        if tape is None:
+            return [0, 0, 0]
+        rewards, stopped = tape.columns["reward"], tape.columns["terminated"]
+        usual = np.quantile(rewards, 0.5, method="lower")
+        # Where every step pays or costs the same, it matters when an episode ends.
+        telling = rewards > 0 if self.kinds[1] else (rewards != usual) | (stopped & (usual != 0))
+        return [len(tape), int(telling.sum()), int((stopped | tape.columns["truncated"]).sum())]
+
+    def delay(self, choices: int) -> float:
+        """From 0 to 1, how sure it is that a reward takes many actions.
+
+        If one of so many `choices` were enough, random play would have met it more often.
+        """
+        return min(max(float(self.rarity) / max(choices, _DOUBT) - 1, 0.0), 1.0)
+
+    def advantages(self, tape: Tape | None, features: np.ndarray, team: Team) -> Doubles:
+        """`[N]`, for standardised `features` whose last column is 1."""
+
+        def residual(y: Doubles, x: Doubles) -> Doubles:
+            both = team.sum(torch.from_numpy(x.T @ np.column_stack([x, y]))).numpy()
+            ridge = 1e-4 * max(both[-1, -2], 1) * np.eye(x.shape[1])
+            return y - x @ np.linalg.solve(both[:, :-1] + ridge, both[:, -1])
+
+        last, z = np.zeros(0, bool) if tape is None else tape.last, features.astype(np.float64)
+        # Centred, so that ending an episode is worth as much as going on.
+        bonus = residual(self.visits.bonus(tape, team), z[:, -1:])
+        later = np.where(last, 0, np.roll(discounted_sums(bonus, last, _DISCOUNT), -1))
+        return residual(later, np.column_stack([bonus, z]))
 
 
-def novelty_advantages(features: np.ndarray, last: np.ndarray, team: Team) -> Doubles:
-    """`[N]`, for standardised `features` whose last column is 1. `last` ends a sum."""
-
-    def mean_product(a: Doubles, b: Doubles) -> Doubles:
-        return team.sum(torch.from_numpy(a.T @ b)).numpy() / max(count, 1)
-
-    def residual(y: Doubles, x: Doubles) -> Doubles:
-        ridge = 1e-4 * np.eye(x.shape[1])
-        return y - x @ np.linalg.solve(mean_product(x, x) + ridge, mean_product(x, y))
-
-    count, z = int(team.sum(torch.tensor(len(features)))), features.astype(np.float64)
-    inverse = np.linalg.inv(mean_product(z, z) + _RIDGE * np.eye(z.shape[1]))
-    novelty = residual(np.sqrt((z @ inverse * z).sum(1)), z[:, -1:])
-    later = np.where(last, 0, np.roll(discounted_sums(novelty, last, _DISCOUNT), -1))
-    return residual(later, np.column_stack([z, novelty]))
+def _kinds(rewards: Doubles) -> tuple[bool, bool]:
+    """Effort makes many steps cost something, and some next to nothing. It teaches only to rest."""
+    costs = rewards[rewards < 0]
+    is_common = len(costs) > len(rewards) / 4 and (rewards > 0).mean() < 0.01
+    is_effort = is_common and np.quantile(rewards, 0.9) > 0.05 * costs.mean()
+    return bool((rewards != 0).mean() <= _SPARSE), bool(is_effort)

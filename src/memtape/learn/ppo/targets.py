@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.learn.ppo.horizons import Blend, features_of, team_moments
-from memtape.learn.ppo.novelty import novelty_advantages
+from memtape.learn.ppo.novelty import Novelty
 from memtape.learn.returns import Doubles
 from memtape.learn.returns import advantages as estimate
 from memtape.learn.team import Team
@@ -32,12 +32,13 @@ def prepare(
     team: Team,
     blend: Blend | None,
     limit: "TimeLimit | None",
-    novelty: float = 0.0,
+    novelty: Novelty | None = None,
+    share: float = 0.0,
 ) -> tuple[dict[str, Tensor], float]:
     """What the loss reads for each step, and the values' explained variance.
 
     The values and their `scales` are for `ppo.gamma`, and then for each of `ppo.horizons`.
-    `novelty` is its share in the advantage.
+    `share` is that of `novelty` in the advantage.
     """
     tape, gammas, found = episodes.tape, [ppo.gamma, *ppo.horizons], {}
     ends = None if limit is None else limit.update(tape, team)
@@ -60,10 +61,11 @@ def prepare(
     mean, variance = team_moments(np.stack([errors[0], targets[0]]), team)
     explained = float(1 - variance[0] / variance[1]) if variance[1] > 0 else 0.0
     advantage = advantages[0]
-    features: Any = features_of(tape, policy, team) if blend or novelty else None
+    features: Any = features_of(tape, policy, team) if blend or share else None
     if blend is not None:
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
-        advantage = blend.update(rising, features, policy, found, team)
+        delay = novelty.delay(policy.actions.logits) if novelty else 0.0
+        advantage = blend.update(rising, features, policy, found, team, delay)
         mean, variance = team_moments(errors, team)
         # Like the advantage, each value's error is standardised. Where returns are large and
         # steady, what sets actions apart would otherwise hardly pull on the shared layers.
@@ -71,10 +73,9 @@ def prepare(
         shares = np.tile(1 / (len(sizes) * sizes), (len(advantage), 1)).astype(np.float32)
         found["value_shares"] = send(shares, policy.device)
     advantage = _standardised(advantage, team)
-    if novelty:
-        last = np.zeros(0, bool) if tape is None else tape.last
-        sought = _standardised(novelty_advantages(features, last, team), team)
-        advantage = (1 - novelty) * advantage + novelty * sought
+    if novelty and share:
+        sought = novelty.advantages(tape, features, team)
+        advantage = _standardised((1 - share) * advantage + share * sought, team)
     return found | {"advantage": send(advantage.astype(np.float32), policy.device)}, explained
 
 

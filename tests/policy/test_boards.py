@@ -1,0 +1,100 @@
+"""Small grids are read cell by cell."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from support.runs import small
+from support.worlds import Sampled
+
+import memtape as mt
+from memtape.ops.kernels import jit
+
+BOARDS = {
+    "codes": spaces.Box(0, 4, (7, 5, 3), np.uint8),
+    "bytes": spaces.Box(0, 255, (6, 6), np.uint8),
+    "signs": spaces.Box(-1, 1, (2, 6, 7), np.int8),
+    "planes": spaces.Box(0, 1, (10, 10, 4), bool),
+    "numbers": spaces.Box(-3, 9, (5, 5, 2), np.float64),
+    "frames": spaces.Box(0, 2, (2, 5, 5, 3), np.uint8),
+}
+
+
+def run_on(space, memory="none", **model):
+    return small(memory, functools.partial(Sampled, space), model=model)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("name", BOARDS)
+def test_the_kernel_gives_the_plain_features(name, normalize):
+    run = run_on(space := BOARDS[name], normalize=normalize, previous_action=False)
+    run.train(32)
+    space.seed(0)
+    policy, seen = run.policy, [space.sample() for _ in range(5)]
+    inputs = policy.observations.from_list([*seen, np.ones_like(seen[0])])
+    inputs = {key: torch.as_tensor(x) for key, x in inputs.items()}
+    found = policy.actor.encoder_input(inputs, policy.scaler)
+    with jit.plain():
+        torch.testing.assert_close(
+            found, policy.actor.encoder_input(inputs, policy.scaler), atol=1e-4, rtol=1e-4
+        )
+    assert not policy.actor.embedders
+
+
+def test_a_marked_cell_shows_alike_anywhere_and_its_centre_says_where():
+    policy = run_on(spaces.Box(0, 3, (9, 9), np.uint8)).policy
+    boards = torch.zeros(2, 9, 9, dtype=torch.uint8)
+    boards[0, 0, 8] = boards[1, 4, 2] = 2
+    planes = policy.actor.boards[0].features(boards, policy.scaler)[:, :-12].view(2, 4, -1)
+    assert planes[:, 1:, -2].tolist() == [[0, 1, 0]] * 2
+    torch.testing.assert_close(
+        planes[:, 2, -4:-2], torch.tensor([[-8.0, 8], [0, -4]]), atol=0.01, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("space", "model"),
+    [
+        (spaces.Box(0, 1, (20, 20, 1)), {}),
+        (spaces.Box(0, 255, (16, 16, 3), np.uint8), {}),
+        (BOARDS["codes"], {"boards": False}),
+    ],
+)
+def test_larger_images_and_the_setting_get_convolutions(space, model):
+    actor = run_on(space, **model).policy.actor
+    assert len(actor.embedders) == 1 and not actor.boards
+
+
+def test_a_stack_of_boards_is_replayed_and_exported(tmp_path):
+    run = run_on(BOARDS["codes"], {"kind": "stack", "frames": 2})
+    run.train(64)
+    assert run.metrics["replay_error"] < 1e-4
+    run.agent().export(tmp_path / "policy.onnx")  # It compares the two.
+
+
+class Reach(gym.Env):
+    observation_space, action_space = spaces.Box(0, 2, (11, 11), np.uint8), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        (self.place, self.goal), self.left = self.np_random.integers(11, size=(2, 2)), 30
+        return self.observe(), {}
+
+    def observe(self):
+        board = np.zeros((11, 11), np.uint8)
+        board[*self.goal], board[*self.place] = 2, 1
+        return board
+
+    def step(self, action):
+        self.place = (self.place + [(0, 1), (1, 0), (0, -1), (-1, 0)][action]).clip(0, 10)
+        self.left, found = self.left - 1, bool((self.place == self.goal).all())
+        return self.observe(), float(found), found, not self.left, {}
+
+
+@pytest.mark.slow
+def test_auto_walks_to_a_mark_anywhere():
+    (run := mt.Auto(Reach)).train(240_000)
+    assert run.evaluate(100).mean_return > 0.9
