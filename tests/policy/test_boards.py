@@ -61,6 +61,7 @@ def test_a_marked_cell_shows_alike_anywhere_and_its_centre_says_where():
         (spaces.Box(0, 1, (20, 20, 1)), {}),
         (spaces.Box(0, 255, (16, 16, 3), np.uint8), {}),
         (BOARDS["codes"], {"boards": False}),
+        (BOARDS["codes"], {"encoder": []}),
     ],
 )
 def test_larger_images_and_the_setting_get_convolutions(space, model):

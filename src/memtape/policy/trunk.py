@@ -42,8 +42,8 @@ def counts_actions(model: ModelSettings, memory: MemorySettings) -> bool:
 
 
 def boards_in(observations: Observations, model: ModelSettings, frames: int) -> list[Board]:
-    """The images that are read without convolutions. A user's encoder gets them raw."""
-    if not model.boards or isinstance(model.encoder, str):
+    """The images that are read without convolutions. That takes a layer of ours to follow."""
+    if not (model.boards and model.encoder) or isinstance(model.encoder, str):
         return []
     boards = (Board(part, frames) for part in observations.parts if part.kind == "image")
     return [board for board in boards if board.is_small]
