@@ -85,7 +85,7 @@ def test_a_measure_is_counted_at_its_own_scale_and_noise_is_not(scale):
     assert (found[0] == found[1]).all() and 4 <= found[0].sum() <= 12
 
 
-def test_the_steps_before_a_new_cell_get_the_credit_within_their_episode():
+def test_the_steps_before_a_new_bin_get_the_credit_within_their_episode():
     seen = [[0, 0]] * 2000
     seen[1003] = [5, 5]
     found = Novelty(4, PARTS).advantages(

@@ -49,7 +49,9 @@ def test_the_guess_finds_the_planes_at_either_end(board, planes, frames):
     ],
 )
 def test_a_layout_can_be_given_and_is_shown(space, layout, channels, shown, tmp_path):
-    ppo = small("none", functools.partial(Sampled, space), model={"layout": layout})
+    ppo = small(
+        "none", functools.partial(Sampled, space), model={"layout": layout, "boards": False}
+    )
     ppo.train(32, out=tmp_path)
     encoders = mt.load(tmp_path)._policy.actor.embedders
     assert [encoder.convolutions[0].in_channels for encoder in encoders] == channels

@@ -77,7 +77,7 @@ def test_items_are_flattened_as_gymnasium_does(stack):
 )
 def test_an_image_gets_convolutions_that_suit_its_size(shape):
     space = spaces.Box(0, 255, shape, np.uint8, seed=0)
-    policy = Policy(space, spaces.Discrete(2), mt.ModelSettings(), mt.MemorySettings())
+    policy = Policy(space, spaces.Discrete(2), mt.ModelSettings(boards=False), mt.MemorySettings())
     (encoder,) = policy.actor.embedders
     assert sum(weights.numel() for weights in encoder.parameters()) < 1_000_000
     assert encoder.convolutions[0].in_channels <= 6

@@ -111,7 +111,7 @@ BOARD = spaces.Box(0, 1, (6, 6, 7), np.uint8)
 @pytest.mark.parametrize("policies", [{}, {"all": {"agents": ["*"]}}])
 def test_an_old_run_keeps_its_layout(tmp_path, space, policies):
     env = functools.partial(Sampled, space)
-    ppo = small("none", env, model={"layout": "channels_first"}, policies=policies)
+    ppo = small("none", env, model={"layout": "channels_first", "boards": False}, policies=policies)
     ppo.save(tmp_path)
     as_format_1(tmp_path)
     for _ in range(2):

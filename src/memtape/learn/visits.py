@@ -1,7 +1,7 @@
 """How new each step's observation is, in its episode and in the run.
 
-An observation is reduced to a *cell*, and cells are counted in a table of a fixed size. The bonus
-is 1 / √(the episodes that have visited the cell) at an episode's first visit, and 0 at later ones.
+An observation is reduced to a *bin*, and bins are counted in a table of a fixed size. The bonus
+is 1 / √(the episodes that have visited the bin) at an episode's first visit, and 0 at later ones.
 """
 
 from collections.abc import Sequence
@@ -17,13 +17,13 @@ from memtape.state.ragged import Ragged
 from memtape.tape.tape import Tape
 
 _TABLE = 2**16
-#: Counts fade by this at each iteration, so that a full table still tells cells apart.
+#: Counts fade by this at each iteration, so that a full table still tells bins apart.
 _KEPT = 0.995
 #: Whole numbers up to this size are codes. Others are measures, rounded to half a deviation.
 _LARGEST_CODE = 16
 #: A measure is noise if its changes have over this share of the variance of independent draws.
 _NOISE = 0.7
-#: Of a larger observation, so many values are read, evenly spaced. Episodes recall so many cells.
+#: Of a larger observation, so many values are read, evenly spaced. Episodes recall so many bins.
 _MOST_VALUES, _MOST_RECALLED = 1024, 2**16
 
 
@@ -37,20 +37,20 @@ class Visits(nn.Module):
         #: For each value: the steps, its sum, its squares, its squared changes, and how often it
         #: was no code.
         self.sums = nn.Buffer(torch.zeros(5, _MOST_VALUES, dtype=torch.float64))
-        #: The episode and the cell of each visit in the running episodes.
+        #: The episode and the bin of each visit in the running episodes.
         self._recalled = np.zeros((0, 2), np.int64)
 
     def bonus(self, tape: Tape | None, team: Team) -> Doubles:
         """`[N]`, after counting the steps of `tape`."""
-        cells, first = self._cells(tape, team), np.zeros(0, bool)
+        bins, first = self._bins(tape, team), np.zeros(0, bool)
         if tape is not None:
-            first = self._are_first(tape, cells)
-        places = cells % _TABLE
+            first = self._are_first(tape, bins)
+        places = bins % _TABLE
         new = team.sum(torch.from_numpy(np.bincount(places[first], minlength=_TABLE)).float())
         counts = self.counts.mul_(_KEPT).add_(new).numpy()
         return first / np.sqrt(np.maximum(counts[places], 1))
 
-    def _cells(self, tape: Tape | None, team: Team) -> np.ndarray:
+    def _bins(self, tape: Tape | None, team: Team) -> np.ndarray:
         x = np.zeros((0, 0)) if tape is None else self._values(tape)
         sums, width = np.zeros(self.sums.shape), x.shape[1]
         if tape is not None:
@@ -62,7 +62,7 @@ class Visits(nn.Module):
             team.sum(torch.from_numpy(sums))
         ).numpy()[:, :width]
         variance = np.maximum(squares / count - (total / count) ** 2, 1e-60)
-        # A power of 2 seldom changes, so cells keep their meaning.
+        # A power of 2 seldom changes, so bins keep their meaning.
         size = np.where(measured > 0, 2 ** np.round(np.log2(variance) / 2 - 1), 1)
         is_noise = (measured > 0) & (moved / count > 2 * _NOISE * variance)
         codes = np.where(is_noise, 0, np.floor(x / size).clip(-(2**62), 2**62)).astype(np.int64)
@@ -79,9 +79,9 @@ class Visits(nn.Module):
         read = [x[:, ::stride].numpy(force=True) for x in flat]
         return np.concatenate(read, 1, dtype=np.float64)[:, :_MOST_VALUES]
 
-    def _are_first(self, tape: Tape, cells: np.ndarray) -> np.ndarray:
+    def _are_first(self, tape: Tape, bins: np.ndarray) -> np.ndarray:
         columns, known = tape.columns, len(self._recalled)
-        visits = np.concatenate([self._recalled, np.column_stack([columns["episode"], cells])])
+        visits = np.concatenate([self._recalled, np.column_stack([columns["episode"], bins])])
         at = np.sort(np.unique(visits, axis=0, return_index=True)[1])
         ended = columns["episode"][columns["terminated"] | columns["truncated"]]
         self._recalled = visits[at][~np.isin(visits[at, 0], ended)][-_MOST_RECALLED:]
