@@ -70,7 +70,8 @@ class Keeper:
 
     def restore(self, record: Record) -> None:
         policy = self._policy
-        set_attributes(policy, _first_values(self._first, self.record()["changed"]), policy.device)
+        changed, _ = divide(attributes_of(policy), self._first)
+        set_attributes(policy, _first_values(self._first, changed), policy.device)
         apply_record(policy, record)
         for path, own in record.get("constants", {}).items():
             self._first.setdefault(path, {}).update(own)

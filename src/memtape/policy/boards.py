@@ -35,7 +35,7 @@ class Board:
     def __init__(self, part: Part, frames: int) -> None:
         space, self.name = part.space, part.name
         self._shape, self._last = space.shape, part.channel_axis == len(space.shape) - 1
-        self._sides = [n for axis, n in enumerate(space.shape) if axis != part.channel_axis][-2:]
+        self._sides = part.sides
         span = float(space.high.max()) - (low := float(space.low.min()))
         self._codes = int(min(span, _MOST_CODES)) if space.dtype.kind in "iu" and span > 1 else 0
         # With no lower bound, codes are taken to count from 0.

@@ -29,7 +29,7 @@ class ImageEncoder(nn.Module):
         super().__init__()
         self.part = part
         shape = part.space.shape
-        self.sides = [n for axis, n in enumerate(shape) if axis != part.channel_axis][-2:]
+        self.sides = part.sides
         channels, sides = frames * math.prod(shape) // math.prod(self.sides), self.sides
         layers: list[nn.Module] = []
         while min(sides) > (2 if len(layers) < 4 else 6):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import NoneType
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT
-from memtape.rollout.normalizers import Normalizers
+from memtape.rollout.normalizers import Normalizers, needed_by
 from memtape.rollout.outcomes import Finished
 from memtape.spaces.masks import legal_actions
 from memtape.state.columns import BadRow, Columns
@@ -70,6 +70,12 @@ class Envs(ABC):
     def normalize(self, saved: Normalizers, frozen: bool, needed: Collection[str]) -> None:
         """As `set_normalizers`."""
         self._host.normalize(saved, frozen, needed)
+
+    def normalize_for(self, policies: Iterable[Policy], frozen: bool) -> None:
+        """Give the wrappers the statistics that `policies` were trained behind."""
+        for policy in policies:
+            if saved := policy.normalizers:
+                self.normalize(saved, frozen, needed_by(saved, policy.extras))
 
     @abstractmethod
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:

@@ -19,7 +19,6 @@ from memtape.rollout.collector import Collector
 from memtape.rollout.envs import Envs, Report
 from memtape.rollout.limit import Limits
 from memtape.rollout.make import open_envs
-from memtape.rollout.normalizers import needed_by
 from memtape.rollout.outcomes import Finished, mean_infos
 from memtape.rollout.trials import Trials
 from memtape.rollout.vector import VectorEnvs
@@ -97,8 +96,7 @@ def evaluate(
     try:
         orders = key_orders(checkpoint.spaces, checkpoint.state.records())
         require_same_spaces(checkpoint.spaces, Router(settings).spaces(envs.spaces, orders))
-        for policy in (one for one in policies.values() if one.normalizers):
-            envs.normalize(policy.normalizers, True, needed_by(policy.normalizers, policy.extras))
+        envs.normalize_for(policies.values(), frozen=True)
         play = _without_pause if trial > 1 and isinstance(envs, VectorEnvs) else _in_rounds
         envs = Trials(envs, trial) if trial > 1 else envs
         envs.bind(policies, Router(settings))

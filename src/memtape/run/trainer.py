@@ -33,7 +33,7 @@ from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
 from memtape.rollout.limit import Limits
 from memtape.rollout.make import names_function, open_envs
-from memtape.rollout.normalizers import Normalizers, needed_by
+from memtape.rollout.normalizers import Normalizers
 from memtape.rollout.spare import InUse
 from memtape.rollout.trials import Trials
 from memtape.rollout.vector import VectorEnvs
@@ -175,10 +175,7 @@ class Trainer:
             if self._envs is None:
                 self._envs, self.in_use = self._open(self.settings)
             envs, trial = self._envs, self.settings.rollout.trial
-            for policy in (one for one in self.policies.values() if one.normalizers):
-                envs.normalize(
-                    policy.normalizers, False, needed_by(policy.normalizers, policy.extras)
-                )
+            envs.normalize_for(self.policies.values(), frozen=False)
             # Between two episodes of a trial, a vector environment's slot may sit out a tick.
             waits = list(envs.spaces) != [SOLE_AGENT] or (trial > 1 and type(envs) is VectorEnvs)
             envs = Trials(envs, trial) if trial > 1 else envs

@@ -86,6 +86,11 @@ class Part:
         return None if axes == 2 else axes - (3 if self.layout == "channels_first" else 1)
 
     @cached_property
+    def sides(self) -> list[int]:
+        """An image's height and width."""
+        return [n for axis, n in enumerate(self.space.shape) if axis != self.channel_axis][-2:]
+
+    @cached_property
     def _dtype(self) -> Any:
         if self.kind == "category":
             return np.int64

@@ -65,7 +65,7 @@ def _part(part: Part) -> list[list[str]]:
     if part.kind in ("real", "image") and len(part.space.shape) > 1:
         text, shape = "flat", part.space.shape
         if part.kind == "image":
-            height, width = [n for axis, n in enumerate(shape) if axis != part.channel_axis][-2:]
+            height, width = part.sides
             channels = math.prod(shape) // (height * width)
             text = f"{part.layout}: {channels} channel{'s' * (channels > 1)} of {height} × {width}"
         guessed = " (a guess; model.layout overrides it)" if part.given_layout == "auto" else ""
