@@ -123,7 +123,12 @@ class Crew:
 
     def order(self, message: Any) -> None:
         """Tell each worker to iterate (True), to end (False), or a tuple with a name first."""
-        self._mailbox.post.remote(list(range(self._settings.workers)), message)
+        posted = self._mailbox.post.remote(list(range(self._settings.workers)), message)
+        if isinstance(message, tuple):  # It may be large, and the next order would overtake it.
+            try:
+                ray.get(posted)
+            except ray.exceptions.RayError as error:
+                raise WorkerLost(str(error)) from error
 
     def _receive(self) -> tuple[str, Any]:
         while True:
