@@ -29,7 +29,7 @@ bench: .venv/.all
 	$(BIN)/python -m benchmarks
 
 scores: .venv/.all
-	$(PIP) bsuite
+	$(PIP) bsuite box2d minatar "gymnasium[mujoco]"
 	$(BIN)/python -m benchmarks.scores
 
 $(BIN)/python:

@@ -1,4 +1,4 @@
-"""Processes of this source and of the first release, which take turns on one core.
+"""Processes of this source and of a release, which take turns on one core.
 
 A shared machine's speed drifts, so the two sides of a ratio have to be neighbours in time.
 """
@@ -13,13 +13,13 @@ from pathlib import Path
 from benchmarks.launch import RunnerError
 from benchmarks.paths import ROOT
 
-RELEASE = "465bc8f"
+RELEASE, LATEST_RELEASE = "465bc8f", "806be7c"
 
 
-def sources() -> dict[str, Path]:
-    folder = ROOT / ".venv-release"
+def sources(release: str = RELEASE) -> dict[str, Path]:
+    folder = ROOT / f".venv-{release}"
     if not folder.exists():
-        archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+        archive = subprocess.check_output(["git", "archive", release, "src"], cwd=ROOT)
         folder.mkdir()
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     return {"now": ROOT / "src", "release": folder / "src"}

@@ -4,7 +4,7 @@ import pytest
 
 import memtape as mt
 from benchmarks.paths import SCORES_PAGE
-from benchmarks.scores import auto, auto_page, files, page, plan, study, tasks
+from benchmarks.scores import auto, auto_page, families, files, page, plan, study, tasks
 from benchmarks.scores.train import PUBLISHED_BATCH, best_batch, score
 
 RESULTS, AUTO = files.load_all(), auto.load()
@@ -18,7 +18,7 @@ def test_the_page_is_built_from_the_result_files():
 
 def test_every_result_of_auto_is_of_a_planned_job_with_todays_settings():
     assert len(AUTO) == len(auto.RESULTS.read_text().splitlines())
-    assert AUTO.keys() <= {auto.SPEED, *plan.jobs()} and len(plan.PUBLISHED) == 39
+    assert AUTO.keys() <= {auto.SPEED, auto.VIEW_SPEED, *plan.jobs()} and len(plan.PUBLISHED) == 39
 
 
 def test_a_mean_is_given_only_for_all_tasks():
@@ -26,6 +26,19 @@ def test_a_mean_is_given_only_for_all_tasks():
     assert "**1.000**" in auto_page.means(results)
     results.popitem()
     assert "**" not in auto_page.means(results)
+
+
+def test_gains_are_over_random_play_and_need_every_run():
+    returns = {"auto": 30, "ppo": 10, "random": -10}
+    results = {
+        plan.Job(task, learner, seed, plan.FAMILY_STEPS): {"greedy": value + seed}
+        for task in plan.CONTROL
+        for learner, value in returns.items()
+        for seed in (0, 1)
+    }
+    assert families.gains(results) == dict.fromkeys(plan.CONTROL, 2)
+    results.popitem()
+    assert families.gains(results) == {}
 
 
 def test_a_score_is_the_same_when_an_earlier_stage_was_run_before(tmp_path, monkeypatch):

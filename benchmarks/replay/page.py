@@ -44,7 +44,7 @@ def _popgym(results: Results) -> str:
     rows, left, scored = [], [], auto.load()
     for task in POPGYM:
         dqn = results.get((f"dqn {task}", POPGYM_SEED))
-        jobs = (plan.Job(task, "auto", POPGYM_SEED, steps) for steps in plan.STAGES)
+        jobs = (plan.Job(task, "auto", 0, steps) for steps in plan.STAGES)
         stages = {job.steps: scored[job] for job in jobs if job in scored}
         if not dqn or (steps := TASKS[f"dqn {task}"].steps) not in stages:
             left.append(task)

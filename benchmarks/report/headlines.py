@@ -20,10 +20,10 @@ def rewritten(text: str) -> str:
 
 
 def _scores(results: auto.Results) -> str:
-    head = """One setting for all tasks, played greedily. It was designed with these tasks in view.
-        The published means are read from another project's chart
-        ([every task](docs/results.md))."""
-    return f"{paragraph(head)}\n\n{auto_page.means(results)}"
+    head = """One setting for all tasks, with the last weights played greedily. It was designed with
+        all but the hold-out in view. The published figures are for other versions of some tasks
+        ([every task, seed and source](docs/results.md))."""
+    return f"{paragraph(head)}\n\n{auto_page.summary(results)}"
 
 
 def _speed(runs: Mapping[str, Results]) -> str:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 
@@ -86,6 +87,41 @@ def recalling(case: str) -> Callable[[], int]:
     return functools.partial(_further, run, int(iterations) * steps)
 
 
+class ReplayedViews(gym.vector.VectorEnv):
+    """What random play saw in MiniGrid's DoorKey, shown again at next to no cost."""
+
+    metadata = {"autoreset_mode": "SameStep"}
+
+    def __init__(self, count: int) -> None:
+        env, views = gym.make("minigrid:MiniGrid-DoorKey-8x8-v0"), []
+        env.reset(seed=0)
+        for action in np.random.default_rng(0).integers(7, size=4000):
+            observation, _, terminated, truncated, _ = env.step(action)
+            views.append(observation["image"])
+            if terminated or truncated:
+                env.reset()
+        spaces: Any = env.observation_space
+        self.single_observation_space, self.single_action_space = spaces["image"], env.action_space
+        self.num_envs, self._views, self._starts = count, np.array(views), 100 * np.arange(count)
+
+    def reset(self, **_: Any) -> Any:
+        self._time = 0
+        return self._views[self._starts], {}
+
+    def step(self, actions: Any) -> Any:
+        self._time += 1
+        over = np.full(self.num_envs, self._time % 100 == 0)
+        views = self._views[(self._starts + self._time) % len(self._views)]
+        return views, 1.0 * over * (actions == 2), over, over & False, {}
+
+
+def viewing(learner: str) -> Callable[[], int]:
+    """One iteration of `Auto` or `PPO` on MiniGrid's view."""
+    count = 16 if learner == "Auto" else 32
+    run = getattr(mt, learner)(ReplayedViews, env_args={"count": count}, threads=1)
+    return functools.partial(_further, run, 1)
+
+
 def acting(name: str) -> Callable[[], int]:
     """One episode of `agent.act`."""
     agent = start(name).agent()
@@ -140,7 +176,7 @@ def main() -> None:
             continue
         if line not in works:
             kind, _, rest = line.partition(" ")
-            make = {"act": acting, "onnx": exported, "recall": recalling}.get(kind)
+            make = {"act": acting, "onnx": exported, "recall": recalling, "view": viewing}.get(kind)
             works[line] = make(rest) if make else training(line)
         began = time.process_time()
         print(works[line]() / (time.process_time() - began), flush=True)

@@ -53,7 +53,7 @@ def main() -> None:
 
 def _measure_auto(pool: Executor) -> None:
     done = auto.load()
-    left = [job for job in (auto.SPEED, *plan.jobs()) if job not in done]
+    left = [job for job in (auto.SPEED, auto.VIEW_SPEED, *plan.jobs()) if job not in done]
     # A stage resumes the one before, so two stages never run at once.
     for _, jobs in itertools.groupby(left, lambda job: job.steps):
         pending = {pool.submit(auto.measure, job): job for job in jobs}

@@ -3,14 +3,21 @@
 import dataclasses
 import hashlib
 import json
+import os
+import pkgutil
 import shutil
 import statistics
+import subprocess
+import sys
 import time
 import warnings
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
 import memtape as mt
+from benchmarks import turns
 from benchmarks.paths import ROOT, SCORES
 from benchmarks.scores import files, plan
 from benchmarks.scores.plan import Job
@@ -18,6 +25,7 @@ from benchmarks.scores.plan import Job
 RESULTS, RUNS = SCORES / "auto.jsonl", ROOT / "runs" / "scores"
 EPISODES = 100
 SPEED = Job("RepeatPreviousMedium", "speed", 0, 0)
+VIEW_SPEED = Job("MiniGrid-DoorKey-8x8", "view speed", 0, 0)
 Results = dict[Job, dict[str, Any]]
 
 
@@ -42,6 +50,12 @@ def measure(job: Job, runs: Path = RUNS) -> dict[str, Any]:
     """Each stage resumes the one before, so the result is the same if that was done earlier."""
     if job == SPEED:
         return _speed()
+    if job == VIEW_SPEED:
+        return _view_speed()
+    if job.learner == "random":
+        return _random(job)
+    if job.learner == "release":
+        return _on_release(job)
     before, greedy = None, None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", mt.Diagnostic)
@@ -92,3 +106,37 @@ def _speed() -> dict[str, Any]:
     summary = statistics.median(ratios), min(ratios), max(ratios)
     medians = {name: round(statistics.median(own[1:])) for name, own in rates.items()}
     return medians | {"ratio": [round(ratio, 3) for ratio in summary]}
+
+
+def _view_speed() -> dict[str, Any]:
+    """For each learner, its steps a CPU second over the latest release's, an iteration in turn."""
+    sources, found = turns.sources(turns.LATEST_RELEASE), {}
+    with turns.serving(sources["now"]) as now, turns.serving(sources["release"]) as released:
+        for learner in ("Auto", "PPO"):
+            ratios = [now(f"view {learner}") / released(f"view {learner}") for _ in range(18)][2:]
+            summary = statistics.median(ratios), min(ratios), max(ratios)
+            found[learner] = [round(ratio, 2) for ratio in summary]
+    return found
+
+
+def _random(job: Job) -> dict[str, Any]:
+    settings = job.settings()
+    name, args, total = settings["env"], settings.get("env_args", {}), 0.0
+    env = pkgutil.resolve_name(name)(**args) if name.startswith("benchmarks.") else gym.make(name)
+    env.action_space.seed(job.seed)
+    for episode in range(EPISODES):
+        env.reset(seed=job.seed * EPISODES + episode)
+        over = False
+        while not over:
+            _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+            total, over = total + float(reward), terminated or truncated
+    return {"trained": 0, "seconds": 0, "greedy": round(total / EPISODES, 4)}
+
+
+def _on_release(job: Job) -> dict[str, Any]:
+    """By the latest release's `mt.Auto`, in a process of its own."""
+    source = turns.sources(turns.LATEST_RELEASE)["release"]
+    given = json.dumps([job.settings(), job.steps, EPISODES])
+    command = [sys.executable, "-m", "benchmarks.runners.memtape_auto", given]
+    variables = os.environ | {"PYTHONPATH": str(source)}
+    return json.loads(subprocess.check_output(command, cwd=ROOT, env=variables).splitlines()[-1])

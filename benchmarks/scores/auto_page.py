@@ -4,8 +4,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from benchmarks import turns
 from benchmarks.report.markdown import between, paragraph, table
-from benchmarks.scores import auto, plan
+from benchmarks.scores import auto, families, plan
 from benchmarks.scores.auto import Results
 from benchmarks.scores.plan import PUBLISHED, STAGES, Job
 
@@ -20,7 +21,9 @@ _NAMES = {"auto": "`mt.Auto`", "ppo": "`mt.PPO`"}
 
 def rewritten(text: str, results: Results) -> str:
     tables = {"means": means, "popgym": _popgym, "others": _others, "ablations": _ablations}
-    for marker, make in (tables | {"speed": _speed, "left": _left}).items():
+    tables |= {"control": families.control, "arcade": families.arcade}
+    tables |= {"hold-out": families.hold_out, "speed": _speed, "left": _left}
+    for marker, make in tables.items():
         text = between(text, f"auto-{marker}", make(results))
     return text
 
@@ -65,6 +68,11 @@ def means(results: Results) -> str:
     return table(["Learner", "Steps", "Mean return on POPGym's 39 tasks", "By seed"], rows)
 
 
+def summary(results: Results) -> str:
+    seeds = _by_stage(_whole(results)).get(("auto", 1_000_000), {})
+    return families.summary(results, list(seeds.values()))
+
+
 def _popgym(results: Results) -> str:
     """A cell has each seed. The stages between the first and 1M are only in the means."""
     stages = _by_stage(_suites(results))
@@ -92,8 +100,8 @@ def _popgym(results: Results) -> str:
 def _others(results: Results) -> str:
     groups: dict[tuple[str, int], dict[str, list[dict]]] = {}
     for job in plan.jobs():
-        is_ablation = job.steps == plan.ABLATION_STEPS and job.task not in plan.SEARCHES
-        if job.task not in PUBLISHED and job in results and not is_ablation:
+        is_elsewhere = job.task in PUBLISHED | plan.CONTROL | plan.ARCADE | plan.HOLD_OUT
+        if job in results and not (is_elsewhere or _is_ablation(job)):
             learners = groups.setdefault((job.task, job.steps), {name: [] for name in _NAMES})
             learners[job.learner].append(results[job])
     rows = []
@@ -112,11 +120,17 @@ def _others(results: Results) -> str:
     return table(["Task", "Measure", *_NAMES.values()], rows)
 
 
+def _is_ablation(job: Job) -> bool:
+    is_scored = job.task in plan.SEARCHES and job.steps == plan.SEARCHES[job.task][3]
+    is_scored |= job.task in PUBLISHED and job.seed in (0, 1)
+    return job.learner in plan.ABLATIONS or (job.steps == plan.ABLATION_STEPS and not is_scored)
+
+
 def _ablations(results: Results) -> str:
     def cell(task: str, learner: str, long: bool = False) -> str:
         seeds, steps = ([1], 1_000_000) if long else (plan.ABLATION_SEEDS, plan.ABLATION_STEPS)
         jobs = (Job(task, learner, seed, steps) for seed in seeds)
-        return ", ".join(f"{results[job]['greedy']:.2f}" if job in results else "–" for job in jobs)
+        return ", ".join(f"{results[job]['greedy']:.2f}" for job in jobs if job in results)
 
     rows = [
         [name, task, cell(task, "auto"), cell(task, name)]
@@ -128,6 +142,7 @@ def _ablations(results: Results) -> str:
         [f"{name}, 1M steps, seed 1", task, cell(task, "auto", True), cell(task, name, True)]
         for task in plan.LONG_ABLATION_TASKS
     ]
+    rows = [row for row in rows if row[-1]]
     return table(["Change", "Task", "`auto` as it is", "With the change"], rows)
 
 
@@ -135,22 +150,30 @@ def _speed(results: Results) -> str:
     if (own := results.get(auto.SPEED)) is None:
         return "Not measured yet."
     median, low, high = own["ratio"]
-    return paragraph(
+    text = paragraph(
         f"""On {auto.SPEED.task}, `mt.Auto` takes {own["auto"]:,} steps a CPU second and `mt.PPO`
         {own["ppo"]:,}, environments included. Taking turns in one process, the ratio is
         {median:.2f} ({low:.2f} to {high:.2f})."""
     )
+    if (view := results.get(auto.VIEW_SPEED)) is not None:
+        ours, plain = ("{:.2f} ({:.2f} to {:.2f})".format(*view[name]) for name in ("Auto", "PPO"))
+        text += "\n\n" + paragraph(
+            f"""On MiniGrid's view, replayed at next to no cost, `mt.Auto` takes {ours} times the
+            steps a CPU second of release {turns.LATEST_RELEASE}, which used convolutions. `mt.PPO`
+            takes {plain} times. The two versions take turns on one core."""
+        )
+    return text
 
 
 def _left(results: Results) -> str:
     counts: dict[str, int] = {}
     for job in plan.jobs():
         if job not in results:
-            name = f"{job.task} on {_NAMES.get(job.learner)}"
-            if job.learner in plan.ABLATIONS or (
-                job.steps == plan.ABLATION_STEPS and job.seed not in (0, 1)
-            ):
+            name = job.task
+            if _is_ablation(job):
                 name = "the ablations"
+            elif job.task in plan.HOLD_OUT:
+                name = "the hold-out"
             elif job.task in PUBLISHED:
                 name = f"{_NAMES[job.learner]} on POPGym at {_short(job.steps)}"
             counts[name] = counts.get(name, 0) + 1

@@ -16,13 +16,42 @@ PUBLISHED = {
 STAGES = (100_000, 300_000, 600_000, 1_000_000, 3_000_000)
 SEEDS, ORDINARY_STEPS = (0, 1, 2), 200_000
 ORDINARY = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
-_OWN = "benchmarks.scores.small_tasks:"
+_OWN, _OUTSIDE = "benchmarks.scores.small_tasks:", "benchmarks.scores.outside:"
 
 
 def _grid(name: str) -> dict[str, Any]:
     return {"env": f"minigrid:MiniGrid-{name}-v0", "model": {"drop_keys": ["mission"]}}
 
 
+def _positions(robot: str) -> dict[str, Any]:
+    return {"env": f"{_OUTSIDE}positions", "env_args": {"task": f"{robot}-v5"}}
+
+
+def _minatar(game: str) -> dict[str, Any]:
+    return {"env": f"{_OUTSIDE}minatar", "env_args": {"game": game}}
+
+
+#: These three are scored after `FAMILY_STEPS`, but for catch, which has bsuite's 10,000 episodes.
+FAMILY_STEPS, CATCH_STEPS = 1_000_000, 90_000
+CONTROL = {
+    name: {"env": name}
+    for name in ("LunarLander-v3", "BipedalWalker-v3", "Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
+} | {"HalfCheetah-positions": _positions("HalfCheetah")}
+ARCADE = {
+    "Breakout": _minatar("breakout"),
+    "SpaceInvaders": _minatar("space_invaders"),
+    "Freeway": _minatar("freeway"),
+}
+#: Nothing is ever tuned on these.
+HOLD_OUT = {
+    "Ant-v5": {"env": "Ant-v5"},
+    "Reacher-v5": {"env": "Reacher-v5"},
+    "Walker2d-positions": _positions("Walker2d"),
+    "MiniGrid-LavaCrossingS9N2": _grid("LavaCrossingS9N2"),
+    "MiniGrid-DoorKey-16x16": _grid("DoorKey-16x16"),
+    "Seaquest": _minatar("seaquest"),
+    "Catch": {"env": f"{_OUTSIDE}Catch"},
+}
 #: Tasks whose rewards are sparse or misleading, or that need a board read or a state tracked. Each
 #: has its settings, its goal, the steps between two evaluations, and the most steps.
 SEARCHES: dict[str, tuple[dict[str, Any], float, int, int]] = {
@@ -32,7 +61,7 @@ SEARCHES: dict[str, tuple[dict[str, Any], float, int, int]] = {
     "MountainCarContinuous-v0": ({"env": "MountainCarContinuous-v0"}, 90, 100_000, 1_000_000),
     **{
         f"DeepSea{n}": (
-            {"env": f"{_OWN}DeepSea", "env_args": {"size": n}},
+            {"env": f"{_OUTSIDE}DeepSea", "env_args": {"size": n}},
             0.9,
             2500 * n,
             10_000 * n,
@@ -41,7 +70,7 @@ SEARCHES: dict[str, tuple[dict[str, Any], float, int, int]] = {
     },
     **{
         name: ({"env": _OWN + name}, 0.9, 100_000, 1_000_000)
-        for name in ("FarReward", "Lock", "ShapeRecall", "ShellGame")
+        for name in ("FarReward", "Lock", "ShapeRecall", "ShellGame", "Parity")
     },
 }
 _OTHERS: dict[str, dict[str, Any]] = {
@@ -54,7 +83,7 @@ _OTHERS: dict[str, dict[str, Any]] = {
         "model": {"drop_keys": ["mission"]},
     },
 } | {name: {"env": name} for name in (*ORDINARY, "MountainCar-v0")}
-_OTHERS |= {name: own[0] for name, own in SEARCHES.items()}
+_OTHERS |= {name: own[0] for name, own in SEARCHES.items()} | CONTROL | ARCADE | HOLD_OUT
 #: These stop at the first stage whose greedy return reaches the goal.
 GOALS = {"Door100": 0.95, "CueRecall300": 0.9, "MiniGrid-MemoryS11": 0.96}
 GOAL_STAGES = {"Door100": 50_000, "CueRecall300": 50_000, "MiniGrid-MemoryS11": 500_000}
@@ -63,6 +92,9 @@ GOAL_STAGES |= {name: own[2] for name, own in SEARCHES.items()}
 
 #: A change to `auto`, and the tasks on which the ingredient that it removes should matter.
 ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
+    "no pruning": ({"model": {"prune": False}}, ["Hopper-v5"]),
+    "no phases": ({"model": {"phases": False}}, ["ShellGame"]),
+    "no KL target": ({"ppo": {"kl_target": None}}, ["BipedalWalker-v3"]),
     "one discount, 0.99": ({"ppo": {"horizons": [], "gamma": 0.99}}, ["CountRecallEasy"]),
     "GRU for hybrid": ({"memory": "gru", "model": {"action_counts": True}}, ["AutoencodeEasy"]),
     "no action counts": ({"model": {"action_counts": False}}, ["BattleshipEasy"]),
@@ -83,15 +115,24 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
         ["BattleshipEasy", "ConcentrationEasy", "PositionOnlyPendulumEasy", "MountainCar-v0"],
     ),
 }
+#: Every ablation also runs on one task of each family, where the ingredient might do harm.
+PANEL = "CountRecallEasy", "LunarLander-v3", "MiniGrid-MultiRoom-N4-S5", "Breakout"
+ABLATIONS = {
+    name: (change, list(dict.fromkeys([*tasks, *PANEL])))
+    for name, (change, tasks) in ABLATIONS.items()
+}
 ABLATION_STEPS, ABLATION_SEEDS = 300_000, (1, 2)
 #: A value takes long to drift, so this ablation also runs to 1M, on seed 1.
 LONG_ABLATION = "always bootstrap"
 LONG_ABLATION_TASKS = "ConcentrationEasy", "MultiarmedBanditEasy", "PositionOnlyPendulumEasy"
 
+#: `mt.PPO`'s defaults, the latest release's `mt.Auto`, and actions drawn evenly.
+PEERS = "ppo", "release", "random"
+
 
 @dataclass(frozen=True)
 class Job:
-    """`learner` is `auto`, `ppo` for `mt.PPO`'s defaults, or one of `ABLATIONS`."""
+    """`learner` is `auto`, one of `ABLATIONS`, or one of `PEERS`."""
 
     task: str
     learner: str
@@ -102,7 +143,7 @@ class Job:
         own = _OTHERS.get(self.task) or {"env": f"popgym:popgym-{self.task}-v0"}
         ablation = ABLATIONS[self.learner][0] if self.learner in ABLATIONS else {}
         changes = ablation | own | {"seed": self.seed, "threads": 1}
-        return changes if self.learner == "ppo" else mt.preset("auto", **changes)
+        return changes if self.learner in PEERS else mt.preset("auto", **changes)
 
     def stages(self) -> list[int]:
         if self.task in GOALS:
@@ -124,6 +165,10 @@ def jobs() -> list[Job]:
         paired = [Job(t, name, seed, n) for t, n in budgets.items() for name in ("auto", "ppo")]
         return [Job("CueRecall300", "auto", seed, 2_000_000), *paired]
 
+    def family(tasks: dict[str, Any], *learners: str) -> list[Job]:
+        steps = dict.fromkeys(tasks, FAMILY_STEPS) | {"Catch": CATCH_STEPS}
+        return [Job(t, name, seed, steps[t]) for t in tasks for name in learners for seed in (0, 1)]
+
     ablations = [
         Job(task, learner, seed, ABLATION_STEPS)
         for seed in ABLATION_SEEDS
@@ -137,6 +182,8 @@ def jobs() -> list[Job]:
         *(Job("Door100", "auto", seed, 500_000) for seed in SEEDS),
         *(job for seed in SEEDS for job in others(seed)),
         *(Job(task, "auto", seed, own[3]) for task, own in SEARCHES.items() for seed in (0, 1)),
+        *family(CONTROL, "auto", "ppo", "random"),
+        *family(ARCADE, "auto"),
         *(job for steps in STAGES[:million] for job in suite(steps, seed=1)),
         *suite(1_000_000, 1, "ppo"),
         *ablations,
@@ -145,5 +192,6 @@ def jobs() -> list[Job]:
         *suite(1_000_000, 0, "ppo"),
         *(job for steps in STAGES[million:] for job in suite(steps)),
         Job("MiniGrid-MemoryS11", "auto", 0, 10_000_000),
+        *family(HOLD_OUT, "auto", "ppo", "release"),
     ]
     return list(dict.fromkeys(planned))

@@ -1,4 +1,4 @@
-"""Small tasks, each of one kind that users meet. A script can earn 1 on each of our own."""
+"""Small tasks, each of one kind that users meet. A script can earn 1 on each."""
 
 import gymnasium as gym
 import numpy as np
@@ -89,20 +89,18 @@ class ShellGame(gym.Env):
         return 3 + still, 0.0, False, False, {}
 
 
-class DeepSea(gym.Env):
-    """bsuite's. Random play finds the treasure, worth 0.99 after costs, once in 2^size tries."""
+class Parity(gym.Env):
+    """Twenty bits go by. It pays for saying whether an odd number of them were 1."""
 
-    action_space = spaces.Discrete(2)
-
-    def __init__(self, size):
-        from bsuite.environments import deep_sea
-
-        self._sea = deep_sea.DeepSea(size, mapping_seed=42)
-        self.observation_space = spaces.Box(0, 1, (size, size))
+    observation_space, action_space = spaces.Discrete(3), spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
-        return self._sea.reset().observation, {}
+        super().reset(seed=seed)
+        self.time, self.bits = 0, self.np_random.integers(2, size=20).tolist()
+        return self.bits[0], {}
 
     def step(self, action):
-        step = self._sea.step(int(action))
-        return step.observation, step.reward, step.last(), False, {}
+        self.time += 1
+        over = self.time == 21
+        reward = float(over and action == sum(self.bits) % 2)
+        return [*self.bits, 2, 2][self.time], reward, over, False, {}

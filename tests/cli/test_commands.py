@@ -13,7 +13,9 @@ from memtape.settings.catalogue import entries
 from memtape.store.checkpoint import read_checkpoint
 
 TOTALS = {"steps", "episodes", "mean_return", "seconds"}
-COUNTER = "--env support.runs:Counter --rollout.envs 4 --rollout.steps 8 --memory none"
+COUNTER = (
+    "--algorithm ppo --env support.runs:Counter --rollout.envs 4 --rollout.steps 8 --memory none"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -189,3 +191,16 @@ def test_export_lists_its_inputs_and_outputs(capsys):
     ]
     assert os.getcwd().encode() not in Path("a/policy.onnx").read_bytes()
     assert b"site-packages" not in Path("a/policy.onnx").read_bytes()
+
+
+def test_with_no_file_preset_or_algorithm_it_is_auto(capsys, tmp_path):
+    def settings(flags, name):
+        own = "--env support.runs:Counter --rollout.envs 2 --rollout.steps 8 --steps 1 --out"
+        assert command(capsys, "train", flags, own, tmp_path / name)[0] == 0
+        return json.loads((tmp_path / name / "settings.json").read_text())
+
+    plain, named = settings("--algorithm ppo", "plain"), settings("auto", "named")
+    assert settings("", "default") == named
+    assert (plain["memory"]["kind"], named["memory"]["kind"]) == ("lstm", "hybrid")
+    taken = settings(f"--weights {tmp_path / 'plain'}", "taken")
+    assert (taken["memory"], taken["ppo"]) == (plain["memory"], named["ppo"])

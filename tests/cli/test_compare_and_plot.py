@@ -70,6 +70,7 @@ def test_a_comparison_is_stopped_resumed_and_reported(capsys, figures):
 def test_a_failed_run_leaves_the_others_in_the_table(capsys, figures, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
     flags = "--env support.runs:Counter --rollout.envs 4 --rollout.steps 8 --steps 32 --seeds 1"
+    flags += " --algorithm ppo"
     status, out, err = command(capsys, f"compare {flags} --jobs 1 --memories gone:Cell none")
     assert status == 2 and "1 of 2 runs failed" in err and "cannot import gone:Cell" in err
     assert out.splitlines()[1].split()[:4] == ["none", "1", "5.000", "32"]

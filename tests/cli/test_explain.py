@@ -11,7 +11,7 @@ CUE = "--env memtape/CueRecall-v0 --env-args.length 5 --rollout.envs 4 --rollout
 @pytest.fixture
 def explain(capsys, tmp_path, monkeypatch):
     def run(flags):
-        status, out, err = command(capsys, "explain", flags)
+        status, out, err = command(capsys, "explain --algorithm ppo", flags)
         assert (status, err, list(tmp_path.iterdir())) == (0, "", [])
         return re.sub(" +", " ", out)
 

@@ -65,7 +65,7 @@ def parse(line):
     ],
 )
 def test_flags_give_the_settings_that_python_would(line, values):
-    assert resolve(parse(f"--env a {line}")) == resolve({"env": "a"} | values)
+    assert resolve(parse(f"--algorithm ppo --env a {line}")) == resolve({"env": "a"} | values)
 
 
 def test_flags_override_a_file_key_by_key(tmp_path):

@@ -124,7 +124,8 @@ def test_a_failing_ffmpeg_is_an_error_and_keeps_the_earlier_film(tmp_path, monke
 
 
 def test_a_search_goes_on_after_a_kill_has_left_its_lock_and_half_a_line(tmp_path, capsys):
-    words = f"tune --env {CARTPOLE} --memory none --rollout.envs 2 --rollout.steps 8 --steps 16"
+    words = f"tune --algorithm ppo --env {CARTPOLE} --memory none --rollout.envs 2"
+    words += " --rollout.steps 8 --steps 16"
     words += " --range ppo.lr=1e-4..1e-2 --episodes 1 --seeds 1 --jobs 1 --json --out"
     assert command(capsys, words, tmp_path, "--trials 1")[0] == 0
     with (tmp_path / "trials.log").open("a") as journal:

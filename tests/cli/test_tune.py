@@ -13,7 +13,8 @@ from memtape.settings.resolve import resolve
 from memtape.settings.sections import ALGORITHMS
 
 #: The score is 5 times `pay`, whatever is learned.
-PAID = "--env support.runs:Counter --rollout.envs 2 --rollout.steps 8 --ppo.epochs 1 --steps 80"
+PAID = "--algorithm ppo --env support.runs:Counter --rollout.envs 2 --rollout.steps 8"
+PAID += " --ppo.epochs 1 --steps 80"
 SEARCH = f"tune {PAID} --memory none --episodes 2 --seeds 2 --out t --json"
 
 

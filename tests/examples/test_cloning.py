@@ -27,7 +27,7 @@ def test_a_clone_keeps_its_teachers_return(seed, tmp_path, monkeypatch, capsys):
         return json.loads(out)["mean_return"]
 
     monkeypatch.chdir(tmp_path)
-    run(f"train --env {CARTPOLE} --seed {seed} --until-return 475 --out teacher")
+    run(f"train --algorithm ppo --env {CARTPOLE} --seed {seed} --until-return 475 --out teacher")
     run("record teacher --episodes 100 --out data")
     run(f"train --algorithm bc --env {CARTPOLE} --seed {seed} --data data --steps 5e5 --out clone")
     found = {

@@ -121,7 +121,9 @@ def counting(method, calls):
 
 
 def trainer(**settings):
-    return Trainer(resolve({"env": Flat, "rollout": {"envs": 3, "steps": 20}} | settings))
+    # Phases sum large angles, so their sines keep fewer digits. They have tests of their own.
+    model = {"model": {"phases": False} | settings.get("model", {})}
+    return Trainer(resolve({"env": Flat, "rollout": {"envs": 3, "steps": 20}} | settings | model))
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from support.learners import small_run
+from support.learners import playing, small_run
 from support.runs import Items, Mixed, same_tensors, tensors
 
 import memtape as mt
-from memtape.learn.ppo.novelty import Novelty
+from benchmarks.scores.small_tasks import Lock
+from memtape.learn.novelty import Novelty
 from memtape.learn.team import Team
 from memtape.learn.visits import Visits
 from memtape.spaces.observations import Observations
@@ -110,8 +111,32 @@ def test_it_reads_any_space_is_saved_and_is_in_no_return(env, model, tmp_path):
     assert same_tensors(tensors(run), tensors(mt.PPO.resume(tmp_path)))
 
 
+@playing
+def test_every_learner_that_plays_can_seek_novelty(algorithm, tmp_path):
+    run, plain = (small_run(algorithm, **{algorithm: {"novelty_until": n}}) for n in (10**6, 0))
+    assert run.train(32, out=tmp_path).episode_returns == plain.train(32).episode_returns
+    assert run.metrics["novelty_share"] > 0.9
+    assert not torch.equal(*(next(own.policy.parameters()) for own in (run, plain)))
+    assert same_tensors(tensors(run), tensors(mt.Run.resume(tmp_path)))
+
+
+def test_a_replayed_bonus_follows_the_counts_of_today():
+    visits, steps = Visits(PARTS), tape(seen=[[0, 0], [1, 0], [0, 0], [0, 0]], ends=[2, 3])
+    steps.lengths = np.array([3, 1])
+    first = visits.bonus(steps, Team())
+    np.testing.assert_allclose(visits.replayed_bonus(steps), first)
+    np.testing.assert_allclose(first, [0.5**0.5, 1, 0, 0.5**0.5], rtol=1e-6)
+    visits.bonus(tape(seen=[[1, 0]], ends=[0], first_episode=2), Team())
+    assert visits.replayed_bonus(steps)[1] == pytest.approx(0.5**0.5, abs=0.01)
+
+
 @pytest.mark.slow
 def test_auto_reaches_the_top_of_the_mountain():
     with mt.Auto("MountainCar-v0") as run:
         run.train(300_000)
         assert run.evaluate(20).mean_return > -170
+
+
+@pytest.mark.slow
+def test_dqn_opens_a_lock_that_random_play_does_not():
+    assert mt.DQN(Lock, dqn={"novelty_until": 16}).train(100_000, 0.9).stopped == "until_return"

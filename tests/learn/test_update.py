@@ -242,3 +242,26 @@ def test_every_memory_trains_on_every_device(env, memory, device):
     before = weights(run)
     assert max(run.iterate()["replay_error"] for _ in range(3)) < 1e-4
     assert not torch.equal(before, weights(run))
+
+
+def test_without_a_penalty_the_rate_holds_the_divergence():
+    def rates(target):
+        own = trainer(ppo={"kl_target": target, "lr": 0.01})
+        return [own.iterate()["lr"] for _ in range(14)]
+
+    slowed = rates(1e-12)
+    assert slowed[0] == 0.01 > slowed[1] > slowed[2] and slowed[-1] == pytest.approx(0.001)
+    assert rates(10.0) == [0.01] * 14
+
+
+@pytest.mark.parametrize(("log_deviation", "is_widened"), [(-2.0, True), (0.5, False)])
+def test_the_barrier_widens_only_a_narrowed_continuous_policy(log_deviation, is_widened):
+    def after(barrier):
+        run = mt.PPO("Pendulum-v1", rollout={"envs": 4, "steps": 16}, ppo={"barrier": barrier})
+        own = run.policy.policy_head[-1].log_deviation
+        own.data.fill_(log_deviation)
+        run.iterate()
+        return own.item()
+
+    plain, widened = after(0.0), after(80.0)
+    assert widened > plain if is_widened else widened == plain

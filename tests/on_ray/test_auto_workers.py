@@ -1,6 +1,7 @@
 import pytest
 
 import memtape as mt
+from memtape.ops.switch import switches_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")]
 
@@ -24,3 +25,17 @@ def test_workers_share_their_visits():
             80,
             4,
         ]
+
+
+def test_workers_prune_alike_and_follow_loaded_weights():
+    def on(run):
+        return [switch.name for switch in switches_in(run.policy) if switch]
+
+    settings = {"rollout": {"envs": 2, "steps": 20, "overrun": 0}}
+    whole = mt.Auto("Pendulum-v1", model={"prune": False}, **settings)
+    whole.iterate()
+    with mt.Auto("Pendulum-v1", workers=2, ray_timeout_seconds=400, **settings) as run:
+        assert run.train(160) and run.metrics["replay_error"] < 1e-4 and not on(run)
+        run.policy.load_state_dict(whole.policy.state_dict())
+        # The edit is large, and has to arrive before the order to iterate.
+        assert run.iterate()["replay_error"] < 1e-4 and on(run) == on(whole) != []

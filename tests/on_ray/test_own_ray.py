@@ -55,7 +55,7 @@ def test_a_workers_error_is_shown_once_and_ray_is_gone_afterwards(tmp_path, capf
 
     monkeypatch.setattr(ray, "shutdown", note_processes)
     flags = "--env support.fateful:Fateful --env-args.step 20 --rollout.envs 2 --rollout.steps 16"
-    flags += " --workers 2 --ray-timeout-seconds 400 --json"
+    flags += " --algorithm ppo --workers 2 --ray-timeout-seconds 400 --json"
     assert main(["train", *flags.split(), "--out", str(tmp_path)]) == 2
     out, err = capfd.readouterr()
     assert not out and "Traceback" not in err

@@ -74,7 +74,12 @@ def test_each_instruction_on_cut_and_joined_columns():
         def forward(self, x, y):
             a, b = self.linear(torch.cat([y, x], 1)).split([20, 3], 1)
             wide = b.unflatten(1, (3, 1)) * self.gain - a.unflatten(1, (1, 20))
-            return nn.functional.silu(wide), torch.rsqrt(torch.cat([b * b, x * x], 1) + 1), y
+            return (
+                nn.functional.silu(wide),
+                torch.rsqrt(torch.cat([b * b, x * x], 1) + 1),
+                y,
+                torch.sin(a * 9),
+            )
 
     module, x, y = Module(), *(torch.randn(100, n, requires_grad=True) for n in (4, 5))
     assert_same(
@@ -115,3 +120,25 @@ def test_rows_that_do_not_fit_never_reach_the_kernel(kind):
     for x in (torch.zeros(3, 5), torch.zeros(4, 7)):
         with pytest.raises((ValueError, RuntimeError)):
             memory(x, mt.Segments([4]), memory.initial_state(1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_wide_input_with_columns_of_zeros(seed, transposed):
+    class Module(nn.Module):
+        __module__ = "memtape.tests"
+
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn((701, 19) if transposed else (19, 701)) / 9)
+
+        @fuse.fused
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight.T if transposed else self.weight, None)
+
+    torch.manual_seed(seed)
+    runs = (torch.rand(3, 1, 18) < seed / 4).repeat_interleave(40, 2)[..., :701]
+    x = torch.randn(3, 70, 701) * runs * (torch.rand(3, 70, 701) < 0.01)
+    module, x = Module(), x.flatten(0, 1).requires_grad_()
+    assert_same(lambda: module(x), jit.plain()(lambda: module(x)), [x, module.weight])
+    assert traced(module)

@@ -19,6 +19,8 @@ BOARDS = {
     "signs": spaces.Box(-1, 1, (2, 6, 7), np.int8),
     "planes": spaces.Box(0, 1, (10, 10, 4), bool),
     "numbers": spaces.Box(-3, 9, (5, 5, 2), np.float64),
+    "marks": spaces.Box(0, 3, (2, 6, 5, 1), np.uint8),
+    "shares": spaces.Box(0, 1, (3, 5, 6)),
     "frames": spaces.Box(0, 2, (2, 5, 5, 3), np.uint8),
 }
 
@@ -48,18 +50,38 @@ def test_a_marked_cell_shows_alike_anywhere_and_its_centre_says_where():
     policy = run_on(spaces.Box(0, 3, (9, 9), np.uint8)).policy
     boards = torch.zeros(2, 9, 9, dtype=torch.uint8)
     boards[0, 0, 8] = boards[1, 4, 2] = 2
-    planes = policy.actor.boards[0].features(boards, policy.scaler)[:, :-12].view(2, 4, -1)
+    planes = policy.actor.boards[0].features(boards, policy.scaler)[:, : 4 * 103].view(2, 4, -1)
     assert planes[:, 1:, -2].tolist() == [[0, 1, 0]] * 2
     torch.testing.assert_close(
         planes[:, 2, -4:-2], torch.tensor([[-8.0, 8], [0, -4]]), atol=0.01, rtol=0
     )
 
 
+def test_a_pair_of_marks_shows_alike_anywhere():
+    policy = run_on(spaces.Box(0, 2, (9, 9), np.uint8)).policy
+    boards = torch.zeros(3, 9, 9, dtype=torch.uint8)
+    boards[0, 0, :2] = boards[1, 7, 5:7] = torch.tensor([1, 2])
+    boards[2, 7, 5:7] = torch.tensor([2, 1])
+    pairs = policy.actor.boards[0].features(boards, policy.scaler)[:, -25:].view(3, 5, 5)
+    assert pairs.nonzero().tolist() == [[0, 2, 3], [1, 2, 3], [2, 2, 1]]
+
+
+def test_the_planes_of_bytes_go_to_the_codes_that_are_seen_and_stay_theirs():
+    (board,) = run_on(spaces.Box(0, 255, (5, 5, 3), np.uint8)).policy.actor.boards
+    x = torch.zeros(1, 5, 5, 3, dtype=torch.uint8)
+    x[0, 0, 0] = torch.tensor([9, 200, 2])
+    board.update(x, lambda counts: counts)
+    assert (board.places >= 0).nonzero().tolist() == [[0, 8], [2, 1]]
+    board.update(torch.arange(75).view(1, 5, 5, 3) % 16, lambda counts: counts)
+    assert (board.places[0, 8], board.places[2, 1]) == (0, 1)
+    assert board.places[board.places >= 0].sort().values.tolist() == list(range(14))
+
+
 @pytest.mark.parametrize(
     ("space", "model"),
     [
         (spaces.Box(0, 1, (20, 20, 1)), {}),
-        (spaces.Box(0, 255, (16, 16, 3), np.uint8), {}),
+        (spaces.Box(0, 255, (19, 19, 8), np.uint8), {}),
         (BOARDS["codes"], {"boards": False}),
         (BOARDS["codes"], {"encoder": []}),
     ],
@@ -69,8 +91,9 @@ def test_larger_images_and_the_setting_get_convolutions(space, model):
     assert len(actor.embedders) == 1 and not actor.boards
 
 
-def test_a_stack_of_boards_is_replayed_and_exported(tmp_path):
-    run = run_on(BOARDS["codes"], {"kind": "stack", "frames": 2})
+@pytest.mark.parametrize("name", ["bytes", "marks"])
+def test_a_stack_of_boards_is_replayed_and_exported(name, tmp_path):
+    run = run_on(BOARDS[name], {"kind": "stack", "frames": 2})
     run.train(64)
     assert run.metrics["replay_error"] < 1e-4
     run.agent().export(tmp_path / "policy.onnx")  # It compares the two.

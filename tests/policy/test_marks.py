@@ -30,7 +30,7 @@ def test_each_action_marks_its_untried_neighbours(sides):
     segments.views = dict(zip(marks.views, (taken, rewards), strict=True))
 
     def slow():
-        y = ActionCounts.forward(marks, x, segments, torch.zeros(2, 2 * count))[0].clone()
+        y = ActionCounts._count(marks, x, segments, torch.zeros(2, 2 * count))[0].clone()
         strengths = 4 * marks.mark(torch.cat([x, rewards], 1))
         for t, action in itertools.product(range(9), range(count)):
             so_far = range(t // 6 * 6 + 1, t + 1)

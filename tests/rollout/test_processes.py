@@ -58,7 +58,7 @@ def test_a_failing_environment_saves_the_run(tmp_path, capfd, how, processes, me
         f"--env-args.how {how} --rollout.envs 4 --rollout.steps 5 --rollout.processes {processes}"
     )
     env = ["--env", "support.worlds:Failing", "--env-args.folder", str(tmp_path)]
-    assert main(["train", *env, *flags.split(), "--out", run]) == 2
+    assert main(["train", "--algorithm", "ppo", *env, *flags.split(), "--out", run]) == 2
     error = capfd.readouterr().err
     assert message in error and "Traceback" not in error
     assert_no_process_is_left(tmp_path, processes)

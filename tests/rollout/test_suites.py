@@ -17,7 +17,9 @@ TINY = "--rollout.envs 2 --rollout.steps 12 --steps 48 --ppo.epochs 1 --ppo.mini
 def train(tmp_path, capsys):
     def run(env, flags=""):
         arguments = ["--env", env, *TINY.split(), *flags.split(), "--out", str(tmp_path / "run")]
-        status = main(["train", *arguments, "--ppo.replay-limit", "1e-4", "--json"])
+        status = main(
+            ["train", "--algorithm", "ppo", *arguments, "--ppo.replay-limit", "1e-4", "--json"]
+        )
         output = capsys.readouterr()
         assert status == 0, output.err
         result = json.loads(output.out)

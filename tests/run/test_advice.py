@@ -109,6 +109,7 @@ def test_a_run_that_learns_or_is_short_gets_no_warning(recwarn):
 
 def test_the_command_says_it_once(capsys):
     flags = "train --env memtape/CueRecall-v0 --rollout.envs 4 --rollout.steps 16 --out a --json"
+    flags += " --algorithm ppo"
     _, out, err = command(capsys, flags, "--env-args.length 2 --steps 64 --until-return 2")
     assert err.count("Try:\n  memtape resume") == 1 and json.loads(out)["advice"] in err
 
@@ -116,7 +117,7 @@ def test_the_command_says_it_once(capsys):
 @pytest.mark.slow
 def test_the_advised_command_solves_what_the_defaults_do_not(capsys):
     task = "--env memtape/CueRecall-v0 --env-args.length 300 --steps 600000 --until-return 0.9"
-    _, out, err = command(capsys, "train --json --quiet", task)
+    _, out, err = command(capsys, "train --algorithm ppo --json --quiet", task)
     assert json.loads(out)["mean_return"] < 0.5
     status = main([*shlex.split(err.splitlines()[-1])[1:], "--json", "--quiet"])
     result = json.loads(capsys.readouterr().out)

@@ -276,6 +276,7 @@ def test_trials_keep_in_step_with_a_vector_environment(mode):
 
 def test_compare_reports_the_held_out_task(tmp_path, capsys):
     flags = "--env support.learners:Walk --eval.env-args.pay 5 --rollout.envs 2 --rollout.steps 8"
+    flags += " --algorithm ppo"
     out = command(
         capsys, "compare", flags, "--steps 16 --memories none --seeds 1 --json --out", tmp_path
     )[1]

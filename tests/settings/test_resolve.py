@@ -28,7 +28,6 @@ PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
         ({"memory": {"kind": "graph", "metric": "cosine"}}, "memory.metric would be ignored"),
         ({"memory": "lstm+stack"}, "put it first"),
         ({"model": {"critic_memory": "gru"}}, "critic_memory would be ignored"),
-        ({"ppo": {"kl_target": 0.1}}, "kl_target would be ignored"),
         ({"ray_address": "auto"}, "ray_address would be ignored"),
         ({"steps": 0}, "steps: Expected int >= 1"),
         ({"steps": 1.5}, "steps: Expected int"),

@@ -20,7 +20,10 @@ SMALL = {
     "ppo": {"epochs": 1, "minibatches": 2},
     "model": {"encoder": [8]},
 }
-SMALL_FLAGS = f"--env {CARTPOLE} --rollout.envs 4 --rollout.steps 8 --ppo.epochs 1 --memory.size 8"
+SMALL_FLAGS = (
+    f"--algorithm ppo --env {CARTPOLE} --rollout.envs 4 --rollout.steps 8 --ppo.epochs 1 "
+    "--memory.size 8"
+)
 TIMES = "seconds", "steps_per_second"
 
 

@@ -32,7 +32,10 @@ class _Set(argparse.Action):
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "config", nargs="?", metavar="CONFIG", help="a TOML, YAML or JSON file, or a preset's name"
+        "config",
+        nargs="?",
+        metavar="CONFIG",
+        help="a TOML, YAML or JSON file, or a preset's name; auto, unless there is an --algorithm",
     )
 
 
@@ -69,7 +72,7 @@ def admit_settings(parser: argparse.ArgumentParser, argv: Sequence[str]) -> None
 
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
-    config = args.config or ""
+    config = args.config or ("" if "algorithm" in args.settings else "auto")
     # A settings file has a suffix, so a bare word can only be a preset.
     if re.fullmatch(r"[a-z\d_-]+", config):
         values = overlay(preset(config), args.settings)

@@ -15,6 +15,7 @@ from memtape.errors import Error, counted
 from memtape.learn.extra import extra_loss
 from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, scheduled
+from memtape.learn.novelty import Novelty
 from memtape.learn.returns import ReturnScale, discounted_sums, lambda_returns
 from memtape.learn.team import Team
 from memtape.ops.kernels.jit import Floats, host
@@ -59,6 +60,7 @@ class Replay(Learner):
         )
         self.target = nn.Buffer(self.adam.weights.clone())
         self.return_scale, self.scale = ReturnScale(), 1.0
+        self.novelty, self._novelty_share = Novelty.of(settings, policy.observations.parts), 0.0
         #: The steps that are still to be replayed, the largest reward, and the longest episode.
         self.counts = nn.Buffer(torch.zeros(3, dtype=torch.float64))
         self._data = settings.data and Demonstrations(
@@ -110,6 +112,8 @@ class Replay(Learner):
         traces = np.full(len(discounts), own.return_lambda, np.float64)
         traces[batch.lengths.cumsum() - 1] = 0
         rewards = columns["reward"][batch.rows] / self.scale
+        if self.novelty and self._novelty_share:
+            rewards += self._novelty_share * (self.novelty.rewards(batch) - rewards)
         if bonus is not None:
             rewards += discounts * bonus[after]
         return lambda_returns(rewards, discounts, values[after], traces)
@@ -120,6 +124,10 @@ class Replay(Learner):
             self._data.require_faithful()
         metrics = {"replay_error": self._replay_error(generator)}
         tape = buffer.tape
+        if self.novelty:
+            metrics["novelty_share"] = self._novelty_share = self.novelty.share(tape, team)
+            if self._novelty_share:
+                self.novelty.visits.bonus(tape, team)
         buffer.retire()
         count = 0
         if len(buffer):

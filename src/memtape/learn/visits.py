@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from torch import nn
 
+from memtape.compiler import kernel
+from memtape.compiler.arrays import zeros
 from memtape.learn.returns import Doubles
 from memtape.learn.team import Team
+from memtape.learn.traits import sums_of, values_of
 from memtape.spaces.parts import Part
-from memtape.state.ragged import Ragged
+from memtape.state.indexing import owners
 from memtape.tape.tape import Tape
 
 _TABLE = 2**16
 #: Counts fade by this at each iteration, so that a full table still tells bins apart.
 _KEPT = 0.995
-#: Whole numbers up to this size are codes. Others are measures, rounded to half a deviation.
-_LARGEST_CODE = 16
 #: A measure is noise if its changes have over this share of the variance of independent draws.
 _NOISE = 0.7
 #: Of a larger observation, so many values are read, evenly spaced. Episodes recall so many bins.
@@ -42,47 +43,55 @@ class Visits(nn.Module):
 
     def bonus(self, tape: Tape | None, team: Team) -> Doubles:
         """`[N]`, after counting the steps of `tape`."""
-        bins, first = self._bins(tape, team), np.zeros(0, bool)
+        x = np.zeros((0, 0)) if tape is None else values_of(tape, self._parts, _MOST_VALUES)
+        sums = np.zeros(self.sums.shape)
         if tape is not None:
-            first = self._are_first(tape, bins)
-        places = bins % _TABLE
-        new = team.sum(torch.from_numpy(np.bincount(places[first], minlength=_TABLE)).float())
-        counts = self.counts.mul_(_KEPT).add_(new).numpy()
-        return first / np.sqrt(np.maximum(counts[places], 1))
+            sums[0, : x.shape[1]] = len(x)
+            sums[1:, : x.shape[1]] = sums_of(x, tape.last)[[0, 1, 3, 4]]
+        self.sums.add_(team.sum(torch.from_numpy(sums)))
+        bins = self._bins(x)
+        first = np.zeros(0, bool) if tape is None else self._are_first(tape, bins)
+        new = np.bincount(bins[first] % _TABLE, minlength=_TABLE)
+        self.counts.mul_(_KEPT).add_(team.sum(torch.from_numpy(new).float()))
+        return first * self._rarity(bins)
 
-    def _bins(self, tape: Tape | None, team: Team) -> np.ndarray:
-        x = np.zeros((0, 0)) if tape is None else self._values(tape)
-        sums, width = np.zeros(self.sums.shape), x.shape[1]
-        if tape is not None:
-            steps = np.diff(x, axis=0)[~tape.last[:-1]]
-            is_measure = (x != x.round()) | (np.abs(x) > _LARGEST_CODE)
-            sums[0, :width] = len(x)
-            sums[1:, :width] = [y.sum(0) for y in (x, x * x, steps * steps, is_measure)]
-        count, total, squares, moved, measured = self.sums.add_(
-            team.sum(torch.from_numpy(sums))
-        ).numpy()[:, :width]
+    def replayed_bonus(self, tape: Tape) -> Doubles:
+        """`[N]`, by today's counts, for steps that were counted earlier."""
+        bins = self._bins(values_of(tape, self._parts, _MOST_VALUES))
+        bonus, firsts = np.zeros(len(bins)), _firsts(owners(tape.lengths), bins)
+        bonus[firsts] = self._rarity(bins[firsts])
+        return bonus
+
+    def _rarity(self, bins: np.ndarray) -> Doubles:
+        return np.maximum(self.counts.numpy()[bins % _TABLE], 1) ** -0.5
+
+    def _bins(self, x: Doubles) -> np.ndarray:
+        count, total, squares, moved, measured = self.sums.numpy()[:, : x.shape[1]]
         variance = np.maximum(squares / count - (total / count) ** 2, 1e-60)
-        # A power of 2 seldom changes, so bins keep their meaning.
+        # About half a deviation. A power of 2 seldom changes, so bins keep their meaning.
         size = np.where(measured > 0, 2 ** np.round(np.log2(variance) / 2 - 1), 1)
         is_noise = (measured > 0) & (moved / count > 2 * _NOISE * variance)
-        codes = np.where(is_noise, 0, np.floor(x / size).clip(-(2**62), 2**62)).astype(np.int64)
-        return (codes @ np.random.default_rng(0).integers(2**62, size=width)) >> 16
-
-    def _values(self, tape: Tape) -> Doubles:
-        """`[N, values]`. A set or a graph gives the mean of its items, and their number."""
-        found = []
-        for name in (name for part in self._parts for name in list(part.columns)[:2]):
-            x = tape.columns["inputs"][name]
-            found += [x.mean(), torch.from_numpy(x.lengths)] if isinstance(x, Ragged) else [x]
-        flat = [x.reshape(len(tape), -1) for x in found]
-        stride = -(-sum(x.shape[1] for x in flat) // _MOST_VALUES)
-        read = [x[:, ::stride].numpy(force=True) for x in flat]
-        return np.concatenate(read, 1, dtype=np.float64)[:, :_MOST_VALUES]
+        keys = np.random.default_rng(0).integers(2**62, size=x.shape[1])
+        return _hashed(x, 1 / size, keys * ~is_noise) >> 16
 
     def _are_first(self, tape: Tape, bins: np.ndarray) -> np.ndarray:
         columns, known = tape.columns, len(self._recalled)
         visits = np.concatenate([self._recalled, np.column_stack([columns["episode"], bins])])
-        at = np.sort(np.unique(visits, axis=0, return_index=True)[1])
+        at = np.sort(_firsts(*visits.T))
         ended = columns["episode"][columns["terminated"] | columns["truncated"]]
         self._recalled = visits[at][~np.isin(visits[at, 0], ended)][-_MOST_RECALLED:]
         return np.isin(np.arange(len(tape)), at - known)
+
+
+def _firsts(episodes: np.ndarray, bins: np.ndarray) -> np.ndarray:
+    """Where each pair first occurs. A bin has 48 bits, and few episodes run at once."""
+    return np.unique((bins << 16) + episodes, return_index=True)[1]
+
+
+@kernel
+def _hashed(x: Doubles, gains: Doubles, keys: np.ndarray) -> np.ndarray:
+    sums = zeros(len(x), np.int64)
+    for n in range(len(x)):
+        for j in range(x.shape[1]):
+            sums[n] += int(min(max(np.floor(x[n, j] * gains[j]), -(2.0**62)), 2.0**62)) * keys[j]
+    return sums

@@ -19,6 +19,7 @@ from memtape.memory.recurrent import Recurrent
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
 from memtape.ops.kernels.jit import no_autocast
+from memtape.ops.switch import Switch
 from memtape.ops.trace import per_step
 from memtape.state.indexing import Indices, take
 from memtape.state.log import Log
@@ -49,6 +50,7 @@ class Hybrid(Memory):
         self.gru = Recurrent("gru", input_size, size=size, layers=1, learned_start=False)
         self.project = Dense(both, self.width + read)
         self.mix = Dense(both + read, 2 * size, gain=0.6)
+        self.switch = Switch("attention", "lookup", read)
         self.position = nn.Parameter(torch.zeros(3 * heads, 2 * len(_TURNS)))
         with torch.no_grad():
             self.project.weight[self.width :] *= 0.3
@@ -63,6 +65,8 @@ class Hybrid(Memory):
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         h, hidden = self.gru(x, segments, state[0])
+        if not self.switch:
+            return self._finish(x, h, self.switch.zeros(h)), [hidden, state[1]]
         rows, queries = self._prepare(x, h, per_step(self._code_of, segments))
         means, log = ops.attend(queries, rows, self.width, segments, state[1], scale=1)
         return self._finish(x, h, means), [hidden, log]
@@ -72,6 +76,8 @@ class Hybrid(Memory):
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         h = self.gru._export(x, views, carry, f"{name}.gru")
+        if not self.switch:
+            return self._finish(x, h, self.switch.zeros(h))
         row, queries = self._prepare(x, h, self.code.index_select(0, carry.step[None] % _PERIOD))
         rows = carry.append(f"{name}.rows", row, self.past)
         scores = (queries[0] @ rows.T).masked_fill(carry.steps_of(rows) < 0, -1e30)

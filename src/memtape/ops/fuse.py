@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from memtape.ops.kernels.jit import Function, on_kernels, plain
 from memtape.ops.passes import Given, Pass, PassTrace
+from memtape.ops.switch import switches_in
 from memtape.ops.trace import Rows
 
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
@@ -108,6 +109,7 @@ class Parts:
         self._members = [member for table in tables for member in table.values()]
         # A method that is replaced on a part adds to its attributes.
         self._parts, self._attributes = parts, list(map(vars, parts))
+        self._switches = switches_in(module)
         self._code = self._describe_code()
         self.tensors = [*module.parameters(), *module.buffers()]
         self._addresses = list(map(Tensor.data_ptr, self.tensors))
@@ -121,7 +123,7 @@ class Parts:
         )
 
     def changed(self) -> bool:
-        """Whether a part, a method or a weight has been replaced, or hooks have come or gone."""
+        """Whether a part, a method or a weight is replaced, or a hook or a switch has changed."""
         return (
             any(map(operator.is_not, map(dict.get, self._tables, self._names), self._members))
             or self._addresses != list(map(Tensor.data_ptr, self.tensors))
@@ -130,7 +132,8 @@ class Parts:
         )
 
     def _describe_code(self) -> list[Any]:
-        return [*map(len, self._attributes), *map(_FORWARD, map(type, self._parts))]
+        methods = map(_FORWARD, map(type, self._parts))
+        return [*map(len, self._attributes), *methods, *map(bool, self._switches)]
 
 
 def replaced_methods(module: nn.Module) -> list[str]:

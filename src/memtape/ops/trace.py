@@ -114,9 +114,10 @@ class Trace:
             return rows
         return self.multiply_add(rows, weight, 0 if bias is None else bias)
 
-    def rsqrt(self, x: "Rows") -> "Rows":
+    def apply(self, op: int, x: "Rows") -> "Rows":
+        """An instruction that takes each number of `x` alone."""
         out = self.new(program.SCRATCH, x.columns.shape)
-        self._emit(program.RSQRT, out, self._in_one_run(x))
+        self._emit(op, out, self._in_one_run(x))
         return Rows(self, out)
 
     def learns(self, weight: Tensor) -> bool:
@@ -285,7 +286,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.silu: lambda x, inplace: x * x.trace.activate(x, "sigmoid", join=False),
     torch.view_as_complex: lambda x: x,
     torch.view_as_real: lambda x: x,
-    torch.rsqrt: lambda x: x.trace.rsqrt(x),
+    torch.rsqrt: lambda x: x.trace.apply(program.RSQRT, x),
+    torch.sin: lambda x: x.trace.apply(program.SINE, x),
     torch.tanh: lambda x: x.trace.activate(x, "tanh"),
     torch.relu: lambda x: x.trace.activate(x, "relu"),
     torch.sigmoid: lambda x: x.trace.activate(x, "sigmoid"),

@@ -1,55 +1,93 @@
 """Small grids as flat features, with nothing to learn.
 
-Each channel gives a plane of its scaled values, and one for each code that it may hold. A plane
-gives its cells, the sums of its rows and columns, its centre, and its extremes. The extremes show a
+Each channel gives a plane of its scaled values, and each code a plane of where it is. A plane gives
+its cells, the sums of its rows and columns, its centre, and its extremes. The extremes show a
 marked cell alike wherever it is, and centres show which way one lies from another. The values'
-correlation with their neighbours shows a small shape. From the cells alone, a dense layer would
-have to learn each of these for each place.
+correlation with their neighbours shows a small shape, and pairs of planes show what is next to
+what. From the cells alone, a dense layer would have to learn each of these for each place.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memtape.compiler import inline, kernel
-from memtape.ops.kernels.jit import Floats
+from memtape.compiler.arrays import zeros
+from memtape.ops.kernels.jit import Floats, Indices
+from memtape.ops.kernels.matmul import dot
+from memtape.ops.kernels.simd import WIDTH
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
 
 #: Past these, convolutions have fewer weights and cost no more.
 _LONGEST_SIDE, _MOST_FEATURES = 19, 8192
-#: A space of bytes does not say which of its values are used. MiniGrid's reach 10.
-_MOST_CODES = 11
+#: A space of bytes does not say which values are used. So many planes then go to the codes that are
+#: seen first, among so many lowest values of each channel. MiniGrid's tasks use up to 14 in all.
+_PLANES, _LOWEST = 14, 16
 #: A centre lies within so much of 0, so that it is heard among the many cells.
 _REACH, _EMPTY = 8.0, 1e-3
 #: The steps to the cells within two of one, down and across. The other half would repeat them.
 _NEAR = tuple((i, j) for i in range(3) for j in range(-2, 3) if (i, j) > (0, 0))
+_AROUND = tuple((i, j) for i in range(-2, 3) for j in range(-2, 3))
+#: The pairs of more planes would outnumber all other features. A pair is heard as a centre is.
+_MOST_RELATED, _GAIN = 10, 4.0
 
 
-class Board:
+class Board(nn.Module):
     """The image `part`, with so many `frames` of it at each step."""
 
     def __init__(self, part: Part, frames: int) -> None:
+        super().__init__()
         space, self.name = part.space, part.name
-        self._shape, self._last = space.shape, part.channel_axis == len(space.shape) - 1
-        self._sides = part.sides
+        self._last, self._sides = part.channel_axis == len(space.shape) - 1, part.sides
+        channels = 1 if len(space.shape) == 2 else space.shape[-1 if self._last else -3]
         span = float(space.high.max()) - (low := float(space.low.min()))
-        self._codes = int(min(span, _MOST_CODES)) if space.dtype.kind in "iu" and span > 1 else 0
+        codes = int(min(span, _LOWEST)) if space.dtype.kind in "iu" and span > 1 else 0
         # With no lower bound, codes are taken to count from 0.
         self._first = 1 + (low if span <= 255 else 0.0)
-        cells = math.prod(self._sides)
-        planes = (1 + self._codes) * (cells + sum(self._sides) + 4)
-        self.size = frames * math.prod(space.shape) // cells * (planes + len(_NEAR))
+        self._planes = _PLANES if codes == _LOWEST else channels * codes
+        #: The plane of each channel's codes, or -1.
+        self.places = nn.Buffer(torch.arange(channels * codes).view(channels, codes))
+        if codes == _LOWEST:
+            self.places.fill_(-1)
+        plane = math.prod(self._sides) + sum(self._sides) + 4
+        frames *= math.prod(space.shape) // math.prod(self._sides) // channels
+        #: The planes that mark cells: those of the codes, or channels from 0 to 1.
+        marks = self._planes or channels * (low == 0 and span == 1)
+        self._related = marks * (marks <= _MOST_RELATED)
+        relations = math.comb(self._related, 2) * len(_AROUND)
+        self.size = frames * ((channels + self._planes) * plane + channels * len(_NEAR) + relations)
         self.is_small = max(self._sides) <= _LONGEST_SIDE and self.size <= _MOST_FEATURES
+
+    def update(self, x: Tensor | None, combine: Callable[[Tensor], Tensor]) -> None:
+        """Give free planes to the new codes in `x`. `combine` adds up sums over all workers."""
+        if (taken := int((self.places >= 0).sum())) == self._planes:
+            return
+        counts = torch.zeros(self.places.numel() + 1, dtype=torch.int64, device=self.places.device)
+        if x is not None:
+            counts += self._codes(x).flatten().bincount(minlength=len(counts))
+        places = self.places.view(-1)
+        new = ((combine(counts)[:-1] > 0) & (places < 0)).nonzero()[: self._planes - taken, 0]
+        places[new] = torch.arange(taken, taken + len(new), device=places.device)
+
+    def _codes(self, x: Tensor) -> Tensor:
+        """Each value's index in the flat `places`, or the one past their end."""
+        (channels, count), codes = self.places.shape, self._by_channel(x).long() - int(self._first)
+        starts = count * torch.arange(channels, device=x.device)[:, None, None]
+        return torch.where((codes >= 0) & (codes < count), codes + starts, channels * count)
 
     def features(self, x: Tensor, scaler: Scaler) -> Tensor:
         """`[N, size]`"""
-        raw, scaled = map(self._channels_first, (x, scaler.scale(self.name, x)))
-        codes = self._first + torch.arange(self._codes, device=x.device)
-        planes = torch.cat([scaled, (raw.float() == codes[:, None, None]).float()], 2)
+        planes = scaled = self._by_channel(scaler.scale(self.name, x))
+        if self._planes:
+            places = torch.cat([self.places.flatten(), self.places.new_full((1,), -1)])
+            numbers = torch.arange(self._planes, device=x.device)[:, None, None, None]
+            marked = (places[self._codes(x)][:, :, None] == numbers).float().sum(3)
+            planes = torch.cat([scaled, marked], 2)
         rows, columns = (planes.sum(axis) / planes.shape[axis] ** 0.5 for axis in (-1, -2))
         cells = planes.flatten(-2)
         extremes = cells.amax(-1, True), cells.amin(-1, True)
@@ -65,79 +103,129 @@ class Board:
             (scaled * padded[..., i : i + height, 2 + j : 2 + j + width]).sum((-1, -2))
             for i, j in _NEAR
         ]
-        shape = _REACH * torch.cat(pairs, -1) / (scaled.square().sum((-1, -2)) + _EMPTY)
-        found = torch.cat([cells, rows, columns, *centres, *extremes], -1).flatten(2)
-        return torch.cat([found, shape], 2).flatten(1)
+        sizes = scaled.square().sum((-1, -2))[..., None] + _EMPTY
+        shape = _REACH * torch.stack(pairs, -1) / sizes
+        found = torch.cat([cells, rows, columns, *centres, *extremes], -1)
+        parts = [found, shape]
+        if self._related > 1:
+            parts.append(_relations(marked if self._planes else self._by_channel(x).float()))
+        return torch.cat([part.flatten(2) for part in parts], 2).flatten(1)
 
-    def _channels_first(self, x: Tensor) -> Tensor:
-        """`[N, channels of all frames, 1, height, width]`"""
+    def _by_channel(self, x: Tensor) -> Tensor:
+        """`[N, frames, channels, height, width]`"""
         x = x.movedim(-1, -3) if self._last else x
-        return x.reshape(x.shape[0], -1, 1, *self._sides)
+        return x.reshape(x.shape[0], -1, len(self.places), *self._sides)
 
     def arguments(self, scaler: Scaler) -> tuple[Any, ...]:
         """The last ones of `write_board`."""
-        channels = 1 if len(self._shape) == 2 else self._shape[-1 if self._last else -3]
-        form = (*self._sides, channels, int(self._last), self._codes)
-        return form, self._first, *scaler.affine(self.name)
+        form = (*self._sides, int(self._last), self._planes, int(self._first), self._related)
+        return form, self.places.numpy(), *scaler.affine(self.name)
+
+
+def _relations(marks: Tensor) -> Tensor:
+    """For each pair of planes and each step around a cell, whether their marks lie so anywhere."""
+    (count, height, width), padded = marks.shape[-3:], torch.nn.functional.pad(marks, (2, 2, 2, 2))
+    shifted = (padded[..., 2 + i : 2 + i + height, 2 + j : 2 + j + width] for i, j in _AROUND)
+    sums = torch.stack([marks.flatten(-2) @ other.flatten(-2).mT for other in shifted], -1)
+    pairs = [sums[:, :, a, a + 1 :] for a in range(count - 1)]
+    return _GAIN * torch.cat(pairs, 2).clamp(max=1)
 
 
 @kernel
 def write_board(
-    x: Any, out: Floats, start: int, form: Any, first: float, mean: Any, gain: Floats, limit: float
+    x: Any, out: Floats, start: int, form: Any, places: Indices, mean: Any, gain: Any, limit: float
 ) -> None:
     """As `Board.features`, into zeros."""
-    height, width, channels, last, codes = form
-    cells = height * width
-    size, by_row, by_column = cells + height + width + 4, width**-0.5, height**-0.5
+    height, width, last, marked, first, related = form
+    (channels, codes), cells = places.shape, height * width
+    size = cells + height + width + 4
+    shapes = (channels + marked) * size
+    relations = shapes + channels * len(_NEAR)
+    whole = relations + related * (related - 1) // 2 * len(_AROUND)
+    # Each cell's marks lie together, inside a border of empty cells.
+    marks = zeros((height + 4, width + 4, related + 1))
+    padded = zeros((1, (height + 3) * (width + 2) + WIDTH))
     for n in range(len(x)):
-        for plane in range(x.shape[1] // cells):
-            frame, channel = plane // channels, plane % channels
-            begin, stride = (
-                (frame * channels * cells + channel, channels) if last else (plane * cells, 1)
-            )
-            own = out[n, start + plane * ((1 + codes) * size + len(_NEAR)) :]
-            centre, factor = mean[channel % len(mean)], gain[channel % len(gain)]
-            most, least, mass = -np.inf, np.inf, 0.0
-            for row in range(height):
-                for column in range(width):
-                    cell = row * width + column
-                    value = x[n, begin + cell * stride]
-                    scaled = min(max((value - centre) * factor, -limit), limit)
-                    own[cell], most, least = scaled, max(most, scaled), min(least, scaled)
-                    own[cells + row] += scaled * by_row
-                    own[cells + height + column] += scaled * by_column
-                    down = _REACH * (2 * row / max(height - 1, 1) - 1)
-                    across = _REACH * (2 * column / max(width - 1, 1) - 1)
-                    own[size - 4] += scaled * scaled * down
-                    own[size - 3] += scaled * scaled * across
-                    mass += scaled * scaled
-                    if 0 <= value - first < codes:
-                        at = (1 + int(value - first)) * size
-                        own[at + cell] = own[at + size - 2] = 1
-                        own[at + cells + row] += by_row
-                        own[at + cells + height + column] += by_column
-                        own[at + size - 4] += down
-                        own[at + size - 3] += across
-                        own[at + size - 1] += 1
-            own[size - 2], own[size - 1] = most, least
-            own[size - 4] /= mass + _EMPTY
-            own[size - 3] /= mass + _EMPTY
-            for end in range(2 * size, (2 + codes) * size, size):
-                count = own[end - 1]
-                own[end - 4] /= count + _EMPTY
-                own[end - 3] /= count + _EMPTY
-                own[end - 1] = count == cells
-            for k in range(len(_NEAR)):
-                i, j = (k + 3) // 5, (k + 3) % 5 - 2
-                own[(1 + codes) * size + k] = (
-                    _REACH * _pairs(own, height, width, i, j) / (mass + _EMPTY)
-                )
+        for frame in range(x.shape[1] // cells // channels):
+            own = out[n, start + frame * whole :]
+            for channel in range(channels):
+                begin = frame * channels * cells + channel * (1 if last else cells)
+                plane, stride = own[channel * size :], channels if last else 1
+                centre, factor = mean[channel % len(mean)], gain[channel % len(gain)]
+                for cell in range(cells):
+                    value = x[n, np.uint64(begin + cell * stride)]
+                    plane[np.uint64(cell)] = min(max((value - centre) * factor, -limit), limit)
+                    if related and not codes:
+                        marks[cell // width + 2, cell % width + 2, channel] = value
+                    code = int(value) - first if codes else -1
+                    place = places[channel, code] if 0 <= code < codes else -1
+                    if place >= 0:
+                        own[np.uint64((channels + place) * size + cell)] = 1
+                        own[np.uint64((channels + place + 1) * size - 1)] = 1
+                mass = _summarise(plane, height, width)
+                shape = own[shapes + channel * len(_NEAR) :]
+                _correlate(plane, height, width, padded, shape, _REACH / (mass + _EMPTY))
+            for place in range(channels, channels + marked):
+                if own[(place + 1) * size - 1]:  # It was marked there as not empty.
+                    _summarise(own[place * size :], height, width)
+            for place in range(related if codes else 0):
+                for cell in range(cells):
+                    mark = own[(channels + place) * size + cell]
+                    marks[cell // width + 2, cell % width + 2, place] = mark
+            _relate(marks, own[relations:], related)
 
 
 @inline
-def _pairs(cells: Floats, height: int, width: int, down: int, across: int) -> float:
-    total, shift = np.float32(0), down * width + across
-    for row in range(height - down):
-        for cell in range(row * width + max(-across, 0), (row + 1) * width - max(across, 0)):
-            total += cells[cell] * cells[cell + shift]
-    return float(total)
+def _correlate(
+    plane: Floats, height: int, width: int, padded: Floats, out: Floats, gain: float
+) -> None:
+    """With zeros between the rows, a step to a neighbour is one shift of the whole plane."""
+    wide = width + 2
+    for row in range(height):
+        for column in range(width):
+            padded[0, np.uint64(row * wide + column)] = plane[np.uint64(row * width + column)]
+    length = -(-height * wide // WIDTH) * WIDTH
+    for k in range(len(_NEAR)):
+        shift = (k + 3) // 5 * wide + (k + 3) % 5 - 2
+        out[k] = gain * dot(padded[:, :length], 0, padded[:, shift : shift + length], 0)
+
+
+@inline
+def _relate(marks: Floats, out: Floats, count: int) -> None:
+    """As `_relations`, into zeros. Most cells have no mark."""
+    at = 0
+    for a in range(count - 1):
+        others = count - 1 - a
+        for row in range(marks.shape[0] - 4):
+            for column in range(marks.shape[1] - 4):
+                mark = marks[row + 2, column + 2, a]
+                if mark != 0:
+                    for k in range(len(_AROUND)):
+                        for b in range(others):
+                            other = marks[row + k // 5, column + k % 5, a + 1 + b]
+                            out[at + b * len(_AROUND) + k] += mark * other
+        at += others * len(_AROUND)
+    for k in range(at):
+        out[k] = _GAIN * min(out[k], 1)
+
+
+@inline
+def _summarise(plane: Floats, height: int, width: int) -> float:
+    """Write what follows the cells of a plane, and give the sum of their squares."""
+    cells, zero = height * width, np.float32(0)
+    rows, columns, rest = plane[cells:], plane[cells + height :], plane[cells + height + width :]
+    most, least, mass, down, across = plane[0], plane[0], zero, zero, zero
+    by_row, by_column = np.float32(1 / np.sqrt(width)), np.float32(1 / np.sqrt(height))
+    for row in range(np.uint64(height)):
+        total, squares = zero, zero
+        for column in range(np.uint64(width)):
+            value = plane[row * np.uint64(width) + column]
+            most, least = max(most, value), min(least, value)
+            total, squares = total + value, squares + value * value
+            across += value * value * np.float32(column)
+            columns[column] += value * by_column
+        rows[row], mass, down = total * by_row, mass + squares, down + squares * np.float32(row)
+    rest[0] = _REACH * (2 * down / max(height - 1, 1) - mass) / (mass + _EMPTY)
+    rest[1] = _REACH * (2 * across / max(width - 1, 1) - mass) / (mass + _EMPTY)
+    rest[2], rest[3] = most, least
+    return float(mass)

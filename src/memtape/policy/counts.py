@@ -15,6 +15,7 @@ from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.ops.fuse import fused
 from memtape.ops.kernels.dense import Dense
+from memtape.ops.switch import Switch
 from memtape.ops.trace import per_step
 from memtape.state.indexing import Indices, take
 from memtape.state.tree import Tree
@@ -35,6 +36,7 @@ class ActionCounts(Memory):
         super().__init__()
         self.logits, self.output_size = logits, input_size + logits
         self.rule = Dense(input_size, 3, gain=0.01)
+        self.switch = Switch("action counts", "lookup", logits)
         self.keep = nn.Buffer(torch.ones(2 * logits), persistent=False)
         # Long after every action could have been tried, sampled episodes no longer show what an
         # untried one is worth. Greedy play would then meet weights that were never trained.
@@ -45,11 +47,21 @@ class ActionCounts(Memory):
         return self.rule.weight.new_zeros(episodes, 2 * self.logits)
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+        if not self.switch:
+            return torch.cat([x, self.switch.zeros(x)], 1), state
+        return self._count(x, segments, state)
+
+    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        if not self.switch:
+            return torch.cat([x, self.switch.zeros(x)], 1)
+        return self._count_in_export(x, views, carry, name)
+
+    def _count(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         latest = self._latest(segments.views)
         sums, after = ops.scan(self.keep, latest, segments, state)
         return self._append(x, sums, per_step(self._fade, segments)), after
 
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+    def _count_in_export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         latest = self._latest(views)
         sums = carry.after[name] = carry.get(name, torch.zeros(2 * self.logits)) + latest[0]
         return self._append(x, sums[None], self._fade_at(carry))

@@ -13,7 +13,7 @@ from memtape.ops.kernels.dense import Dense
 from memtape.settings.model import ModelSettings
 from memtape.settings.names import construct, find_class
 
-_FIRST_LOG_DEVIATION = -0.5
+FIRST_LOG_DEVIATION = -0.5
 #: Those that `Dense` does not have in its kernel.
 _ACTIVATIONS = {"elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU, "leaky_relu": nn.LeakyReLU}
 
@@ -43,7 +43,7 @@ class AppendDeviations(nn.Module):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.log_deviation = nn.Parameter(torch.full((count,), _FIRST_LOG_DEVIATION))
+        self.log_deviation = nn.Parameter(torch.full((count,), FIRST_LOG_DEVIATION))
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.cat([x, self.log_deviation.expand(x.shape[0], -1)], 1)

@@ -57,15 +57,15 @@ class ActionMarks(ActionCounts):
     def initial_state(self, episodes: int) -> Tree:
         return [super().initial_state(episodes), self.keep.new_zeros(episodes, self.logits)]
 
-    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+    def _count(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         latest, fade = self._latest(segments.views), per_step(self._fade, segments)
         sums, counted = ops.scan(self.keep, latest, segments, state[0])
         new = self._new_marks(x, *self._taken(segments.views))
         marks, marked = ops.scan(self.keep[: self.logits], new, segments, state[1])
         return self._shift(self._append(x, sums, fade), sums, marks, fade), [counted, marked]
 
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        y, own = super()._export(x, views, carry, name), f"{name}.marks"
+    def _count_in_export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+        y, own = super()._count_in_export(x, views, carry, name), f"{name}.marks"
         new = self._new_marks(x, *self._taken(views))
         marks = carry.after[own] = carry.get(own, torch.zeros(self.logits)) + new[0]
         return self._shift(y, carry.after[name][None], marks[None], self._fade_at(carry))

@@ -101,6 +101,14 @@ class Policy(nn.Module):
         self.observations = self.actor.observations
         self._plan_inputs()
 
+    def update_statistics(
+        self, inputs: Columns | None, combine: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Between iterations. `combine` adds up sums over all workers."""
+        self.scaler.update(inputs, combine)
+        for board in (board for trunk in self.trunks().values() for board in trunk.boards):
+            board.update(inputs and inputs[board.name], combine)
+
     def note_masks(self, masks: Sequence[Any], observed: Iterable[Any]) -> None:
         """It acts under these `masks`, and the observations hold those that are `observed`."""
         if self.masks != "elsewhere":

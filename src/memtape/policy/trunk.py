@@ -8,17 +8,18 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.memory.build import build_memory, stacked_view
-from memtape.memory.compose import InSequence
+from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import call
 from memtape.ops.kernels.jit import on_kernels
 from memtape.policy.boards import Board
 from memtape.policy.counts import ActionCounts, PastCounts
 from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
-from memtape.policy.features import FeatureKernel, flat_features
+from memtape.policy.features import FeatureKernel, flat_features, flat_size
 from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.heads import build_head, hidden_layers
 from memtape.policy.marks import ActionMarks, places_to_mark
+from memtape.policy.phases import Phases, has_phases
 from memtape.policy.scaler import Scaler
 from memtape.policy.viewer import present, view_sizes
 from memtape.settings.memory import MemorySettings
@@ -36,9 +37,7 @@ _POLICY_GAIN = 0.01  # A new policy is close to uniform.
 
 
 def counts_actions(model: ModelSettings, memory: MemorySettings) -> bool:
-    if model.action_counts is None:
-        return any(part.kind == "hybrid" for stage in memory.stages() for part in stage)
-    return model.action_counts
+    return memory.has("hybrid") if model.action_counts is None else model.action_counts
 
 
 def boards_in(observations: Observations, model: ModelSettings, frames: int) -> list[Board]:
@@ -64,8 +63,9 @@ class Trunk(nn.Module):
         extras = {"previous_action": actions.feature_size, "previous_reward": 1}
         self.extras = [name for name in extras if getattr(model, name)]
         widths = {name: extras[name] for name in self.extras}
-        self.boards = boards_in(observations, model, frames)
-        self.features = FeatureKernel(observations.parts, frames, widths, self.boards)
+        boards = boards_in(observations, model, frames)
+        self.boards: Any = nn.ModuleList(boards)
+        self.features = FeatureKernel(observations.parts, frames, widths, boards)
         size = self.features.size
         self.embedders: Any = nn.ModuleList()
         self.encoder: Any
@@ -87,6 +87,11 @@ class Trunk(nn.Module):
             self.encoded_size = [size, *model.encoder][-1]
         self.input_size = size
         self.memory = build_memory(memory, self.encoded_size, self._offer)
+        if has_phases(model.phases, observations, memory.has("hybrid")):
+            phases = Phases(flat_size(observations))
+            if model.phases:
+                phases.switch.decide(True)
+            self.memory = SideBySide([self.memory, phases])
         #: The last so many of the memory's outputs are offsets to the logits.
         self.counted = actions.logits if counts_actions(model, memory) else 0
         if model.action_counts and not self.counted:
@@ -100,6 +105,8 @@ class Trunk(nn.Module):
             counts = (
                 ActionCounts(size, self.counted) if places is None else ActionMarks(size, places)
             )
+            if model.action_counts:
+                counts.switch.decide(True)
             self.memory = InSequence([self.memory, counts])
         self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
         self._offer(self.views)  # Refuses a view that cannot be flat.

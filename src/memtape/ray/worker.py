@@ -12,6 +12,7 @@ import ray
 import ray.train.torch
 import torch
 
+from memtape.agent.policies import under
 from memtape.errors import Error
 from memtape.ray.backend import MeetInFile
 from memtape.ray.team import DistributedTeam, MemberLost
@@ -76,9 +77,8 @@ def _start(config: dict[str, Any], team: DistributedTeam) -> Trainer:
 def _edit(trainer: Trainer, arrays: dict[str, Any], records: bytes) -> None:
     """Take the driver's edits to the policies. Running episodes go on."""
     for name, policy in trainer.policies.items():
-        for key, x in policy.state_dict(prefix=f"{name}/policy.").items():
-            if key in arrays:
-                x.copy_(torch.from_numpy(arrays[key].copy()))
+        edited = under(f"{name}/policy.", arrays)
+        policy.load_state_dict({key: torch.tensor(x) for key, x in edited.items()}, strict=False)
     for name, record in pickle.loads(records).items():
         trainer.keepers[name].restore(record)
 

@@ -235,6 +235,7 @@ def _command(base: str, values: Values, goal: Settings) -> str:
         rest = [f"{key}={value!r}" for key, value in values.items() if key not in given]
         words = ", ".join([*(f"{key}=run.settings.{key}" for key in given), *rest])
         return f"Try:\n  mt.{'Auto' if base else 'Run'}({words}).train()"
+    values = values if base else {"algorithm": "ppo"} | values  # The command's default is auto.
     return f"Try:\n  {shlex.join(['memtape', 'train', *base.split(), *_flags(values, '--')])}"
 
 

@@ -13,7 +13,7 @@ from memtape.settings.saved import from_json, to_json
 from memtape.settings.sections import Settings
 
 #: The settings of a model that come with any of its weights, with all of them, and with a critic.
-_WITH_ANY = ["activation", "boards", "previous_action", "previous_reward"]
+_WITH_ANY = ["activation", "boards", "phases", "previous_action", "previous_reward"]
 _WITH_ALL = (
     "encoder policy_head keys drop_keys layout normalize action_counts joint_actions action_marks"
 )

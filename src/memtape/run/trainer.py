@@ -24,7 +24,9 @@ from memtape.learn.adam import following
 from memtape.learn.algorithms import learner_class
 from memtape.learn.extra import measuring
 from memtape.learn.team import Team
+from memtape.learn.traits import prune
 from memtape.ops.context import Isolation, plan_threads, using_precision, using_threads
+from memtape.ops.switch import Switch, switches_in
 from memtape.policy.contract import Spaces
 from memtape.policy.policy import Policy
 from memtape.rollout.actor import Actor
@@ -143,6 +145,10 @@ class Trainer:
         self.threads = plan_threads(settings.threads, self.policies.values())
         most = settings.rollout.tape_limit_bytes
         self._limits = {name: GradientLimit(own, most) for name, own in self.learners.items()}
+        self._off: list[Switch] = []
+        self._prunes = {
+            name: bool(own.model and own.model.prune) for name, own in policies_of(settings).items()
+        }
         self.keepers = {name: Keeper(policy) for name, policy in self.policies.items()}
 
     def _open(self, settings: Settings) -> tuple[Envs, InUse]:
@@ -225,10 +231,14 @@ class Trainer:
         for policy in self.policies.values() if self.stats.steps == self.stats.began else ():
             policy.masks = None  # This task's are about to show.
         self._require_known_scale()
+        # A part that loaded weights have turned on has not followed the running episodes.
+        if self._collector is not None and any(map(bool, self._off)):
+            self.close()
         rollout = self.collect()
         if self._first_normalizers and self._envs is not None and not self.offline:
             self._note_normalizers(self._envs.normalizers())
         learned = self.learn(rollout.tapes)
+        self._off = [x for own in self.policies.values() for x in switches_in(own) if not x]
         self.stats.add(rollout.steps, rollout.episodes, rollout.finished, self.team)
         return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
 
@@ -268,9 +278,10 @@ class Trainer:
             with following(learner), measuring(learner.losses, self.team) as losses:
                 own = learner.update(self.stats.steps, self.generator)
             metrics |= {prefix + key: value for key, value in (own | losses).items()}
-            learner.policy.scaler.update(
+            learner.policy.update_statistics(
                 None if tape is None else tape.columns["inputs"], self.team.sum
             )
+            prune(learner.policy, tape, self.team, self._prunes[name])
         return metrics
 
     def state(self) -> State:

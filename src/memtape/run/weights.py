@@ -27,7 +27,7 @@ from memtape.store.checkpoint import Checkpoint, State, read_weights
 _ACTING = "actor.", "policy_head.", "scaler."
 #: The tensors that each word of `weights_parts` stands for.
 _PARTS = {
-    "encoder": ["scaler", "*.embedders", "*.encoder"],
+    "encoder": ["scaler", "*.boards", "*.embedders", "*.encoder"],
     "memory": ["actor.memory", "critic.memory"],
     "heads": ["*_head"],
 }

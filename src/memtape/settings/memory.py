@@ -70,6 +70,9 @@ class MemorySettings:
         """Its single memories, with their defaults: stages in turn, each side by side."""
         return [[self._part(kind) for kind in stage] for stage in _parse(self.kind)]
 
+    def has(self, kind: str) -> bool:
+        return any(kind in stage for stage in _parse(self.kind))
+
     def _own(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {k: v for k, v in values.items() if v is not None and k not in ("kind", "parts")}

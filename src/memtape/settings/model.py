@@ -50,4 +50,10 @@ class ModelSettings:
     action_marks: bool | Literal["auto"] = setting(
         False, "let a joint action shift its neighbours' logits; auto: wherever actions are counted"
     )
+    phases: bool | None = setting(
+        None, "track parities, counts and swaps with angles; on with hybrid if not set"
+    )
+    prune: bool = setting(
+        True, "turn off the parts of hybrid that the first rollout shows no need for"
+    )
     normalize: bool = setting(True, "scale observations by their running statistics")

@@ -34,7 +34,7 @@ class PPOSettings:
     clip: Schedule = setting(0.2, "how far the probability ratio may move, or a schedule")
     entropy: Schedule = setting(0.0, "weight of the entropy bonus, or a schedule")
     barrier: Schedule = setting(
-        0.0, "weight of a barrier that keeps every discrete action possible, or a schedule"
+        0.0, "weight of a barrier that keeps every action possible, or a schedule"
     )
     novelty_until: Natural = setting(
         0, "seek new observations until so many recent steps have had a telling reward"
@@ -44,6 +44,8 @@ class PPOSettings:
     scale_returns: bool = setting(True, "divide rewards by the running size of returns")
     kl_stop: Positive | None = setting(None, "end an iteration's updates past this KL divergence")
     kl_penalty: Weight = setting(0.0, "starting weight of a penalty on the KL divergence")
-    kl_target: Positive | None = setting(None, "adapt that weight to hold the divergence here")
+    kl_target: Positive | None = setting(
+        None, "hold the divergence here by that weight, or without one by lowering the rate"
+    )
     replay_limit: Positive = setting(1e-2, "stop when replay_error passes this")
     losses: list[str] = setting(list, "extra loss terms, each a module:Class")

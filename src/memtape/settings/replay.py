@@ -35,6 +35,9 @@ class ReplaySettings:
     target_rate: Annotated[float, Meta(gt=0, le=1)] = setting(
         0.1, "how far the target weights move to the learned ones at each update"
     )
+    novelty_until: Natural = setting(
+        0, "seek new observations until so many recent steps have had a telling reward"
+    )
     max_grad_norm: Positive | None = setting(0.5, "longest gradient; none for no limit")
     replay_limit: Positive = setting(1e-2, "stop when replay_error passes this")
     losses: list[str] = setting(list, "extra loss terms, each a module:Class")

@@ -106,8 +106,6 @@ def _resolve_model(model: ModelSettings, path: str) -> ModelSettings:
 
 def _refuse_ignored(settings: Settings) -> None:
     ppo, policies = settings.ppo, settings.policies.values()
-    if ppo.kl_target is not None and not ppo.kl_penalty:
-        raise Error("ppo.kl_target would be ignored; set ppo.kl_penalty above 0, such as 0.2")
     if ppo.minibatch_steps is not None and ppo.minibatches != PPOSettings.minibatches:
         raise Error("ppo.minibatches would be ignored; remove it or ppo.minibatch_steps")
     if ppo.context and settings.rollout.steps == "episode":

@@ -2,14 +2,15 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import torch
 from torch import Tensor
 
-from memtape.learn.ppo.novelty import Novelty
+from memtape.learn.novelty import Novelty
+from memtape.ops.switch import KEPT
 from memtape.rollout.make import names_function
 from memtape.rollout.native import is_same_task
 from memtape.settings.resolve import policies_of
@@ -49,19 +50,25 @@ def _with_old_layout(model: ModelSettings, space: Any) -> ModelSettings:
 
 
 def settings_from_format_2(settings: Settings, spaces: Mapping[str, tuple[Any, Any]]) -> Settings:
-    """It read every image by convolutions."""
-    settings = _with_whole_models(settings)
+    """It read every image by convolutions, and had no phases."""
+    settings, changes = _with_whole_models(settings), {}
     leaves = (leaf for space, _ in spaces.values() for _, leaf in leaves_of(space, ()))
-    if not any(isinstance(leaf, gym.spaces.Box) and len(leaf.shape) > 1 for leaf in leaves):
-        return settings
+    if any(isinstance(leaf, gym.spaces.Box) and len(leaf.shape) > 1 for leaf in leaves):
+        changes["boards"] = False
+    owners = policies_of(settings).values()
+    memories = [x for own in owners for x in (own.memory, own.model and own.model.critic_memory)]
+    if any(memory and memory.has("hybrid") for memory in memories):
+        changes["phases"] = False
+
+    def changed(model: Any) -> Any:
+        return model and dataclasses.replace(model, **changes)
+
     policies = {
-        name: dataclasses.replace(
-            own, model=own.model and dataclasses.replace(own.model, boards=False)
-        )
+        name: dataclasses.replace(own, model=changed(own.model))
         for name, own in settings.policies.items()
     }
     is_used = not policies or not all(own.model for own in policies.values())
-    model = dataclasses.replace(settings.model, boards=not is_used)
+    model = changed(settings.model) if is_used else settings.model
     return dataclasses.replace(settings, model=model, policies=policies)
 
 
@@ -82,7 +89,7 @@ def _with_whole_models(settings: Settings) -> Settings:
 def state_from_format_2(
     tensors: dict[str, Tensor], data: dict[str, Any], settings: Settings
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """It had no records, and counted neither visits nor how long an input had been constant."""
+    """It had no records, switches or pace, and counted neither visits nor constant inputs."""
     added = {
         key.removesuffix("moments") + "still": torch.zeros_like(x[0])
         for key, x in tensors.items()
@@ -92,9 +99,27 @@ def state_from_format_2(
         new = Novelty(1, []).state_dict(prefix=prefix)
         new[f"{prefix}totals"][0] = data["tally"]["steps"]
         added |= {key: x for key, x in new.items() if key not in tensors}
+    added |= {
+        key.removesuffix("kl_weight") + "pace": torch.ones(())
+        for key in tensors
+        if key.endswith("/kl_weight")
+    }
+    added |= {f"{part}switch._extra_state": torch.tensor(KEPT) for part in _switched(tensors)}
     # DQN's value head gave the mean over the legal actions, and not over all.
     record = {"legal_mean": True} if settings.algorithm == "dqn" else {}
     return tensors | added, data | {"records": dict.fromkeys(policies_of(settings), record)}
+
+
+def _switched(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    """The prefix of each hybrid memory, which a user's module may hold, and of action counts."""
+    for key in tensors:
+        part = key.removesuffix("gru.layers.0.hidden_bias")
+        if all(part + name in tensors for name in ("position", "project.weight", "mix.weight")):
+            yield part
+        found = re.fullmatch(r"((.*/policy\.)(actor|critic)\.memory\.parts\.1\.)rule\.weight", key)
+        heads = found and re.compile(re.escape(found[2]) + r"\w+_head\.head\.")
+        if found and heads and any(map(heads.match, tensors)):
+            yield found[1]
 
 
 def tree_from_format_1(data: Any) -> Any:

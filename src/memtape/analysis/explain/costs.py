@@ -9,6 +9,7 @@ from memtape.analysis.explain.shapes import growth
 from memtape.analysis.explain.text import Section, size
 from memtape.analysis.explain.watch import Seen
 from memtape.ops.kernels.jit import on_kernels
+from memtape.ops.switch import switches_in
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.fused.step import FusedStep
 from memtape.rollout.vector import VectorEnvs
@@ -69,6 +70,8 @@ def fast_paths(trainer: Trainer) -> Section:
     rows.append(["loss", "Numba: its terms and their gradient" if kernels else "plain PyTorch"])
     for name, policy in trainer.policies.items():
         whose = f" of {name}" if len(trainer.policies) > 1 else ""
+        if off := [switch.name for switch in switches_in(policy) if not switch]:
+            rows.append([f"pruned{whose}", f"{', '.join(off)}: not needed here; see model.prune"])
         if kernels and FusedStep(policy).traced:
             rows.append([f"acting{whose}", "Numba: the memory's step and the heads as one kernel"])
         if name in trainer.learners and getattr(FusedPolicy.of(policy), "trunks", None):

@@ -12,21 +12,26 @@ from memtape.errors import counted
 from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, Trends, scheduled
 from memtape.learn.minibatches import plan
+from memtape.learn.novelty import Novelty
 from memtape.learn.ppo.fused import FusedObjective
 from memtape.learn.ppo.horizons import FEATURES, Blend
 from memtape.learn.ppo.loss import MEASURES, Weights
-from memtape.learn.ppo.novelty import Novelty
 from memtape.learn.ppo.objective import Objective
 from memtape.learn.ppo.targets import TimeLimit, prepare
 from memtape.learn.ppo.trends import PPOTrends
 from memtape.learn.returns import ReturnScale
 from memtape.learn.team import Team
+from memtape.policy.heads import FIRST_LOG_DEVIATION
 from memtape.policy.policy import Policy
-from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
 from memtape.tape.episodes import Episodes
 from memtape.tape.tape import Tape
+
+#: The least share of the learning rate.
+_SLOWEST = 0.1
+#: For continuous actions, the barrier is an entropy bonus of so many times its weight.
+_WIDENING = 0.125
 
 
 class PPO(Learner):
@@ -43,24 +48,20 @@ class PPO(Learner):
         self.shorter_scales: Any = nn.ModuleList(ReturnScale() for _ in ppo.horizons)
         self.blend = Blend([*ppo.horizons, ppo.gamma]) if ppo.horizons else None
         self.time_limit = TimeLimit() if ppo.time_limit == "auto" else None
-        self.novelty = None
-        if ppo.novelty_until:
-            is_trained = any(
-                own.weights for own in policies_of(settings).values() if not own.frozen
-            )
-            self.novelty = Novelty(ppo.novelty_until, policy.observations.parts, is_trained)
+        self.novelty = Novelty.of(settings, policy.observations.parts)
         self.recalls = FEATURES if self.blend or self.novelty else 0
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
+        #: The share of the learning rate that is used, where that holds the divergence.
+        self.pace, self._is_paced = nn.Buffer(torch.ones(())), ppo.kl_target and not ppo.kl_penalty
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         ppo, team, episodes = self.ppo, self.team, self.episodes
-        lr = scheduled(ppo.lr, steps)
+        lr = scheduled(ppo.lr, steps) * (float(self.pace) if self._is_paced else 1)
         scales = self._scales()
-        weights = Weights(
-            scheduled(ppo.clip, steps),
-            ppo.value_weight,
-            scheduled(ppo.entropy, steps),
-        )
+        kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
+        entropy = scheduled(ppo.entropy, steps)
+        entropy += _WIDENING * barrier if barrier and self._has_narrowed() else 0
+        weights = Weights(scheduled(ppo.clip, steps), ppo.value_weight, entropy)
         novelty = self.novelty.share(episodes.tape, team) if self.novelty else 0.0
         targets, explained = prepare(
             episodes,
@@ -73,7 +74,6 @@ class PPO(Learner):
             self.novelty,
             novelty,
         )
-        kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
         fused = not kl_weight and FusedObjective.fits(self)
         objective = (FusedObjective if fused else Objective)(
             self, targets, weights, kl_weight, barrier
@@ -105,7 +105,20 @@ class PPO(Learner):
             return {}
         metrics |= dict(zip(MEASURES, (totals / seen).tolist(), strict=True))
         metrics |= {"updates": len(norms), "gradient_norm": sum(norms) / max(len(norms), 1)}
-        return metrics | objective.metrics | self._adapt_kl_weight(metrics["kl"])
+        return metrics | objective.metrics | self._hold_divergence(metrics["kl"])
+
+    def _has_narrowed(self) -> bool:
+        """Whether all actions are continuous, and deviate less than a new policy's do.
+
+        A cost on force pays a policy to give up its noise before it has found a gait. Past the
+        first deviation, a bonus could widen it without end, since actions are clipped.
+        """
+        actions, tape = self.policy.actions, self.episodes.tape
+        if actions.choices:
+            return False
+        logs = [] if tape is None else tape.columns["outputs"]["parameters"][:, actions.values :]
+        excess = np.subtract(logs, FIRST_LOG_DEVIATION).sum()
+        return bool(self.team.sum(torch.tensor(float(excess))) < 0)
 
     def _scales(self) -> list[float]:
         """The unit of each of the value head's outputs, after taking in the new tape."""
@@ -121,9 +134,12 @@ class PPO(Learner):
         steps = int(self.team.sum(torch.tensor(steps)))
         return max(round(steps / self.team.size / self.ppo.minibatch_steps), 1)
 
-    def _adapt_kl_weight(self, kl: float) -> dict[str, float]:
+    def _hold_divergence(self, kl: float) -> dict[str, float]:
         target = self.ppo.kl_target
-        if target is not None:
+        if target and self._is_paced:
+            # As a policy's deviation shrinks, the same step moves it further.
+            self.pace.mul_(np.clip(target / max(kl, 1e-9), 0.5, 2) ** 0.3).clamp_(_SLOWEST, 1)
+        elif target:
             self.kl_weight.mul_(1.5 if kl > 2 * target else 0.5 if kl < target / 2 else 1.0)
         return {"kl_weight": float(self.kl_weight)} if self.ppo.kl_penalty else {}
 

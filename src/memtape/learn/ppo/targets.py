@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.learn.novelty import Novelty
 from memtape.learn.ppo.horizons import Blend, features_of, team_moments
-from memtape.learn.ppo.novelty import Novelty
 from memtape.learn.returns import Doubles
 from memtape.learn.returns import advantages as estimate
 from memtape.learn.team import Team
+from memtape.learn.traits import traits_of
 from memtape.policy.distribution import score
 from memtape.policy.fused.policy import FusedPolicy
 from memtape.policy.policy import Policy
@@ -65,6 +66,8 @@ def prepare(
     if blend is not None:
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
         delay = novelty.delay(policy.actions.logits) if novelty else 0.0
+        # Where things move by degrees, an action shows in the rewards only after many steps.
+        delay = max(delay, traits_of(tape, policy.observations.parts, team).is_smooth)
         advantage = blend.update(rising, features, policy, found, team, delay)
         mean, variance = team_moments(errors, team)
         # Like the advantage, each value's error is standardised. Where returns are large and

@@ -3,6 +3,7 @@
 Going backward, each adds to the slopes of its operands.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -138,6 +139,20 @@ def rsqrt_backward(out: Floats, dout: Floats, da: Floats) -> None:
         for j in range(0, out.shape[1], WIDTH):
             cube = load(out, i, j) * load(out, i, j) * load(out, i, j)
             store(da, i, j, load(da, i, j) - load(dout, i, j) * cube * 0.5)
+
+
+@routine(MATRIX, MATRIX)
+def sine(out: Floats, a: Floats) -> None:
+    for i in range(len(out)):
+        for j in range(out.shape[1]):
+            out[i, j] = math.sin(a[i, j])
+
+
+@routine(MATRIX, MATRIX, MATRIX)
+def sine_backward(a: Floats, dout: Floats, da: Floats) -> None:
+    for i in range(len(a)):
+        for j in range(a.shape[1]):
+            da[i, j] += dout[i, j] * math.cos(a[i, j])
 
 
 @inline

@@ -29,20 +29,23 @@ from memtape.ops.kernels.instructions import (
     rsqrt_backward,
     scan,
     scan_backward,
+    sine,
+    sine_backward,
 )
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.matmul import matmul, multiply, pack_into, panels_at
-from memtape.ops.kernels.simd import MATRIX, WIDTH
+from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, total
 
-#: The first six treat each row alone:
+#: The first seven treat each row alone:
 #:   DENSE         out = activation(a @ matrix + b), for a matrix `[depth, width]`
 #:   MULTIPLY_ADD  out = a * b + c
 #:   NORMALIZE     out = layer_norm(a)
 #:   ACTIVATE      out = activation(a)
 #:   REPEAT        out = each of a's `depth` columns, `width / depth` times over
 #:   RSQRT         out = 1 / √a
+#:   SINE          out = sin a
 #:   SCAN          out = (a + i c) * the out before + b, with complex numbers as pairs
-DENSE, MULTIPLY_ADD, NORMALIZE, ACTIVATE, REPEAT, RSQRT, SCAN = range(7)
+DENSE, MULTIPLY_ADD, NORMALIZE, ACTIVATE, REPEAT, RSQRT, SINE, SCAN = range(8)
 #: `out` to `c` are first columns, and `a` is `depth` wide. The matrix lies at `offset` in a weight.
 #: A scan's state `[B, width]` is the array `state` before its segments, and the next one after.
 #: In `step.py`, a product that `rounds` is in bfloat16.
@@ -62,6 +65,8 @@ STORED, KEPT, SCRATCH, VECTOR, CONSTANT = range(5)
 BUFFER = np.dtype([(name, np.int64) for name in ("kind", "width", "offset", "skip", "clear")])
 #: The widest product that is quicker without panels.
 _THIN = 4
+#: The narrowest input in which a product looks for zeros.
+_WIDE = 512
 STEP = from_dtype(INSTRUCTION)
 #: The instructions, buffers and vectors; the addresses of the weights and of the arrays; the
 #: segments' offsets; and the rows to run.
@@ -141,6 +146,31 @@ def _floats(first: int) -> Floats:
     return at(first, (1,), (1,))
 
 
+@inline
+def _next_span(a: Floats, start: int) -> tuple[int, int]:
+    """The next run of columns that are not all zero. Wide inputs are mostly one-hot."""
+    low, high = start, a.shape[1]
+    if high >= _WIDE:
+        for j in range(start, a.shape[1], WIDTH):
+            if not _is_zero(a, j):
+                continue
+            if j > low:
+                return low, j
+            low = min(j + WIDTH, high)
+    return low, high
+
+
+@inline
+def _is_zero(a: Floats, j: int) -> bool:
+    """Of the `WIDTH` columns from `j`."""
+    squares = splat(0.0)
+    for i in range(len(a)):
+        squares = squares + load(a, i, j) * load(a, i, j)
+        if i % 8 == 0 and total(squares) != 0:
+            return False
+    return total(squares) == 0
+
+
 @routine(int64[:, ::1], int64[::1], int64[:, ::1])
 def _fill(vectors: Indices, weights: Indices, places: Indices) -> None:
     """A row of `vectors` is a column, the weight that fills it, and the offset in that weight."""
@@ -157,6 +187,8 @@ def pointwise(op: int, activation: int, out: Floats, a: Floats, b: Floats, c: Fl
         repeat(out, a)
     elif op == RSQRT:
         rsqrt(out, a)
+    elif op == SINE:
+        sine(out, a)
     else:
         multiply_add(out, a, b, c)
         if op == ACTIVATE:
@@ -174,6 +206,8 @@ def _pointwise_backward(step: Any, places: Indices, slopes: Indices, rows: int, 
         repeat_backward(dout, da)
     elif step.op == RSQRT:
         rsqrt_backward(out, dout, da)
+    elif step.op == SINE:
+        sine_backward(a, dout, da)
     elif step.op == ACTIVATE:
         through_activation(out, dout, dout, step.activation)
         add(da, dout)
@@ -239,7 +273,11 @@ def forward(
                 panels = panels_at(free, step.depth, step.width)
                 if first == start:
                     pack_into(_matrix(weights, step), panels)
-                multiply(a, panels, out, False)
+                low, high = _next_span(a, 0)
+                multiply(a[:, low:high], panels[:, low:high], out, False)
+                while high < step.depth:
+                    low, high = _next_span(a, high)
+                    multiply(a[:, low:high], panels[:, low:high], out, True)
                 activate(out, b, step.activation)
                 # For a single block, the next panels take the place of these in the cache.
                 free += 4 * panels.size * (stop - start > block)
@@ -294,10 +332,14 @@ def backward(
                     free += 4 * panels.size
                 if step.wants & B:
                     add(db, dout)
-                if step.wants & WEIGHT and step.column_stride == 1:
-                    matmul(a.T, dout, _matrix(dweights, step), True)
-                elif step.wants & WEIGHT:
-                    matmul(dout.T, a, _matrix(dweights, step).T, True)
+                high = 0 if step.wants & WEIGHT else step.depth
+                while high < step.depth:
+                    low, high = _next_span(a, high)
+                    part, dmatrix = a[:, low:high], _matrix(dweights, step)[low:high]
+                    if step.column_stride == 1:
+                        matmul(part.T, dout, dmatrix, True)
+                    else:
+                        matmul(dout.T, part, dmatrix.T, True)
         for i in range(len(vectors) if first == start else 0):
             buffer = buffers[vectors[i, 0] >> 32]
             if buffer.kind == VECTOR and buffer.clear:

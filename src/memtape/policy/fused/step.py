@@ -69,14 +69,19 @@ class FusedStep:
             leaves[i] = TracedLog(number, leaves[i].window)
         state, after, recalled = self._form.unflatten(leaves), {}, []
         for key, trunk in policy.trunks().items():
-            trace.views = {name: self._view(view) for name, view in trunk.views.items()}
+            trace.views = {name: self._view(view, trunk) for name, view in trunk.views.items()}
             y, after[key] = call(trunk.memory, self._encode(trunk), trace, state[key])
             recalled.append(y)
         leaves = self._form.flatten_up_to(after)
         for number, i in enumerate(self._tensors):
             trace.keep(number, leaves[i])
-        #: A row like those of each log, by its place.
-        self._logs = {i: torch.empty(leaves[i].rows.shape, dtype=torch.float32) for i in logs}
+        #: A row like those of each log that is written, by its place.
+        self._logs = {
+            i: torch.empty(leaves[i].rows.shape, dtype=torch.float32)
+            for i in logs
+            if leaves[i].rows is not None
+        }
+        self._bands = {i: number for number, i in enumerate(logs)}
         heads = policy.every_head()
         self._called = {}
         for name, (head, size) in heads.items():
@@ -96,10 +101,13 @@ class FusedStep:
         self._features.append(features)
         return lambda given, first, inputs, _=None: writers[number](given, first, inputs)
 
-    def _view(self, view: View) -> Any:
-        """Only the latest action or reward, which the inputs hold."""
-        if view != View(view.column, -1):
+    def _view(self, view: View, trunk: Trunk) -> Any:
+        """Only the latest observation, action or reward, which the inputs hold."""
+        if view != View(view.column, -SOURCES[view.column][1]):
             raise NotImplementedError
+        if view.column == "observation":
+            features = FeatureKernel(trunk.observations.parts, 1, {})
+            return self._trace.take(features.size, self._writer(features))
         width = self._policy.actions.feature_size if view.column == "action" else 1
 
         def begun(given: Floats, first: int, _: Any, steps: Indices) -> None:
@@ -156,9 +164,9 @@ class FusedStep:
         if self._stacks:
             kept = self._read_frames(state, slots, inputs, steps)
             self._state = self._form.unflatten(self._leaves) | kept
-        bands = np.empty((len(self._logs), 2, len(slots)), np.int64) if self._logs else _NO_BANDS
-        for k, i in enumerate(self._logs):
-            self._leaves[i]._extend(slots, steps, bands[k])
+        bands = np.empty((len(self._bands), 2, len(slots)), np.int64) if self._logs else _NO_BANDS
+        for i in self._logs:
+            self._leaves[i]._extend(slots, steps, bands[self._bands[i]])
         outputs, finite = self._trace.run(inputs, self._addresses, bands, slots, steps)
         for name, (head, size) in self._called.items():
             outputs[name] = as_floats(checked_output(head, torch.from_numpy(outputs[name]), size))

@@ -89,11 +89,12 @@ class FusedTrunk:
     ) -> Given:
         """As `take`, but the first rows are the encoder's input whether or not it is traced."""
         trace, leaves = self._trace, self._form.flatten_up_to(state)
-        if any(not np.array_equal(leaves[i].lengths, segments.starts) for i in self._logs):
+        read = [leaves[self._logs[k]] for k in trace.log_widths]
+        if any(not np.array_equal(log.lengths, segments.starts) for log in read):
             raise _other_state(segments)
         rows = [trunk.encoder_input(inputs, scaler), *(segments.views[x] for x in trace.views)]
         rows += [function(segments.steps) for function in trace.step_functions]
-        logs = [_stored(leaves[i], trace.log_widths[k]) for k, i in enumerate(self._logs)]
+        logs = [_stored(leaves[i], trace.log_widths.get(k, 0)) for k, i in enumerate(self._logs)]
         states = [leaves[i] for i in self._tensors]
         return Given(rows, segments.offsets, segments.starts, states, logs, self.derive())
 

@@ -39,6 +39,8 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
         ppo.pop("context", None)
     if _given(changes, "ppo", "minibatches") is not None:
         ppo.pop("minibatch_steps", None)
+    if _given(changes, "ppo", "kl_penalty"):
+        ppo.pop("kl_target", None)
     if "horizons" in ppo and isinstance(gamma := _given(changes, "ppo", "gamma"), numbers.Real):
         ppo["horizons"] = [lower for lower in ppo["horizons"] if lower < gamma]
     steps, last = changes.get("steps"), values.get("steps", 0)
@@ -50,6 +52,10 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
             and points[-1][0] == last < steps
         ):
             ppo[key] = [[int(at * steps // last), value] for at, value in points]
+    if changes.get("weights") and not changes.get("weights_parts"):  # Their run has its own.
+        values.pop("model", None)
+        if not changes.get("memory"):
+            values.pop("memory", None)
     policies = changes.get("policies")
     if policies and isinstance(policies, Mapping):
         for key in ("memory", "model"):

@@ -1,7 +1,7 @@
 """Seeking new observations, for as long as rewards are too rare to learn from.
 
-An action is credited with the bonuses of the steps after it, less what a linear fit on the memory's
-output would have expected.
+PPO credits an action with the bonuses of the steps after it, less what a linear fit on the memory's
+output would have expected. DQN and SAC add the bonus to the rewards that they replay.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,10 @@ from torch import nn
 from memtape.learn.returns import Doubles, discounted_sums
 from memtape.learn.team import Team
 from memtape.learn.visits import Visits
+from memtape.settings.resolve import policies_of
+from memtape.settings.sections import Settings
 from memtape.spaces.parts import Part
+from memtape.tape.episodes import Batch
 from memtape.tape.tape import Tape
 
 _DISCOUNT = 0.97
@@ -24,6 +27,8 @@ _DOUBT = 4
 #: A first reward may be a small one that leads away from a large one. Where that could be so,
 #: novelty has at least a share that falls from this to 0 over so many steps.
 _EARLY_SHARE, _EARLY_STEPS = 0.9, 100_000
+#: The deviation of a replayed bonus, with which its discounted sum is about as large as a value.
+_REPLAYED = 0.1
 #: Rewards are sparse if no more than this share of the steps have one.
 _SPARSE = 0.1
 
@@ -44,6 +49,13 @@ class Novelty(nn.Module):
         self.rarity = nn.Buffer(torch.zeros((), dtype=torch.float64))
         #: Whether the first rollout's rewards were sparse, and whether they were costs of effort.
         self.kinds = nn.Buffer(torch.zeros(2, dtype=torch.bool))
+
+    @classmethod
+    def of(cls, settings: Settings, parts: Sequence[Part]) -> "Novelty | None":
+        until = getattr(settings, settings.algorithm).novelty_until
+        learning = [own for own in policies_of(settings).values() if not own.frozen]
+        is_trained = bool(settings.data) or any(own.weights for own in learning)
+        return cls(until, parts, is_trained) if until else None
 
     def share(self, tape: Tape | None, team: Team) -> float:
         """From 1 to 0, after counting the steps of `tape` that tell something about the rewards."""
@@ -88,15 +100,25 @@ class Novelty(nn.Module):
         """`[N]`, for standardised `features` whose last column is 1."""
 
         def residual(y: Doubles, x: Doubles) -> Doubles:
-            both = team.sum(torch.from_numpy(x.T @ np.column_stack([x, y]))).numpy()
-            ridge = 1e-4 * max(both[-1, -2], 1) * np.eye(x.shape[1])
-            return y - x @ np.linalg.solve(both[:, :-1] + ridge, both[:, -1])
+            # NumPy's products would take threads that the run has not been given.
+            rows = torch.from_numpy(np.column_stack([x, y]))
+            both = team.sum(rows[:, :-1].T @ rows)
+            ridge = 1e-4 * max(float(both[-1, -2]), 1) * torch.eye(x.shape[1], device="cpu")
+            return (
+                y - (rows[:, :-1] @ torch.linalg.solve(both[:, :-1] + ridge, both[:, -1])).numpy()
+            )
 
         last, z = np.zeros(0, bool) if tape is None else tape.last, features.astype(np.float64)
         # Centred, so that ending an episode is worth as much as going on.
         bonus = residual(self.visits.bonus(tape, team), z[:, -1:])
         later = np.where(last, 0, np.roll(discounted_sums(bonus, last, _DISCOUNT), -1))
         return residual(later, np.column_stack([bonus, z]))
+
+    def rewards(self, batch: Batch) -> Doubles:
+        """For each step of a replayed batch. They too are centred."""
+        bonus = self.visits.replayed_bonus(batch.tape)[batch.following]
+        bonus = np.where(batch["terminated"], 0, bonus - bonus.mean())
+        return _REPLAYED * bonus / (bonus.std() + 1e-8)
 
 
 def _kinds(rewards: Doubles) -> tuple[bool, bool]:
