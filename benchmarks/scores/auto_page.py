@@ -142,7 +142,8 @@ def _ablations(results: Results) -> str:
         [f"{name}, 1M steps, seed 1", task, cell(task, "auto", True), cell(task, name, True)]
         for task in plan.LONG_ABLATION_TASKS
     ]
-    rows = [row for row in rows if row[-1]]
+    if not (rows := [row for row in rows if row[-1]]):
+        return "Not run yet with today's setting."
     return table(["Change", "Task", "`auto` as it is", "With the change"], rows)
 
 
