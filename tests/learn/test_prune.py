@@ -125,9 +125,23 @@ def test_trained_weights_keep_their_parts_on_another_task(first, then, tmp_path)
     assert on(taken) == on(loaded) == on(source)
 
 
+@pytest.mark.parametrize("model", [{"prune": False}, {"phases": True}, {"action_counts": True}])
+def test_a_setting_that_keeps_a_part_refuses_weights_without_it(model, tmp_path):
+    (source := auto()).iterate()
+    source.save(tmp_path)
+    with pytest.raises(mt.Error, match=f"model.{next(iter(model))} = .* would be ignored, since"):
+        auto(weights=tmp_path, model=model)
+
+
+def test_a_model_with_nothing_to_prune_refuses_the_setting():
+    with pytest.raises(mt.Error, match=r"model\.prune = false would be ignored"):
+        mt.PPO("CartPole-v1", model={"prune": False})
+
+
 def test_weights_with_other_parts_can_be_loaded_in_the_middle_of_episodes():
     rollout = {"envs": 4, "steps": 10, "overrun": 0}
-    runs = [auto(rollout=rollout, model={"prune": prune}) for prune in (True, False)]
+    runs = [auto(rollout=rollout) for _ in range(2)]
+    runs[1].policy.load_state_dict(auto(model={"prune": False}).policy.state_dict())
     weights = [run.train(80) and copy.deepcopy(run.policy.state_dict()) for run in runs]
     for run, other in zip(runs, reversed(weights), strict=True):
         run.policy.load_state_dict(other)

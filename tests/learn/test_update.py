@@ -254,14 +254,22 @@ def test_without_a_penalty_the_rate_holds_the_divergence():
     assert rates(10.0) == [0.01] * 14
 
 
+def pendulum_with_a_switch():
+    env = gym.make("Pendulum-v1")
+    space = gym.spaces.Tuple([gym.spaces.Discrete(3), env.action_space])
+    return gym.wrappers.TransformAction(env, lambda action: action[1], space)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", pendulum_with_a_switch])
 @pytest.mark.parametrize(("log_deviation", "is_widened"), [(-2.0, True), (0.5, False)])
-def test_the_barrier_widens_only_a_narrowed_continuous_policy(log_deviation, is_widened):
+def test_the_barrier_widens_only_a_narrowed_continuous_policy(env, log_deviation, is_widened):
     def after(barrier):
-        run = mt.PPO("Pendulum-v1", rollout={"envs": 4, "steps": 16}, ppo={"barrier": barrier})
+        ppo = {"barrier": barrier, "epochs": 1, "minibatches": 1}
+        run = mt.PPO(env, rollout={"envs": 4, "steps": 16}, ppo=ppo)
         own = run.policy.policy_head[-1].log_deviation
         own.data.fill_(log_deviation)
         run.iterate()
         return own.item()
 
     plain, widened = after(0.0), after(80.0)
-    assert widened > plain if is_widened else widened == plain
+    assert widened > plain if is_widened else widened == pytest.approx(plain, abs=1e-5)

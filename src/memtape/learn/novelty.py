@@ -12,6 +12,7 @@ from torch import nn
 
 from memtape.learn.returns import Doubles, discounted_sums
 from memtape.learn.team import Team
+from memtape.learn.traits import usual_of
 from memtape.learn.visits import Visits
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
@@ -84,7 +85,7 @@ class Novelty(nn.Module):
         if tape is None:
             return [0, 0, 0]
         rewards, stopped = tape.columns["reward"], tape.columns["terminated"]
-        usual = np.quantile(rewards, 0.5, method="lower")
+        usual = usual_of(rewards)
         # Where every step pays or costs the same, it matters when an episode ends.
         telling = rewards > 0 if self.kinds[1] else (rewards != usual) | (stopped & (usual != 0))
         return [len(tape), int(telling.sum()), int((stopped | tape.columns["truncated"]).sum())]

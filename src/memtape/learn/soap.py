@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from memtape.errors import Diagnostic
 from memtape.learn.adam import Adam
 from memtape.ops.kernels import soap, threads
-from memtape.ops.kernels.adam import adapt
 from memtape.ops.kernels.jit import Indices, on_kernels
 from memtape.state.indexing import offsets_of
 
@@ -76,10 +75,8 @@ class Soap(Adam):
         for matrix in matrices if steps % _RENEW == 0 or steps in _EARLY else ():
             matrix.renew(self.mean, self.square)
         if on_kernels(flat):
-            array, table = flat.numpy(), _table(matrices, "basis")
-            soap.turn(array, table, False)
-            adapt(array[span], self._arrays[1][span], self._arrays[2][span], _BETAS, epsilon)
-            soap.turn(array, table, True)
+            arrays, ends = (flat.numpy(), *self._arrays[1:3]), (span.start, span.stop)
+            soap.change(arrays, _table(matrices, "basis"), ends, (*_BETAS, epsilon))
             return
         for matrix in matrices:
             matrix.turn(flat, False)

@@ -33,7 +33,7 @@ class Traits(NamedTuple):
     #: Most rewards differ from the usual one.
     is_dense: bool
     #: Most steps have no reward.
-    is_sparse: bool
+    is_mostly_unpaid: bool
 
 
 def traits_of(tape: Tape | None, parts: Sequence[Part], team: Team) -> Traits:
@@ -42,8 +42,7 @@ def traits_of(tape: Tape | None, parts: Sequence[Part], team: Team) -> Traits:
     if tape is not None:
         x, rewards = values_of(tape, parts, _MOST_VALUES), tape.columns["reward"]
         sums[:, : x.shape[1]], moves = sums_of(x, tape.last), len(x) - len(tape.lengths)
-        usual = np.quantile(rewards, 0.5, method="lower")
-        sums[:4, -1] = len(x), moves, (rewards != usual).sum(), (rewards != 0).sum()
+        sums[:4, -1] = len(x), moves, (rewards != usual_of(rewards)).sum(), (rewards != 0).sum()
     sums = team.sum(torch.from_numpy(sums)).numpy()
     (steps, moved, unusual, paid), values = np.maximum(sums[:4, -1], 1), sums[:, :-1]
     mean, square, drift, change = values[:4] / np.array([steps, steps, moved, moved])[:, None]
@@ -55,6 +54,11 @@ def traits_of(tape: Tape | None, parts: Sequence[Part], team: Team) -> Traits:
     correlated = change < 2 * (1 - _CORRELATION) * (square - mean**2)
     is_smooth = bool((moving & correlated).sum() >= max(_SMOOTH_SHARE * moving.sum(), 1))
     return Traits(has_measures, is_smooth, bool(unusual > steps / 2), bool(paid < steps / 3))
+
+
+def usual_of(rewards: Doubles) -> float:
+    """The median, as one of the rewards."""
+    return float(np.quantile(rewards, 0.5, method="lower"))
 
 
 def values_of(tape: Tape, parts: Sequence[Part], most: int) -> Doubles:
@@ -85,8 +89,8 @@ def sums_of(x: Doubles, last: np.ndarray) -> Doubles:
     return sums
 
 
-def prune(policy: Policy, tape: Tape | None, team: Team, allowed: bool) -> None:
-    """Decide which parts of a new policy stay on. All do, unless pruning is `allowed`."""
+def prune(policy: Policy, tape: Tape | None, team: Team) -> None:
+    """Decide which parts of a new policy stay on."""
     undecided = [switch for switch in switches_in(policy) if switch.position == UNDECIDED]
     if not undecided or not team.sum(torch.tensor(int(tape is not None))):
         return
@@ -96,7 +100,7 @@ def prune(policy: Policy, tape: Tape | None, team: Team, allowed: bool) -> None:
         # only give the value head the means to learn episodes by heart.
         "lookup": not (traits.is_smooth and traits.is_dense),
         # Dense rewards would ask for the state after few operations too, which a GRU learns from.
-        "tracking": traits.is_sparse and not traits.has_measures,
+        "tracking": traits.is_mostly_unpaid and not traits.has_measures,
     }
     for switch in undecided:
-        switch.decide(needs[switch.need] or not allowed)
+        switch.decide(needs[switch.need])

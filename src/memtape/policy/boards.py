@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from memtape.compiler import inline, kernel
-from memtape.compiler.arrays import zeros
-from memtape.ops.kernels.jit import Floats, Indices
+from memtape.compiler.arrays import address, at, zeros
+from memtape.ops.kernels.jit import Floats, Indices, host
 from memtape.ops.kernels.matmul import dot
-from memtape.ops.kernels.simd import WIDTH
+from memtape.ops.kernels.simd import WIDTH, load, store
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
+from memtape.state.indexing import send
 
 #: Past these, convolutions have fewer weights and cost no more.
 _LONGEST_SIDE, _MOST_FEATURES = 19, 8192
@@ -55,7 +56,7 @@ class Board(nn.Module):
         if codes == _LOWEST:
             self.places.fill_(-1)
         plane = math.prod(self._sides) + sum(self._sides) + 4
-        frames *= math.prod(space.shape) // math.prod(self._sides) // channels
+        frames *= part.planes // channels
         #: The planes that mark cells: those of the codes, or channels from 0 to 1.
         marks = self._planes or channels * (low == 0 and span == 1)
         self._related = marks * (marks <= _MOST_RELATED)
@@ -67,11 +68,12 @@ class Board(nn.Module):
         """Give free planes to the new codes in `x`. `combine` adds up sums over all workers."""
         if (taken := int((self.places >= 0).sum())) == self._planes:
             return
-        counts = torch.zeros(self.places.numel() + 1, dtype=torch.int64, device=self.places.device)
+        seen, places = np.zeros(self.places.shape, np.int64), self.places.view(-1)
         if x is not None:
-            counts += self._codes(x).flatten().bincount(minlength=len(counts))
-        places = self.places.view(-1)
-        new = ((combine(counts)[:-1] > 0) & (places < 0)).nonzero()[: self._planes - taken, 0]
+            run = 1 if self._last else math.prod(self._sides)
+            _note_codes(host(x).reshape(-1, len(seen), run), int(self._first), seen)
+        counts = combine(send(seen.ravel(), places.device))
+        new = ((counts > 0) & (places < 0)).nonzero()[: self._planes - taken, 0]
         places[new] = torch.arange(taken, taken + len(new), device=places.device)
 
     def _codes(self, x: Tensor) -> Tensor:
@@ -132,6 +134,17 @@ def _relations(marks: Tensor) -> Tensor:
 
 
 @kernel
+def _note_codes(x: Any, first: int, seen: Indices) -> None:
+    """`x` has its channels on axis 1, and `seen` is `[channels, codes]`."""
+    for n in range(np.uint64(len(x))):
+        for channel in range(np.uint64(x.shape[1])):
+            for k in range(np.uint64(x.shape[2])):
+                code = np.uint64(np.int64(x[n, channel, k]) - first)
+                if code < np.uint64(seen.shape[1]):
+                    seen[channel, code] = 1
+
+
+@kernel
 def write_board(
     x: Any, out: Floats, start: int, form: Any, places: Indices, mean: Any, gain: Any, limit: float
 ) -> None:
@@ -152,22 +165,24 @@ def write_board(
                 begin = frame * channels * cells + channel * (1 if last else cells)
                 plane, stride = own[channel * size :], channels if last else 1
                 centre, factor = mean[channel % len(mean)], gain[channel % len(gain)]
-                for cell in range(cells):
-                    value = x[n, np.uint64(begin + cell * stride)]
-                    plane[np.uint64(cell)] = min(max((value - centre) * factor, -limit), limit)
-                    if related and not codes:
-                        marks[cell // width + 2, cell % width + 2, channel] = value
-                    code = int(value) - first if codes else -1
-                    place = places[channel, code] if 0 <= code < codes else -1
-                    if place >= 0:
-                        own[np.uint64((channels + place) * size + cell)] = 1
-                        own[np.uint64((channels + place + 1) * size - 1)] = 1
+                for cell in range(np.uint64(cells)):
+                    value = x[n, np.uint64(begin) + cell * np.uint64(stride)]
+                    plane[cell] = min(max((value - centre) * factor, -limit), limit)
+                for row in range(height if codes or related else 0):
+                    for column in range(width):
+                        value = x[n, np.uint64(begin + (row * width + column) * stride)]
+                        code = int(value) - first
+                        if not codes:
+                            marks[row + 2, column + 2, channel] = value
+                        elif 0 <= code < codes and places[channel, np.uint64(code)] >= 0:
+                            place = channels + places[channel, np.uint64(code)]
+                            _mark(own, place * size, row, column, height, width)
                 mass = _summarise(plane, height, width)
                 shape = own[shapes + channel * len(_NEAR) :]
                 _correlate(plane, height, width, padded, shape, _REACH / (mass + _EMPTY))
             for place in range(channels, channels + marked):
-                if own[(place + 1) * size - 1]:  # It was marked there as not empty.
-                    _summarise(own[place * size :], height, width)
+                if own[(place + 1) * size - 1]:
+                    _summarise_marks(own[place * size :], height, width)
             for place in range(related if codes else 0):
                 for cell in range(cells):
                     mark = own[(channels + place) * size + cell]
@@ -180,20 +195,20 @@ def _correlate(
     plane: Floats, height: int, width: int, padded: Floats, out: Floats, gain: float
 ) -> None:
     """With zeros between the rows, a step to a neighbour is one shift of the whole plane."""
-    wide = width + 2
-    for row in range(height):
-        for column in range(width):
-            padded[0, np.uint64(row * wide + column)] = plane[np.uint64(row * width + column)]
+    wide, cells = width + 2, at(address(plane), (height, width), (width, 1))
     length = -(-height * wide // WIDTH) * WIDTH
+    for row in range(height):
+        for j in range(0, width, WIDTH):  # The zeros past a row's end lie on the next row.
+            store(padded, 0, row * wide + j, load(cells, row, j))
+    shifts = at(address(padded), (3 * wide, length), (1, 1))
     for k in range(len(_NEAR)):
-        shift = (k + 3) // 5 * wide + (k + 3) % 5 - 2
-        out[k] = gain * dot(padded[:, :length], 0, padded[:, shift : shift + length], 0)
+        out[k] = gain * dot(shifts, 0, shifts, (k + 3) // 5 * wide + (k + 3) % 5 - 2)
 
 
 @inline
 def _relate(marks: Floats, out: Floats, count: int) -> None:
     """As `_relations`, into zeros. Most cells have no mark."""
-    at = 0
+    done = 0
     for a in range(count - 1):
         others = count - 1 - a
         for row in range(marks.shape[0] - 4):
@@ -203,9 +218,9 @@ def _relate(marks: Floats, out: Floats, count: int) -> None:
                     for k in range(len(_AROUND)):
                         for b in range(others):
                             other = marks[row + k // 5, column + k % 5, a + 1 + b]
-                            out[at + b * len(_AROUND) + k] += mark * other
-        at += others * len(_AROUND)
-    for k in range(at):
+                            out[done + b * len(_AROUND) + k] += mark * other
+        done += others * len(_AROUND)
+    for k in range(done):
         out[k] = _GAIN * min(out[k], 1)
 
 
@@ -225,7 +240,37 @@ def _summarise(plane: Floats, height: int, width: int) -> float:
             across += value * value * np.float32(column)
             columns[column] += value * by_column
         rows[row], mass, down = total * by_row, mass + squares, down + squares * np.float32(row)
-    rest[0] = _REACH * (2 * down / max(height - 1, 1) - mass) / (mass + _EMPTY)
-    rest[1] = _REACH * (2 * across / max(width - 1, 1) - mass) / (mass + _EMPTY)
+    rest[0], rest[1] = _centre(down, mass, height), _centre(across, mass, width)
     rest[2], rest[3] = most, least
     return float(mass)
+
+
+@inline
+def _mark(own: Floats, first: int, row: int, column: int, height: int, width: int) -> None:
+    """Set a cell of the plane at `first`, count it in its row and its column, and note it last."""
+    sums = first + height * width
+    own[np.uint64(first + row * width + column)] = 1
+    own[np.uint64(sums + row)] += np.float32(1)
+    own[np.uint64(sums + height + column)] += np.float32(1)
+    own[np.uint64(sums + height + width + 3)] = 1
+
+
+@inline
+def _summarise_marks(plane: Floats, height: int, width: int) -> None:
+    """As `_summarise`, from the counts of `_mark`."""
+    cells, mass, down, across = height * width, np.float32(0), np.float32(0), np.float32(0)
+    rows, columns, rest = plane[cells:], plane[cells + height :], plane[cells + height + width :]
+    by_row, by_column = np.float32(1 / np.sqrt(width)), np.float32(1 / np.sqrt(height))
+    for row in range(np.uint64(height)):
+        mass, down = mass + rows[row], down + rows[row] * np.float32(row)
+        rows[row] *= by_row
+    for column in range(np.uint64(width)):
+        across += columns[column] * np.float32(column)
+        columns[column] *= by_column
+    rest[0], rest[1] = _centre(down, mass, height), _centre(across, mass, width)
+    rest[2], rest[3] = 1, mass == cells
+
+
+@inline
+def _centre(moment: float, mass: float, side: int) -> float:
+    return _REACH * (2 * moment / max(side - 1, 1) - mass) / (mass + _EMPTY)

@@ -28,9 +28,8 @@ class ImageEncoder(nn.Module):
     def __init__(self, part: Part, frames: int) -> None:
         super().__init__()
         self.part = part
-        shape = part.space.shape
         self.sides = part.sides
-        channels, sides = frames * math.prod(shape) // math.prod(self.sides), self.sides
+        channels, sides = frames * part.planes, self.sides
         layers: list[nn.Module] = []
         while min(sides) > (2 if len(layers) < 4 else 6):
             kernel, stride = _kernel_and_stride(min(sides), first=not layers)

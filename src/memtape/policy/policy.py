@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.ops.switch import switches_in
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.heads import checked_output
 from memtape.policy.sampler import Sampler
@@ -78,12 +79,23 @@ class Policy(nn.Module):
         self.critic = None
         if model.critic == "separate":
             self.critic = Trunk(self.observations, actions, model, model.critic_memory or memory)
+        if not model.prune:
+            self._keep_every_part()
 
         self.policy_head = self.actor.head(model, actions.parameter_size, True)
         for name, size in heads.items():
             head = (self.critic or self.actor).head(model, size)
             self.add_module(f"{name}_head", head)
         self._plan_inputs()
+
+    def _keep_every_part(self) -> None:
+        if not (switches := switches_in(self)):
+            raise Error(
+                "model.prune = false would be ignored, as the model has no hybrid memory, action "
+                "counts or phases; leave it out"
+            )
+        for switch in switches:
+            switch.keep("model.prune = false")
 
     def _plan_inputs(self) -> None:
         trunks = self.trunks().values()

@@ -90,7 +90,7 @@ class Trunk(nn.Module):
         if has_phases(model.phases, observations, memory.has("hybrid")):
             phases = Phases(flat_size(observations))
             if model.phases:
-                phases.switch.decide(True)
+                phases.switch.keep("model.phases = true")
             self.memory = SideBySide([self.memory, phases])
         #: The last so many of the memory's outputs are offsets to the logits.
         self.counted = actions.logits if counts_actions(model, memory) else 0
@@ -106,7 +106,7 @@ class Trunk(nn.Module):
                 ActionCounts(size, self.counted) if places is None else ActionMarks(size, places)
             )
             if model.action_counts:
-                counts.switch.decide(True)
+                counts.switch.keep("model.action_counts = true")
             self.memory = InSequence([self.memory, counts])
         self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
         self._offer(self.views)  # Refuses a view that cannot be flat.

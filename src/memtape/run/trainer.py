@@ -146,9 +146,6 @@ class Trainer:
         most = settings.rollout.tape_limit_bytes
         self._limits = {name: GradientLimit(own, most) for name, own in self.learners.items()}
         self._off: list[Switch] = []
-        self._prunes = {
-            name: bool(own.model and own.model.prune) for name, own in policies_of(settings).items()
-        }
         self.keepers = {name: Keeper(policy) for name, policy in self.policies.items()}
 
     def _open(self, settings: Settings) -> tuple[Envs, InUse]:
@@ -281,7 +278,7 @@ class Trainer:
             learner.policy.update_statistics(
                 None if tape is None else tape.columns["inputs"], self.team.sum
             )
-            prune(learner.policy, tape, self.team, self._prunes[name])
+            prune(learner.policy, tape, self.team)
         return metrics
 
     def state(self) -> State:

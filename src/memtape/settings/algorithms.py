@@ -44,7 +44,7 @@ def with_defaults(values: Any) -> Any:
         return values
     if own is _DEFAULTS["dqn"] and _leaves_kind_open(values):
         # An LSTM loses a cue over a few hundred steps. Counts would make an agent demand rewards,
-        # and phases have been measured only with PPO.
+        # and no measurement supports phases with DQN.
         values = {**values, "memory": {"kind": "hybrid", **(values.get("memory") or {})}}
         own = own | {"model": own["model"] | {"action_counts": False, "phases": False}}
 

@@ -1,5 +1,6 @@
 """The leaves of an observation space, and how a batch of each becomes columns."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -89,6 +90,11 @@ class Part:
     def sides(self) -> list[int]:
         """An image's height and width."""
         return [n for axis, n in enumerate(self.space.shape) if axis != self.channel_axis][-2:]
+
+    @cached_property
+    def planes(self) -> int:
+        """An image's channels, in all of its frames."""
+        return math.prod(self.space.shape) // math.prod(self.sides)
 
     @cached_property
     def _dtype(self) -> Any:

@@ -47,7 +47,7 @@ class FusedObjective(Objective):
 
     @functools.cached_property
     def _loss(self) -> tuple[Any, ...]:
-        weights = tuple(map(float, (*self.weights, self.barrier, FLOOR)))
+        weights = tuple(map(float, (*self.weights, self.barrier, FLOOR, self.widening)))
         return self._columns, self.policy.actions.offsets, weights
 
     @functools.cached_property

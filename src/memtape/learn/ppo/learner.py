@@ -52,16 +52,21 @@ class PPO(Learner):
         self.recalls = FEATURES if self.blend or self.novelty else 0
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
         #: The share of the learning rate that is used, where that holds the divergence.
-        self.pace, self._is_paced = nn.Buffer(torch.ones(())), ppo.kl_target and not ppo.kl_penalty
+        self.pace = nn.Buffer(torch.ones(()))
+
+    @property
+    def _is_paced(self) -> bool:
+        return bool(self.ppo.kl_target) and not self.ppo.kl_penalty
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         ppo, team, episodes = self.ppo, self.team, self.episodes
         lr = scheduled(ppo.lr, steps) * (float(self.pace) if self._is_paced else 1)
         scales = self._scales()
         kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
-        entropy = scheduled(ppo.entropy, steps)
-        entropy += _WIDENING * barrier if barrier and self._has_narrowed() else 0
-        weights = Weights(scheduled(ppo.clip, steps), ppo.value_weight, entropy)
+        widening = _WIDENING * barrier if barrier and self._has_narrowed() else 0.0
+        weights = Weights(
+            scheduled(ppo.clip, steps), ppo.value_weight, scheduled(ppo.entropy, steps)
+        )
         novelty = self.novelty.share(episodes.tape, team) if self.novelty else 0.0
         targets, explained = prepare(
             episodes,
@@ -76,7 +81,7 @@ class PPO(Learner):
         )
         fused = not kl_weight and FusedObjective.fits(self)
         objective = (FusedObjective if fused else Objective)(
-            self, targets, weights, kl_weight, barrier
+            self, targets, weights, kl_weight, barrier, widening
         )
 
         metrics = {"lr": lr, "explained_variance": explained, "return_scale": scales[0]}
@@ -108,15 +113,15 @@ class PPO(Learner):
         return metrics | objective.metrics | self._hold_divergence(metrics["kl"])
 
     def _has_narrowed(self) -> bool:
-        """Whether all actions are continuous, and deviate less than a new policy's do.
+        """Whether there are continuous actions, and they deviate less than a new policy's do.
 
         A cost on force pays a policy to give up its noise before it has found a gait. Past the
         first deviation, a bonus could widen it without end, since actions are clipped.
         """
         actions, tape = self.policy.actions, self.episodes.tape
-        if actions.choices:
+        if not actions.values:
             return False
-        logs = [] if tape is None else tape.columns["outputs"]["parameters"][:, actions.values :]
+        logs = [] if tape is None else tape.columns["outputs"]["parameters"][:, -actions.values :]
         excess = np.subtract(logs, FIRST_LOG_DEVIATION).sum()
         return bool(self.team.sum(torch.tensor(float(excess))) < 0)
 

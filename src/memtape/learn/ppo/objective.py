@@ -25,6 +25,8 @@ class Objective:
     weights: Weights
     kl_weight: float
     barrier: float
+    #: The weight of an entropy bonus on the continuous actions alone.
+    widening: float
 
     def __post_init__(self) -> None:
         self.policy = self.learner.policy
@@ -58,6 +60,8 @@ class Objective:
             loss = loss + self.weights.value * (own["value_shares"] * errors).sum()
         if self.barrier and self.policy.actions.choices:
             loss = loss + self.barrier * barrier(self.policy.actions, output.parameters).sum()
+        if self.widening:
+            loss = loss - self.widening * output.parameters[:, -self.policy.actions.values :].sum()
         if self.kl_weight:
             kl = divergence(self.policy.actions, own["parameters"], output.parameters)
             loss = loss + self.kl_weight * kl.sum()

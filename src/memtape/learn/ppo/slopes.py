@@ -18,7 +18,7 @@ _HEADS = types.UniTuple(_WHOLE, 4)
 _LOSS = (
     types.Tuple([_WHOLE, boolean[:, ::1], _WHOLE, _WHOLE, _WHOLE]),
     int64[::1],
-    types.UniTuple(float64, 5),
+    types.UniTuple(float64, 6),
     int64,
 )
 
@@ -61,11 +61,11 @@ def add_loss(
         rows: the tape's row for each of theirs.
         columns: for the whole tape: the actions; the legal ones; the log-probability, advantage and
             target as `[3, N]`; and each value's target and share.
-        weights: those of `Weights`, and the barrier's weight and floor.
+        weights: those of `Weights`, the barrier's weight and floor, and the widening.
     """
     parameters, values, dparameters, dvalues = heads
     actions, legal, recorded, targets, shares = columns
-    clip, value_weight, entropy_weight, barrier, floor = weights
+    clip, value_weight, entropy_weight, barrier, floor, widening = weights
     count, blended = len(rows), len(shares) > 0
     stored, own = empty((count, actions.shape[1])), empty((4, count))
     for n in range(count):
@@ -96,6 +96,9 @@ def add_loss(
     for k in range(len(sums)):
         totals[k] += sums[k]
     through_scores(dloss[0], dloss[1], slopes, dparameters)
+    for n in range(count if widening else 0):
+        for j in range((parameters.shape[1] + offsets[-1]) // 2, parameters.shape[1]):
+            dparameters[n, j] -= widening * scale
     for k in range(len(offsets) - 1 if barrier else 0):
         choice = slice(offsets[k], offsets[k + 1])
         logits, dlogits = parameters[:, choice], dparameters[:, choice]

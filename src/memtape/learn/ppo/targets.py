@@ -67,7 +67,8 @@ def prepare(
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
         delay = novelty.delay(policy.actions.logits) if novelty else 0.0
         # Where things move by degrees, an action shows in the rewards only after many steps.
-        delay = max(delay, traits_of(tape, policy.observations.parts, team).is_smooth)
+        if delay < 1 and traits_of(tape, policy.observations.parts, team).is_smooth:
+            delay = 1.0
         advantage = blend.update(rising, features, policy, found, team, delay)
         mean, variance = team_moments(errors, team)
         # Like the advantage, each value's error is standardised. Where returns are large and

@@ -22,15 +22,6 @@ def _ratio(
 
 
 @vectorized
-def adapt(
-    flat: Floats, mean: Floats, square: Floats, betas: tuple[float, float], epsilon: float
-) -> None:
-    """Add the gradient `flat` to the moments, and replace it by their ratio."""
-    for i in range(len(flat)):
-        flat[i] = _ratio(flat[i], mean, square, i, betas, epsilon)
-
-
-@vectorized
 def descend(
     weights: Floats,
     mean: Floats,

@@ -21,6 +21,7 @@ from memtape.ops.kernels.matmul import copy_row, dot, matmul, multiply, pack
 from memtape.ops.kernels.simd import (
     MATRIX,
     WIDTH,
+    columns,
     exp,
     flush,
     load,
@@ -247,10 +248,18 @@ def attend_row(queries: Floats, stored: Floats, own: Floats, means: Floats) -> N
     For one step, packing the rows would cost more than reading them where they lie.
     """
     last, width = len(stored), queries.shape[1]
-    weights, keys = empty((len(queries), (last | WIDTH - 1) + 1)), stored[:, -width:]
+    weights = empty((len(queries), (last | WIDTH - 1) + 1))
+    keys = columns(stored, stored.shape[1] - width, width)
     for head in range(len(queries)):
-        for i in range(last):
-            weights[head, i] = dot(queries, head, keys, i)
+        for i in range(0, last, 4):  # Four rows share each load of the query.
+            k, m, n = min(i + 1, last - 1), min(i + 2, last - 1), min(i + 3, last - 1)
+            a = b = c = d = splat(0.0)
+            for j in range(0, width, WIDTH):
+                query = load(queries, head, j)
+                a, b = a + query * load(keys, i, j), b + query * load(keys, k, j)
+                c, d = c + query * load(keys, m, j), d + query * load(keys, n, j)
+            weights[head, np.uint64(i)], weights[head, np.uint64(k)] = total(a), total(b)
+            weights[head, np.uint64(m)], weights[head, np.uint64(n)] = total(c), total(d)
         weights[head, last] = dot(queries, head, own[:, -width:], 0)
         _softmax(weights, head, 0, last + 1)
         for j in range(0, means.shape[1], WIDTH):

@@ -21,7 +21,7 @@ from memtape.ops.kernels.tile import add_product, make_tile
 ROW_BLOCK, DEPTH_BLOCK, COLUMN_BLOCK = 96, 256, 512
 #: For so few rows, reading panels where they lie costs less than copying them, unless they are
 #: spread over more bytes than this.
-_FEW_ROWS, _NEAR_BYTES = 128, 1 << 17
+_FEW_ROWS, _NEAR_BYTES = 128, 192 * 192 * 4
 PANELS = types.float32[:, :, :]
 
 

@@ -33,7 +33,7 @@ from memtape.ops.kernels.instructions import (
     sine_backward,
 )
 from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.matmul import matmul, multiply, pack_into, panels_at
+from memtape.ops.kernels.matmul import PANELS, matmul, multiply, pack_into, panels_at
 from memtape.ops.kernels.simd import MATRIX, WIDTH, load, splat, total
 
 #: The first seven treat each row alone:
@@ -171,6 +171,16 @@ def _is_zero(a: Floats, j: int) -> bool:
     return total(squares) == 0
 
 
+@routine(MATRIX, PANELS, MATRIX)
+def multiply_sparse(a: Floats, panels: Floats, out: Floats) -> None:
+    """As `multiply`, but it skips the zeros of a wide `a`."""
+    low, high = _next_span(a, 0)
+    multiply(a[:, low:high], panels[:, low:high], out, False)
+    while high < a.shape[1]:
+        low, high = _next_span(a, high)
+        multiply(a[:, low:high], panels[:, low:high], out, True)
+
+
 @routine(int64[:, ::1], int64[::1], int64[:, ::1])
 def _fill(vectors: Indices, weights: Indices, places: Indices) -> None:
     """A row of `vectors` is a column, the weight that fills it, and the offset in that weight."""
@@ -273,11 +283,7 @@ def forward(
                 panels = panels_at(free, step.depth, step.width)
                 if first == start:
                     pack_into(_matrix(weights, step), panels)
-                low, high = _next_span(a, 0)
-                multiply(a[:, low:high], panels[:, low:high], out, False)
-                while high < step.depth:
-                    low, high = _next_span(a, high)
-                    multiply(a[:, low:high], panels[:, low:high], out, True)
+                multiply_sparse(a, panels, out)
                 activate(out, b, step.activation)
                 # For a single block, the next panels take the place of these in the cache.
                 free += 4 * panels.size * (stop - start > block)

@@ -16,7 +16,15 @@ from memtape.ops.kernels.dense import activate
 from memtape.ops.kernels.instructions import copy
 from memtape.ops.kernels.jit import Floats, Indices
 from memtape.ops.kernels.matmul import copy_row, panels_at
-from memtape.ops.kernels.program import DENSE, SCAN, STEP, operands_of, pointwise, view_of
+from memtape.ops.kernels.program import (
+    DENSE,
+    SCAN,
+    STEP,
+    multiply_sparse,
+    operands_of,
+    pointwise,
+    view_of,
+)
 from memtape.ops.kernels.simd import MATRIX, WIDTH, flush, load, splat, store, total, turn
 
 #: Besides those of `program.py`, and in place of its SCAN:
@@ -89,7 +97,10 @@ def run(
             if step.op == DENSE:
                 start, rounds = address(panels) + 4 * step.offset, step.rounds > 0
                 matrix = panels_at(start, paired_depth(step.depth, rounds), width)
-                multiply(a, matrix, out, False, rounds)
+                if rounds:
+                    multiply(a, matrix, out, False, True)
+                else:
+                    multiply_sparse(a, matrix, out)
                 activate(out, b, step.activation)
             elif step.op < SCAN:
                 pointwise(step.op, step.activation, out, a, b, c)
