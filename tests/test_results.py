@@ -18,7 +18,8 @@ def test_the_page_is_built_from_the_result_files():
 
 def test_every_result_of_auto_is_of_a_planned_job_with_todays_settings():
     assert len(AUTO) == len(auto.RESULTS.read_text().splitlines())
-    assert AUTO.keys() <= {auto.SPEED, auto.VIEW_SPEED, *plan.jobs()} and len(plan.PUBLISHED) == 39
+    assert AUTO.keys() <= {auto.SPEED, auto.VIEW_SPEED, *plan.jobs(), *plan.hold_out()}
+    assert len(plan.PUBLISHED) == 39 and not any(job.task in plan.HOLD_OUT for job in plan.jobs())
 
 
 def test_a_mean_is_given_only_for_all_tasks():
@@ -31,7 +32,7 @@ def test_a_mean_is_given_only_for_all_tasks():
 def test_gains_are_over_random_play_and_need_every_run():
     returns = {"auto": 30, "ppo": 10, "random": -10}
     results = {
-        plan.Job(task, learner, seed, plan.FAMILY_STEPS): {"greedy": value + seed}
+        plan.Job(task, learner, seed, plan.family_steps(task)): {"greedy": value + seed}
         for task in plan.CONTROL
         for learner, value in returns.items()
         for seed in (0, 1)

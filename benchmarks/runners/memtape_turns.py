@@ -88,9 +88,11 @@ def recalling(case: str) -> Callable[[], int]:
 
 
 class ReplayedViews(gym.vector.VectorEnv):
-    """What random play saw in MiniGrid's DoorKey, shown again at next to no cost."""
+    """What random play saw in MiniGrid's DoorKey, shown again."""
 
     metadata = {"autoreset_mode": "SameStep"}
+    #: The CPU time of all steps, which no rate counts.
+    seconds = 0.0
 
     def __init__(self, count: int) -> None:
         env, views = gym.make("minigrid:MiniGrid-DoorKey-8x8-v0"), []
@@ -109,10 +111,13 @@ class ReplayedViews(gym.vector.VectorEnv):
         return self._views[self._starts], {}
 
     def step(self, actions: Any) -> Any:
+        began = time.process_time()
         self._time += 1
         over = np.full(self.num_envs, self._time % 100 == 0)
         views = self._views[(self._starts + self._time) % len(self._views)]
-        return views, 1.0 * over * (actions == 2), over, over & False, {}
+        step = views, 1.0 * over * (actions == 2), over, over & False, dict[str, Any]()
+        ReplayedViews.seconds += time.process_time() - began
+        return step
 
 
 def viewing(learner: str) -> Callable[[], int]:
@@ -178,8 +183,8 @@ def main() -> None:
             kind, _, rest = line.partition(" ")
             make = {"act": acting, "onnx": exported, "recall": recalling, "view": viewing}.get(kind)
             works[line] = make(rest) if make else training(line)
-        began = time.process_time()
-        print(works[line]() / (time.process_time() - began), flush=True)
+        began = time.process_time() - ReplayedViews.seconds
+        print(works[line]() / (time.process_time() - ReplayedViews.seconds - began), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Training on a POPGym task until a goal or a cap, judged alike for every library."""
+"""Training on a task until a goal or a cap, judged alike for every library."""
 
 import math
 import signal
@@ -31,7 +31,7 @@ class _Score:
         return len(cls.returns) == w.SOLVED_EPISODES and statistics.fmean(cls.returns) >= cls.goal
 
 
-class _Scored(gym.Wrapper[Any, Any, Any, Any]):
+class Scored(gym.Wrapper[Any, Any, Any, Any]):
     def reset(self, **options: Any) -> Any:
         self._total = 0.0
         return self.env.reset(**options)
@@ -48,7 +48,7 @@ class _Scored(gym.Wrapper[Any, Any, Any, Any]):
 
 
 def scored(task: str) -> gym.Env[Any, Any]:
-    return _Scored(gym.make(f"popgym:popgym-{task}-v0"))
+    return Scored(gym.make(f"popgym:popgym-{task}-v0"))
 
 
 def as_published(task: str) -> gym.Env[Any, Any]:
@@ -56,7 +56,7 @@ def as_published(task: str) -> gym.Env[Any, Any]:
     from popgym.wrappers import Antialias, PreviousAction
 
     env = Antialias(PreviousAction(scored(task).unwrapped))
-    return _Scored(gym.wrappers.DtypeObservation(gym.wrappers.FlattenObservation(env), np.float32))
+    return Scored(gym.wrappers.DtypeObservation(gym.wrappers.FlattenObservation(env), np.float32))
 
 
 def race(train: Callable[[], object], goal: float, cap: float) -> Measurement:

@@ -22,9 +22,9 @@ def main() -> None:
     choice.add_argument(
         "--only",
         nargs="+",
-        choices=known,
+        choices=[*known, "hold-out"],
         metavar="NAME",
-        help=f"go on with auto, or train another of these again: {', '.join(known)}",
+        help=f"go on with auto or its hold-out, or train one again: {', '.join(known[1:])}",
     )
     choice.add_argument(
         "--report-only", action="store_true", help="rewrite the page from the saved results"
@@ -40,7 +40,9 @@ def main() -> None:
             files.save(study.PRESET, study.measure(options.jobs))
         _train([name for name in names if name in tasks.names()], pool)
         if "auto" in names:
-            _measure_auto(pool)
+            _measure([auto.SPEED, auto.VIEW_SPEED, *plan.jobs()], pool)
+        if "hold-out" in names:
+            _measure(plan.hold_out(), pool)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         results = auto.load()
@@ -51,9 +53,9 @@ def main() -> None:
         print(f"Wrote {SCORES_PAGE}")
 
 
-def _measure_auto(pool: Executor) -> None:
+def _measure(planned: list[plan.Job], pool: Executor) -> None:
     done = auto.load()
-    left = [job for job in (auto.SPEED, auto.VIEW_SPEED, *plan.jobs()) if job not in done]
+    left = [job for job in planned if job not in done]
     # A stage resumes the one before, so two stages never run at once.
     for _, jobs in itertools.groupby(left, lambda job: job.steps):
         pending = {pool.submit(auto.measure, job): job for job in jobs}

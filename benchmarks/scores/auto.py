@@ -55,7 +55,11 @@ def measure(job: Job, runs: Path = RUNS) -> dict[str, Any]:
     if job.learner == "random":
         return _random(job)
     if job.learner == "release":
-        return _on_release(job)
+        source = turns.sources(turns.LATEST_RELEASE)["release"]
+        return _in_process("memtape_auto", [job.settings(), job.steps, EPISODES], source)
+    if job.learner in plan.RACERS:
+        given = [job.learner, job.settings(), plan.RACES[job.task], plan.RACE_SECONDS]
+        return _in_process("zoo", given, ROOT / "src")
     before, greedy = None, None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", mt.Diagnostic)
@@ -103,9 +107,8 @@ def _speed() -> dict[str, Any]:
             steps = [run.iterate()["steps"] for _ in range(3)][-1]
             rates[name].append((steps - before) / (time.process_time() - began))
     ratios = [a / b for a, b in zip(*rates.values(), strict=True)][1:]  # The first loads kernels.
-    summary = statistics.median(ratios), min(ratios), max(ratios)
     medians = {name: round(statistics.median(own[1:])) for name, own in rates.items()}
-    return medians | {"ratio": [round(ratio, 3) for ratio in summary]}
+    return medians | {"ratio": _summary(ratios)}
 
 
 def _view_speed() -> dict[str, Any]:
@@ -114,9 +117,12 @@ def _view_speed() -> dict[str, Any]:
     with turns.serving(sources["now"]) as now, turns.serving(sources["release"]) as released:
         for learner in ("Auto", "PPO"):
             ratios = [now(f"view {learner}") / released(f"view {learner}") for _ in range(18)][2:]
-            summary = statistics.median(ratios), min(ratios), max(ratios)
-            found[learner] = [round(ratio, 2) for ratio in summary]
+            found[learner] = _summary(ratios)
     return found
+
+
+def _summary(ratios: list[float]) -> list[float]:
+    return [round(pick(ratios), 3) for pick in (statistics.median, min, max)]
 
 
 def _random(job: Job) -> dict[str, Any]:
@@ -133,10 +139,8 @@ def _random(job: Job) -> dict[str, Any]:
     return {"trained": 0, "seconds": 0, "greedy": round(total / EPISODES, 4)}
 
 
-def _on_release(job: Job) -> dict[str, Any]:
-    """By the latest release's `mt.Auto`, in a process of its own."""
-    source = turns.sources(turns.LATEST_RELEASE)["release"]
-    given = json.dumps([job.settings(), job.steps, EPISODES])
-    command = [sys.executable, "-m", "benchmarks.runners.memtape_auto", given]
-    variables = os.environ | {"PYTHONPATH": str(source)}
+def _in_process(runner: str, given: list[Any], source: Path) -> dict[str, Any]:
+    """The last line of a runner, which imports memtape from `source`."""
+    command = [sys.executable, "-m", f"benchmarks.runners.{runner}", json.dumps(given)]
+    variables = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=variables).splitlines()[-1])

@@ -16,13 +16,18 @@ PUBLISHED_MEANS = {
     "PPO with the best of 13 memories for each task": 0.401,
     "AMAGO, an off-policy transformer": 0.629,
 }
-_NAMES = {"auto": "`mt.Auto`", "ppo": "`mt.PPO`"}
+_NAMES = {name: families.NAMES[name] for name in ("auto", "ppo")}
 
 
 def rewritten(text: str, results: Results) -> str:
     tables = {"means": means, "popgym": _popgym, "others": _others, "ablations": _ablations}
     tables |= {"control": families.control, "arcade": families.arcade}
-    tables |= {"hold-out": families.hold_out, "speed": _speed, "left": _left}
+    tables |= {
+        "hold-out": families.hold_out,
+        "races": families.races,
+        "speed": _speed,
+        "left": _left,
+    }
     for marker, make in tables.items():
         text = between(text, f"auto-{marker}", make(results))
     return text
@@ -100,8 +105,8 @@ def _popgym(results: Results) -> str:
 def _others(results: Results) -> str:
     groups: dict[tuple[str, int], dict[str, list[dict]]] = {}
     for job in plan.jobs():
-        is_elsewhere = job.task in PUBLISHED | plan.CONTROL | plan.ARCADE | plan.HOLD_OUT
-        if job in results and not (is_elsewhere or _is_ablation(job)):
+        is_elsewhere = job.task in PUBLISHED | plan.CONTROL | plan.ARCADE | plan.RACES
+        if job in results and not (is_elsewhere or job in plan.ablations()):
             learners = groups.setdefault((job.task, job.steps), {name: [] for name in _NAMES})
             learners[job.learner].append(results[job])
     rows = []
@@ -120,31 +125,15 @@ def _others(results: Results) -> str:
     return table(["Task", "Measure", *_NAMES.values()], rows)
 
 
-def _is_ablation(job: Job) -> bool:
-    is_scored = job.task in plan.SEARCHES and job.steps == plan.SEARCHES[job.task][3]
-    is_scored |= job.task in PUBLISHED and job.seed in (0, 1)
-    return job.learner in plan.ABLATIONS or (job.steps == plan.ABLATION_STEPS and not is_scored)
-
-
 def _ablations(results: Results) -> str:
-    def cell(task: str, learner: str, long: bool = False) -> str:
-        seeds, steps = ([1], 1_000_000) if long else (plan.ABLATION_SEEDS, plan.ABLATION_STEPS)
-        jobs = (Job(task, learner, seed, steps) for seed in seeds)
-        return ", ".join(f"{results[job]['greedy']:.2f}" for job in jobs if job in results)
-
-    rows = [
-        [name, task, cell(task, "auto"), cell(task, name)]
-        for name, (_, tasks) in plan.ABLATIONS.items()
-        for task in tasks
-    ]
-    name = plan.LONG_ABLATION
-    rows += [
-        [f"{name}, 1M steps, seed 1", task, cell(task, "auto", True), cell(task, name, True)]
-        for task in plan.LONG_ABLATION_TASKS
-    ]
-    if not (rows := [row for row in rows if row[-1]]):
-        return "Not run yet with today's setting."
-    return table(["Change", "Task", "`auto` as it is", "With the change"], rows)
+    rows = []
+    for name, (_, tasks) in plan.ABLATIONS.items():
+        for task in tasks:
+            if all(found := [results.get(plan.ablation(task, x), {}) for x in ("auto", name)]):
+                cells = [families.number(own["greedy"]) for own in found]
+                rows.append([name, task, _short(plan.ablation(task, name).steps), *cells])
+    header = ["Change", "Task", "Steps", "`auto` as it is", "With the change"]
+    return table(header, rows) if rows else "Not run yet."
 
 
 def _speed(results: Results) -> str:
@@ -159,7 +148,7 @@ def _speed(results: Results) -> str:
     if (view := results.get(auto.VIEW_SPEED)) is not None:
         ours, plain = ("{:.2f} ({:.2f} to {:.2f})".format(*view[name]) for name in ("Auto", "PPO"))
         text += "\n\n" + paragraph(
-            f"""On MiniGrid's view, replayed at next to no cost, `mt.Auto` takes {ours} times the
+            f"""On MiniGrid's view, without the environment's time, `mt.Auto` takes {ours} times the
             steps a CPU second of release {turns.LATEST_RELEASE}, which used convolutions. `mt.PPO`
             takes {plain} times. The two versions take turns on one core."""
         )
@@ -168,10 +157,10 @@ def _speed(results: Results) -> str:
 
 def _left(results: Results) -> str:
     counts: dict[str, int] = {}
-    for job in plan.jobs():
+    for job in (*plan.jobs(), *plan.hold_out()):
         if job not in results:
             name = job.task
-            if _is_ablation(job):
+            if job in plan.ablations():
                 name = "the ablations"
             elif job.task in plan.HOLD_OUT:
                 name = "the hold-out"

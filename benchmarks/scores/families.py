@@ -21,7 +21,7 @@ PUBLISHED = {
     "Freeway": (63, "20M"),
     "Seaquest": (54, "20M"),
 }
-_NAMES = {
+NAMES = {
     "auto": "`mt.Auto`",
     "ppo": "`mt.PPO`",
     "release": "The last release's `mt.Auto`",
@@ -31,12 +31,11 @@ _NOT_RUN = "Not run yet"
 
 
 def _returns(results: Results, task: str, learner: str) -> list[float]:
-    steps = plan.CATCH_STEPS if task == "Catch" else plan.FAMILY_STEPS
-    jobs = (Job(task, learner, seed, steps) for seed in (0, 1))
+    jobs = (Job(task, learner, seed, plan.family_steps(task)) for seed in (0, 1))
     return [results[job]["greedy"] for job in jobs if job in results]
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -44,7 +43,7 @@ def _by_task(results: Results, tasks: Iterable[str], *learners: str) -> str:
     rows = [
         [
             task,
-            *(", ".join(map(_number, _returns(results, task, name))) for name in learners),
+            *(", ".join(map(number, _returns(results, task, name))) for name in learners),
             "{:,} at {}".format(*PUBLISHED[task]) if task in PUBLISHED else "",
         ]
         for task in tasks
@@ -52,7 +51,7 @@ def _by_task(results: Results, tasks: Iterable[str], *learners: str) -> str:
     if not any(any(row[1:-1]) for row in rows):
         return f"{_NOT_RUN}."
     rows = [[cell.replace(", ", "; ") for cell in row] for row in rows]
-    return table(["Task", *(_NAMES[name] for name in learners), "Published"], rows)
+    return table(["Task", *(NAMES[name] for name in learners), "Published"], rows)
 
 
 def gains(results: Results) -> dict[str, float]:
@@ -88,6 +87,18 @@ def arcade(results: Results) -> str:
 
 def hold_out(results: Results) -> str:
     return _by_task(results, plan.HOLD_OUT, "auto", "ppo", "release")
+
+
+def races(results: Results) -> str:
+    rows = []
+    for task, goal in plan.RACES.items():
+        if all(found := [results.get(Job(task, name, 0, 0), {}) for name in plan.RACERS]):
+            ours, theirs = seconds = [own["seconds"] for own in found]
+            cells = [f"{n}" if n else f"over {plan.RACE_SECONDS}" for n in seconds]
+            share = f"{'' if theirs else 'under '}{(ours or 0) / (theirs or plan.RACE_SECONDS):.2f}"
+            rows.append([task, f"{goal:,}", *cells, share if ours else ""])
+    header = ["Task", "Goal", "`mt.Auto`", "Stable-Baselines3", "Share"]
+    return table(header, rows) if rows else f"{_NOT_RUN}."
 
 
 def _against_published(results: Results, tasks: Iterable[str]) -> str:

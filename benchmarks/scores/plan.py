@@ -13,7 +13,7 @@ PUBLISHED = {
     for row in csv.DictReader((PACKAGE / "scores/published.csv").read_text().splitlines())
 }
 #: A POPGym run is scored at each of these steps, and goes on from its checkpoint there.
-STAGES = (100_000, 300_000, 600_000, 1_000_000, 3_000_000)
+STAGES = (100_000, 300_000, 600_000, 1_000_000)
 SEEDS, ORDINARY_STEPS = (0, 1, 2), 200_000
 ORDINARY = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
 _OWN, _OUTSIDE = "benchmarks.scores.small_tasks:", "benchmarks.scores.outside:"
@@ -31,8 +31,11 @@ def _minatar(game: str) -> dict[str, Any]:
     return {"env": f"{_OUTSIDE}minatar", "env_args": {"game": game}}
 
 
-#: These three are scored after `FAMILY_STEPS`, but for catch, which has bsuite's 10,000 episodes.
-FAMILY_STEPS, CATCH_STEPS = 1_000_000, 90_000
+def family_steps(task: str) -> int:
+    """For a task of the next three tables. Catch has bsuite's 10,000 episodes."""
+    return 90_000 if task == "Catch" else 1_000_000
+
+
 CONTROL = {
     name: {"env": name}
     for name in ("LunarLander-v3", "BipedalWalker-v3", "Hopper-v5", "Walker2d-v5", "HalfCheetah-v5")
@@ -73,7 +76,10 @@ SEARCHES: dict[str, tuple[dict[str, Any], float, int, int]] = {
         for name in ("FarReward", "Lock", "ShapeRecall", "ShellGame", "Parity")
     },
 }
+#: The mean return of 100 training episodes that each library races to, and its most CPU seconds.
+RACES, RACE_SECONDS = {"LunarLander-v3": 200, "Hopper-v5": 1500, "MiniGrid-DoorKey-5x5": 0.9}, 420
 _OTHERS: dict[str, dict[str, Any]] = {
+    "MiniGrid-DoorKey-5x5": _grid("DoorKey-5x5"),
     "Door100": {"env": "memtape/Door-v0", "env_args": {"length": 100}},
     "CueRecall300": {"env": "memtape/CueRecall-v0", "env_args": {"length": 300}},
     "StatelessCartPole": {"env": "memtape/StatelessCartPole-v0", "until_return": 475},
@@ -90,49 +96,48 @@ GOAL_STAGES = {"Door100": 50_000, "CueRecall300": 50_000, "MiniGrid-MemoryS11": 
 GOALS |= {name: own[1] for name, own in SEARCHES.items()}
 GOAL_STAGES |= {name: own[2] for name, own in SEARCHES.items()}
 
-#: A change to `auto`, and the tasks on which the ingredient that it removes should matter.
+#: One task of each family. An ablation leaves out those on which its ingredient is not at work.
+_MEMORY, _CONTROL, _SPARSE, _ARCADE = _PANEL = (
+    "CountRecallEasy",
+    "LunarLander-v3",
+    "MiniGrid-MultiRoom-N4-S5",
+    "Breakout",
+)
+#: A change to `auto`, and its tasks. On the first, the ingredient that it removes should matter.
 ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
-    "no pruning": ({"model": {"prune": False}}, ["Hopper-v5"]),
+    "no pruning": ({"model": {"prune": False}}, ["Hopper-v5", _CONTROL, _MEMORY]),
     "no phases": ({"model": {"phases": False}}, ["ShellGame"]),
-    "no KL target": ({"ppo": {"kl_target": None}}, ["BipedalWalker-v3"]),
-    "one discount, 0.99": ({"ppo": {"horizons": [], "gamma": 0.99}}, ["CountRecallEasy"]),
-    "GRU for hybrid": ({"memory": "gru", "model": {"action_counts": True}}, ["AutoencodeEasy"]),
-    "no action counts": ({"model": {"action_counts": False}}, ["BattleshipEasy"]),
-    "no joint actions": ({"model": {"joint_actions": 0}}, ["BattleshipEasy"]),
-    "no action marks": (
-        {"model": {"action_marks": False}},
-        ["BattleshipEasy", "MineSweeperMedium"],
+    "no KL target": ({"ppo": {"kl_target": None}}, ["Hopper-v5", *_PANEL]),
+    "one discount, 0.99": ({"ppo": {"horizons": [], "gamma": 0.99}}, [*_PANEL]),
+    "GRU for hybrid": (
+        {"memory": "gru", "model": {"action_counts": True}},
+        ["AutoencodeEasy", _MEMORY, _SPARSE, _ARCADE],
     ),
-    "Adam for SOAP": ({"ppo": {"optimizer": "adam"}}, ["CountRecallEasy"]),
-    "no barrier": ({"ppo": {"barrier": 0}}, ["Door100", "CountRecallEasy"]),
-    "no novelty": ({"ppo": {"novelty_until": 0}}, ["MountainCar-v0"]),
+    "no action counts": (
+        {"model": {"action_counts": False}},
+        ["BattleshipEasy", _MEMORY, _SPARSE, _ARCADE],
+    ),
+    "no joint actions": ({"model": {"joint_actions": 0}}, ["BattleshipEasy"]),
+    "no action marks": ({"model": {"action_marks": False}}, ["BattleshipEasy"]),
+    "Adam for SOAP": ({"ppo": {"optimizer": "adam"}}, [*_PANEL]),
+    "no barrier": ({"ppo": {"barrier": 0}}, ["Door100", *_PANEL]),
+    "no novelty": ({"ppo": {"novelty_until": 0}}, [_SPARSE, _ARCADE]),
     "cuts without context": (
         {"rollout": {"envs": 16, "overrun": 0}, "ppo": {"context": 0}},
-        ["CueRecall300"],
+        ["CueRecall300", _MEMORY, _CONTROL, _ARCADE],
     ),
-    "always bootstrap": (
-        {"ppo": {"time_limit": "bootstrap"}},
-        ["BattleshipEasy", "ConcentrationEasy", "PositionOnlyPendulumEasy", "MountainCar-v0"],
-    ),
+    "always bootstrap": ({"ppo": {"time_limit": "bootstrap"}}, ["ConcentrationEasy", _SPARSE]),
 }
-#: Every ablation also runs on one task of each family, where the ingredient might do harm.
-PANEL = "CountRecallEasy", "LunarLander-v3", "MiniGrid-MultiRoom-N4-S5", "Breakout"
-ABLATIONS = {
-    name: (change, list(dict.fromkeys([*tasks, *PANEL])))
-    for name, (change, tasks) in ABLATIONS.items()
-}
-ABLATION_STEPS, ABLATION_SEEDS = 300_000, (1, 2)
-#: A value takes long to drift, so this ablation also runs to 1M, on seed 1.
-LONG_ABLATION = "always bootstrap"
-LONG_ABLATION_TASKS = "ConcentrationEasy", "MultiarmedBanditEasy", "PositionOnlyPendulumEasy"
+_ABLATION_STEPS = {_CONTROL: 200_000, _SPARSE: 250_000, _ARCADE: 150_000}
 
-#: `mt.PPO`'s defaults, the latest release's `mt.Auto`, and actions drawn evenly.
-PEERS = "ppo", "release", "random"
+#: `mt.PPO`'s defaults, the latest release's `mt.Auto`, actions drawn evenly, and RL Zoo's PPO.
+PEERS = "ppo", "release", "random", "zoo race"
+RACERS = "race", "zoo race"
 
 
 @dataclass(frozen=True)
 class Job:
-    """`learner` is `auto`, one of `ABLATIONS`, or one of `PEERS`."""
+    """`learner` is `auto`, or one of `ABLATIONS`, `PEERS` or `RACERS`."""
 
     task: str
     learner: str
@@ -154,44 +159,42 @@ class Job:
         return [*earlier, self.steps] if is_scored else [self.steps]
 
 
+def ablation(task: str, learner: str) -> Job:
+    return Job(task, learner, 1, _ABLATION_STEPS.get(task, 300_000))
+
+
+def ablations() -> list[Job]:
+    pairs = [(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks]
+    return [ablation(task, learner) for task, name in pairs for learner in ("auto", name)]
+
+
+def _family(tasks: dict[str, Any], learners: list[str], seeds: list[int]) -> list[Job]:
+    return [Job(t, name, k, family_steps(t)) for t in tasks for name in learners for k in seeds]
+
+
+def hold_out() -> list[Job]:
+    """These are run only when they are asked for, once the setting is final."""
+    return [*_family(HOLD_OUT, ["auto"], [0, 1]), *_family(HOLD_OUT, ["ppo", "release"], [0])]
+
+
 def jobs() -> list[Job]:
     """Every task at a short stage comes before any at a longer one, so each mean is of all 39."""
-
-    def suite(steps: int, seed: int = 0, learner: str = "auto") -> list[Job]:
-        return [Job(task, learner, seed, steps) for task in PUBLISHED]
 
     def others(seed: int) -> list[Job]:
         budgets = {"StatelessCartPole": 500_000} | dict.fromkeys(ORDINARY, ORDINARY_STEPS)
         paired = [Job(t, name, seed, n) for t, n in budgets.items() for name in ("auto", "ppo")]
         return [Job("CueRecall300", "auto", seed, 2_000_000), *paired]
 
-    def family(tasks: dict[str, Any], *learners: str) -> list[Job]:
-        steps = dict.fromkeys(tasks, FAMILY_STEPS) | {"Catch": CATCH_STEPS}
-        return [Job(t, name, seed, steps[t]) for t in tasks for name in learners for seed in (0, 1)]
-
-    ablations = [
-        Job(task, learner, seed, ABLATION_STEPS)
-        for seed in ABLATION_SEEDS
-        for name, (_, tasks) in ABLATIONS.items()
-        for task in tasks
-        for learner in ("auto", name)
-    ]
-    million = STAGES.index(1_000_000) + 1
-    # Seed 1 comes first because it ends at 1M, while seed 0 needs its checkpoints to go further.
     planned = [
         *(Job("Door100", "auto", seed, 500_000) for seed in SEEDS),
         *(job for seed in SEEDS for job in others(seed)),
         *(Job(task, "auto", seed, own[3]) for task, own in SEARCHES.items() for seed in (0, 1)),
-        *family(CONTROL, "auto", "ppo", "random"),
-        *family(ARCADE, "auto"),
-        *(job for steps in STAGES[:million] for job in suite(steps, seed=1)),
-        *suite(1_000_000, 1, "ppo"),
-        *ablations,
-        *(Job(task, LONG_ABLATION, 1, 1_000_000) for task in LONG_ABLATION_TASKS),
-        *(job for steps in STAGES[:million] for job in suite(steps)),
-        *suite(1_000_000, 0, "ppo"),
-        *(job for steps in STAGES[million:] for job in suite(steps)),
-        Job("MiniGrid-MemoryS11", "auto", 0, 10_000_000),
-        *family(HOLD_OUT, "auto", "ppo", "release"),
+        Job("MiniGrid-MemoryS11", "auto", 0, 2_000_000),
+        *_family(CONTROL, ["auto", "ppo", "random"], [0, 1]),
+        *_family(ARCADE, ["auto"], [0, 1]),
+        *(Job(t, "auto", seed, steps) for seed in (0, 1) for steps in STAGES for t in PUBLISHED),
+        *(Job(task, "ppo", seed, STAGES[-1]) for seed in (0, 1) for task in PUBLISHED),
+        *(Job(task, learner, 0, 0) for task in RACES for learner in RACERS),
+        *ablations(),
     ]
     return list(dict.fromkeys(planned))
