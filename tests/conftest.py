@@ -13,7 +13,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 import pytest
 import torch
 
-from memtape.ops.kernels import jit
+from memtape.kernels import jit
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +35,7 @@ def device(request):
     """Each way that a model can run: our kernels, plain PyTorch on the CPU, and CUDA."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    with jit.plain() if request.param == "plain" else contextlib.nullcontext():
+    with jit.eager() if request.param == "plain" else contextlib.nullcontext():
         yield "cuda" if request.param == "cuda" else "cpu"
 
 

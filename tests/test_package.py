@@ -12,7 +12,7 @@ import memtape as mt
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     *("cli", "ray", "rllib", "analysis", "run", "agent", "store", "learn", "rollout", "policy"),
-    *("memory", "tape", "spaces", "state", "ops", "settings", "envs"),
+    *("memory", "tape", "spaces", "state", "ops", "compile", "settings", "envs", "kernels"),
 ]
 
 
@@ -55,7 +55,7 @@ def test_training_loads_nothing_that_it_does_not_use():
 def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
     from numba.core.caching import CompileResultCacheImpl
 
-    from memtape.compiler import kernel
+    from memtape.kernels.build import kernel
 
     monkeypatch.setattr(CompileResultCacheImpl, "_locator_classes", [])
     assert kernel(lambda x: x + 1)(1) == 2

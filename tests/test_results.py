@@ -76,3 +76,7 @@ def test_a_score_is_greedy_and_mmer_is_from_training():
     settings = {"env": "memtape/CueRecall-v0", "env_args": {"length": 1}, "steps": 8192}
     found = score(tasks.Entry(settings, 50, (0,)), 0)
     assert found["steps"] == 8192 and found["greedy"] == 1 and 0.2 < found["mmer"] < 0.9
+
+
+def test_every_ablation_changes_the_settings():
+    assert all(plain.settings() != changed.settings() for plain, changed in plan.ablation_pairs())

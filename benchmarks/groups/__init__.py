@@ -8,6 +8,7 @@ from benchmarks.groups import (
     cores,
     graph,
     horizon,
+    own,
     popgym,
     precision,
     release,
@@ -30,6 +31,7 @@ class Group(Protocol):
 
 GROUPS: dict[str, Group] = {
     "w1": w1,
+    "own": own,
     "release": release,
     "cores": cores,
     "precision": precision,

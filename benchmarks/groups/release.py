@@ -43,18 +43,18 @@ def _starts(sources: dict[str, Path]) -> Measurements:
     return {key: pooled(own) for key, own in found.items()}
 
 
-def _ratio(measured: Measurements, one: str, other: str) -> float:
+def ratio(measured: Measurements, one: str, other: str) -> float:
     """Taken within each round, since the machine's speed drifts between them."""
     pairs = zip(measured[one].samples, measured[other].samples, strict=True)
     return statistics.median(a / b for a, b in pairs)
 
 
 def _over_release(measured: Measurements, name: str) -> float:
-    return _ratio(measured, f"now/{name}", f"release/{name}")
+    return ratio(measured, f"now/{name}", f"release/{name}")
 
 
 def summary(measured: Measurements) -> list[tuple[str, str]]:
-    changed = [_ratio(measured, f"now/{name}", "now/default") for name in CHANGES]
+    changed = [ratio(measured, f"now/{name}", "now/default") for name in CHANGES]
     return [
         (
             "W1 with an own encoder, an extra loss or a learned start",
@@ -68,7 +68,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
         [
             f"`{name}`" if name in MEMORIES else name.capitalize(),
             spread(measured[f"now/{name}"]),
-            times(_ratio(measured, f"now/{name}", "now/default")),
+            times(ratio(measured, f"now/{name}", "now/default")),
             times(_over_release(measured, name)),
         ]
         for name in ("default", *CHANGES, *MEMORIES)
@@ -78,7 +78,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
             f"`{name.removeprefix('act ')}`",
             f"{1e6 / measured[f'now/{name}'].median:.0f}",
             times(_over_release(measured, name)),
-            times(_ratio(measured, f"now/{name}", f"onnx/{name}")),
+            times(ratio(measured, f"now/{name}", f"onnx/{name}")),
         ]
         for name in AGENTS
     ]

@@ -19,7 +19,7 @@ import torch
 import memtape as mt
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement
-from benchmarks.runners import meter
+from benchmarks.runners import meter, own_models
 
 OBSERVATIONS = np.random.default_rng(0).normal(0, 0.1, (200, 2)).astype(np.float32)
 
@@ -46,7 +46,7 @@ class ExtraLoss(mt.Loss):
 
 def start(name: str) -> Any:
     own = name in ("default", "own encoder", "extra loss", "learned start")
-    memory = {"kind": "lstm" if own else name, "size": 64}
+    memory: Any = own_models.MEMORIES.get(name) or {"kind": "lstm" if own else name, "size": 64}
     return mt.PPO(
         "memtape/StatelessCartPole-v0",
         memory=memory | ({"learned_start": True} if name == "learned start" else {}),
@@ -68,6 +68,14 @@ def _further(run: Any, steps: int) -> int:
 def training(name: str) -> Callable[[], int]:
     """One W1 iteration."""
     return functools.partial(_further, start(name), 1)
+
+
+def learning(learner: str) -> Callable[[], int]:
+    """An iteration of `Auto` or `DQN` with its defaults, once it has begun to learn."""
+    run = getattr(mt, learner)("memtape/CueRecall-v0", env_args={"length": 30}, threads=1)
+    while not run.iterate().get("updates"):
+        pass
+    return functools.partial(_further, run, 1)
 
 
 def recalling(case: str) -> Callable[[], int]:
@@ -172,6 +180,9 @@ def first_update() -> Measurement:
     return meter.solved(training("default")())
 
 
+_KINDS = {"act": acting, "onnx": exported, "recall": recalling, "view": viewing, "learn": learning}
+
+
 def main() -> None:
     warnings.simplefilter("ignore", mt.Diagnostic)  # The policy is frozen on purpose.
     works: dict[str, Callable[[], int]] = {}
@@ -181,8 +192,7 @@ def main() -> None:
             continue
         if line not in works:
             kind, _, rest = line.partition(" ")
-            make = {"act": acting, "onnx": exported, "recall": recalling, "view": viewing}.get(kind)
-            works[line] = make(rest) if make else training(line)
+            works[line] = _KINDS[kind](rest) if kind in _KINDS else training(line)
         began = time.process_time() - ReplayedViews.seconds
         print(works[line]() / (time.process_time() - ReplayedViews.seconds - began), flush=True)
 

@@ -126,12 +126,12 @@ def _others(results: Results) -> str:
 
 
 def _ablations(results: Results) -> str:
-    rows = []
-    for name, (_, tasks) in plan.ABLATIONS.items():
-        for task in tasks:
-            if all(found := [results.get(plan.ablation(task, x), {}) for x in ("auto", name)]):
-                cells = [families.number(own["greedy"]) for own in found]
-                rows.append([name, task, _short(plan.ablation(task, name).steps), *cells])
+    rows = [
+        [job.learner, job.task, _short(job.steps)]
+        + [families.number(results[own]["greedy"]) for own in (plain, job)]
+        for plain, job in plan.ablation_pairs()
+        if plain in results and job in results
+    ]
     header = ["Change", "Task", "Steps", "`auto` as it is", "With the change"]
     return table(header, rows) if rows else "Not run yet."
 

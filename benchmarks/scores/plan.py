@@ -128,6 +128,8 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
     ),
     "always bootstrap": ({"ppo": {"time_limit": "bootstrap"}}, ["ConcentrationEasy", _SPARSE]),
 }
+#: What these guard against comes late in a run, so they also go to 1M steps.
+_LONG = ("no pruning", "Hopper-v5"), ("no pruning", "Walker2d-v5"), ("no KL target", "Hopper-v5")
 _ABLATION_STEPS = {_CONTROL: 200_000, _SPARSE: 250_000, _ARCADE: 150_000}
 
 #: `mt.PPO`'s defaults, the latest release's `mt.Auto`, actions drawn evenly, and RL Zoo's PPO.
@@ -148,6 +150,8 @@ class Job:
         own = _OTHERS.get(self.task) or {"env": f"popgym:popgym-{self.task}-v0"}
         ablation = ABLATIONS[self.learner][0] if self.learner in ABLATIONS else {}
         changes = ablation | own | {"seed": self.seed, "threads": 1}
+        if "model" in ablation and "model" in own:
+            changes["model"] = ablation["model"] | own["model"]
         return changes if self.learner in PEERS else mt.preset("auto", **changes)
 
     def stages(self) -> list[int]:
@@ -159,13 +163,16 @@ class Job:
         return [*earlier, self.steps] if is_scored else [self.steps]
 
 
-def ablation(task: str, learner: str) -> Job:
-    return Job(task, learner, 1, _ABLATION_STEPS.get(task, 300_000))
+def ablation_pairs() -> list[tuple[Job, Job]]:
+    """Each run of `auto` as it is, and the same with a change."""
+    short = [(name, task) for name, (_, tasks) in ABLATIONS.items() for task in tasks]
+    runs = [(*pair, _ABLATION_STEPS.get(pair[1], 300_000)) for pair in short]
+    runs += [(*pair, 1_000_000) for pair in _LONG]
+    return [(Job(task, "auto", 1, steps), Job(task, name, 1, steps)) for name, task, steps in runs]
 
 
 def ablations() -> list[Job]:
-    pairs = [(task, name) for name, (_, tasks) in ABLATIONS.items() for task in tasks]
-    return [ablation(task, learner) for task, name in pairs for learner in ("auto", name)]
+    return [job for pair in ablation_pairs() for job in pair]
 
 
 def _family(tasks: dict[str, Any], learners: list[str], seeds: list[int]) -> list[Job]:

@@ -20,7 +20,7 @@ from ray.rllib.policy.view_requirement import ViewRequirement
 from support import rllib_models as models
 
 import memtape as mt
-from memtape.policy.distribution import score
+from memtape.policy.distribution import log_prob_entropy
 from memtape.rllib import from_config
 from memtape.rllib.actions import ActionLayout
 
@@ -240,7 +240,7 @@ def test_both_layouts_give_an_action_the_same_probability():
     distribution = Catalog._get_dist_cls_from_action_space(COMPOSITE, framework="torch")
     stored = torch.cat([torch.randint(2, (5, 3)), torch.rand(5, 3)], 1)
     action = layout.in_rllib_form(stored, flat=False)
-    ours = score(layout.actions, theirs[:, layout.from_rllib].contiguous(), stored)[0]
+    ours = log_prob_entropy(layout.actions, theirs[:, layout.from_rllib].contiguous(), stored)[0]
     torch.testing.assert_close(ours, distribution.from_logits(theirs).logp(action))
     first = {"z": action["z"][0], "m": action["m"][0], "a": tuple(a[0] for a in action["a"])}
     torch.testing.assert_close(layout.stored(torch.from_numpy(layout.features(first))), stored[0])

@@ -3,7 +3,7 @@ import re
 import pytest
 from support.runs import KINDS, command
 
-from memtape.ops.kernels.jit import plain
+from memtape.kernels.jit import eager
 
 CUE = "--env memtape/CueRecall-v0 --env-args.length 5 --rollout.envs 4 --rollout.steps 12"
 
@@ -34,9 +34,8 @@ def test_it_shows_a_real_rollout_and_what_follows_from_it(explain):
         "gradient up to 3 steps, set by ppo.bptt_steps",
         "reach the whole episode",
         f"memory {(64 + 16 + 1) * 4 * 16:,}\n",
-        "Numba: a fused LSTM",
-        "acting Numba: the memory's step and the heads as one kernel",
-        "trunk Numba: learning",
+        "memory compiled",
+        "acting one kernel",
         "one vector environment",
     ]:
         assert line in text
@@ -50,14 +49,20 @@ def test_it_shows_a_real_rollout_and_what_follows_from_it(explain):
             "--memory graph --memory.edges first --rollout.steps episode",
             ["Log of 5 rows, float32 [64] grows by 256 bytes a step", "of 1,048,576 steps reach"],
         ),
-        ("--memory stack+attention", ["reach 18 steps back", "banded attention"]),
+        ("--memory stack+attention", ["reach 18 steps back", "memory compiled"]),
         (
             "--memory support.runs:History",
-            ["float32 [5, 64] was float32 [0, 64]; grows by 256", "History plain PyTorch"],
+            [
+                "float32 [5, 64] was float32 [0, 64]; grows by 256",
+                "memory eager: its state changes shape",
+            ],
         ),
         ("--memory support.runs:Chain", ["links sparse float32 [5, 5]"]),
-        ("--memory support.runs:Viewer", ["view.actions float32 [4, 3, 4]", "each time step"]),
-        ("--model.critic separate --model.critic-memory gru", ["critic's memory gru", "fused GRU"]),
+        ("--memory support.runs:Viewer", ["view.actions float32 [4, 3, 4]", "memory eager: "]),
+        (
+            "--model.critic separate --model.critic-memory gru",
+            ["critic's memory gru", "critic's memory compiled"],
+        ),
     ],
 )
 def test_it_says_how_state_grows_and_how_far_a_memory_reads(explain, flags, lines):
@@ -67,9 +72,9 @@ def test_it_says_how_state_grows_and_how_far_a_memory_reads(explain, flags, line
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_names_no_kernel_when_they_are_off(explain, kind):
-    with plain():
+    with eager():
         text = explain(f"{CUE} --memory {kind}")
-    assert "MEMTAPE_KERNELS=0" in text and "Numba:" not in text
+    assert "MEMTAPE_KERNELS=0" in text and "compiled" not in text
 
 
 @pytest.mark.parametrize(

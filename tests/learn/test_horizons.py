@@ -8,9 +8,9 @@ import torch
 from support.runs import Counter, same_tensors
 
 import memtape as mt
+from memtape.learn.group import ProcessGroup
 from memtape.learn.ppo.horizons import Blend, _agreements, _gradients
-from memtape.learn.ppo.targets import prepare
-from memtape.learn.team import Team
+from memtape.learn.ppo.targets import compute_advantages
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 
@@ -52,7 +52,7 @@ def test_a_rare_late_surprise_counts_in_full_and_usual_ones_do_not(monkeypatch):
     late = np.random.default_rng(0).uniform(-1, 1, 10_000)
     late[0] = 30
     policy = mt.PPO(Counter).policy
-    blended = Blend([0.0, 0.9]).update(np.stack([0 * late, late]), None, policy, {}, Team())
+    blended = Blend([0.0, 0.9]).update(np.stack([0 * late, late]), None, policy, {}, ProcessGroup())
     assert blended[0] * late.std() > 25 and not blended[1:].any()
 
 
@@ -92,13 +92,15 @@ def test_only_a_limit_that_no_episode_outlasts_ends_the_longest_return(rule):
         learner.policy.value_head.weight.zero_()
         learner.policy.value_head.bias.fill_(10)
     learner.episodes.add(trainer.collect().tapes["default"])
-    given = learner.episodes, learner.policy, learner.ppo, [1.0, 1.0], Team()
-    found, _ = prepare(*given, learner.blend, learner.time_limit)
-    assert found["target"][[2, 7]].tolist() == pytest.approx([10.9, 1 if rule == "auto" else 10.9])
+    given = learner.episodes, learner.policy, learner.ppo, [1.0, 1.0], ProcessGroup()
+    found, *_ = compute_advantages(*given, learner.blend, learner.time_limit)
+    assert found["targets"][[2, 7], 0].tolist() == pytest.approx(
+        [10.9, 1 if rule == "auto" else 10.9]
+    )
     assert found["targets"][[2, 7], 1].tolist() == [6, 6]
 
 
-class Pair(Team):
+class Pair(ProcessGroup):
     """Two threads as a team."""
 
     size = 2
@@ -121,7 +123,7 @@ def test_a_team_holds_one_blend_even_when_a_member_has_no_steps():
 
     def learn(trainer):
         both = trainer.learn(trainer.collect().tapes)
-        return both, trainer.learn({} if trainer.team.rank else trainer.collect().tapes)
+        return both, trainer.learn({} if trainer.group.rank else trainer.collect().tapes)
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(learn, trainers)

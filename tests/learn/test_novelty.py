@@ -11,8 +11,8 @@ from support.runs import Items, Mixed, same_tensors, tensors
 
 import memtape as mt
 from benchmarks.scores.small_tasks import Lock
+from memtape.learn.group import ProcessGroup
 from memtape.learn.novelty import Novelty
-from memtape.learn.team import Team
 from memtape.learn.visits import Visits
 from memtape.spaces.observations import Observations
 
@@ -49,14 +49,18 @@ def tape(rewards=None, ends=(), seen=None, first_episode=0):
     ],
 )
 def test_it_fades_with_the_steps_that_stand_out(given, share):
-    assert Novelty(4, PARTS).share(given, Team()) == share
+    assert Novelty(4, PARTS).share(given, ProcessGroup()) == share
 
 
 def test_rewards_that_stay_rare_do_not_end_it_and_common_ones_do_for_good():
     novelty, rare = Novelty(16, PARTS, is_trained=True), tape([0] * 19 + [1], range(20))
-    assert min(novelty.share(rare, Team()) for _ in range(100)) > 0.8
+    assert min(novelty.share(rare, ProcessGroup()) for _ in range(100)) > 0.8
     assert (novelty.delay(4), novelty.delay(50)) == (1, 0)
-    assert novelty.share(tape([0, 0, 1] * 20), Team()) == 0 == novelty.share(rare, Team())
+    assert (
+        novelty.share(tape([0, 0, 1] * 20), ProcessGroup())
+        == 0
+        == novelty.share(rare, ProcessGroup())
+    )
 
 
 @pytest.mark.parametrize(
@@ -64,17 +68,17 @@ def test_rewards_that_stay_rare_do_not_end_it_and_common_ones_do_for_good():
 )
 def test_rewards_that_may_mislead_end_it_only_slowly_unless_the_weights_are_trained(rewards):
     novelty = Novelty(16, PARTS)
-    shares = [novelty.share(tape(rewards), Team()) for _ in range(101)]
+    shares = [novelty.share(tape(rewards), ProcessGroup()) for _ in range(101)]
     assert shares[49] == pytest.approx(0.45) and shares[-2:] == [0, 0]
-    assert Novelty(16, PARTS, is_trained=True).share(tape(rewards), Team()) == 0
+    assert Novelty(16, PARTS, is_trained=True).share(tape(rewards), ProcessGroup()) == 0
 
 
 def test_only_an_episodes_first_visit_pays_and_less_with_each_episode():
     visits, a, b = Visits(PARTS), [0, 1], [1, 1]
-    assert visits.bonus(tape(seen=[a, b, a, a], ends=[2]), Team()) == pytest.approx(
+    assert visits.bonus(tape(seen=[a, b, a, a], ends=[2]), ProcessGroup()) == pytest.approx(
         [0.5**0.5, 1, 0, 0.5**0.5]
     )
-    later = visits.bonus(tape(seen=[a, b], first_episode=1), Team())
+    later = visits.bonus(tape(seen=[a, b], first_episode=1), ProcessGroup())
     assert later == pytest.approx([0, 0.5**0.5], abs=0.01)
 
 
@@ -82,7 +86,9 @@ def test_only_an_episodes_first_visit_pays_and_less_with_each_episode():
 def test_a_measure_is_counted_at_its_own_scale_and_noise_is_not(scale):
     place = scale * np.linspace(0.01, 1, 2000)
     noisy = np.column_stack([place, np.random.default_rng(0).normal(size=2000)])
-    found = [Visits(PARTS).bonus(tape(seen=x.tolist()), Team()) for x in (noisy, noisy * [1, 0])]
+    found = [
+        Visits(PARTS).bonus(tape(seen=x.tolist()), ProcessGroup()) for x in (noisy, noisy * [1, 0])
+    ]
     assert (found[0] == found[1]).all() and 4 <= found[0].sum() <= 12
 
 
@@ -90,7 +96,7 @@ def test_the_steps_before_a_new_bin_get_the_credit_within_their_episode():
     seen = [[0, 0]] * 2000
     seen[1003] = [5, 5]
     found = Novelty(4, PARTS).advantages(
-        tape(seen=seen, ends=range(9, 2000, 10)), np.ones((2000, 1)), Team()
+        tape(seen=seen, ends=range(9, 2000, 10)), np.ones((2000, 1)), ProcessGroup()
     )
     assert set(np.argsort(found)[-3:]) == {1000, 1001, 1002}
 
@@ -123,10 +129,10 @@ def test_every_learner_that_plays_can_seek_novelty(algorithm, tmp_path):
 def test_a_replayed_bonus_follows_the_counts_of_today():
     visits, steps = Visits(PARTS), tape(seen=[[0, 0], [1, 0], [0, 0], [0, 0]], ends=[2, 3])
     steps.lengths = np.array([3, 1])
-    first = visits.bonus(steps, Team())
+    first = visits.bonus(steps, ProcessGroup())
     np.testing.assert_allclose(visits.replayed_bonus(steps), first)
     np.testing.assert_allclose(first, [0.5**0.5, 1, 0, 0.5**0.5], rtol=1e-6)
-    visits.bonus(tape(seen=[[1, 0]], ends=[0], first_episode=2), Team())
+    visits.bonus(tape(seen=[[1, 0]], ends=[0], first_episode=2), ProcessGroup())
     assert visits.replayed_bonus(steps)[1] == pytest.approx(0.5**0.5, abs=0.01)
 
 

@@ -13,7 +13,7 @@ from support.runs import command, same_tensors, tensors
 
 import memtape as mt
 from benchmarks.scores.small_tasks import Parity, ShellGame
-from memtape.ops.kernels import jit
+from memtape.kernels import jit
 from memtape.ops.switch import switches_in
 from memtape.policy.phases import Phases
 
@@ -113,7 +113,7 @@ def test_the_kernels_learn_as_plain_pytorch_does(kind, dense):
         run.train(3 * 112)
         return torch.cat([x.flatten() for x in run.policy.parameters()])
 
-    torch.testing.assert_close(weights(), jit.plain()(weights)(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(weights(), jit.eager()(weights)(), atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(("first", "then"), [("walk", "noise"), ("noise", "walk")])

@@ -15,7 +15,7 @@ from support.worlds import Clock, Doors, Sampled
 
 import memtape as mt
 from memtape.errors import Fallback
-from memtape.learn.replay import Replay
+from memtape.kernels import jit
 from memtape.rollout.exploration import Exploration
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import from_json, to_json
@@ -101,7 +101,9 @@ def test_dqn_loss_and_gradient_are_those_of_its_equations(joint, own):
                 wanted += gamma * value
             later = wanted
             loss = loss + (q(ours, row, columns["action"][row]) - wanted) ** 2
-    assert_same_loss(learner, learner.loss(batch)[0], loss)
+    gradient, found, _ = learner.differentiator()(batch, 1)
+    assert found == pytest.approx(loss.item(), rel=1e-4)
+    torch.testing.assert_close(gradient, learner.flat_gradient(loss, [], 0), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -113,10 +115,10 @@ def test_dqn_loss_and_gradient_are_those_of_its_equations(joint, own):
     ],
     ids=str,
 )
-def test_dqn_gradient_by_hand_is_autograds(settings):
+def test_dqn_gradient_on_the_kernels_is_autograds(settings):
     learner, _, batch = stirred(brief("dqn", Veiled, {"window": 3}, **settings))
-    slow = Replay.gradient(learner, batch, 7)
-    learner.loss = None  # The hand-written pass does without it.
+    with jit.eager():
+        slow = learner.differentiator()(batch, 7)
     fast = learner.differentiator()(batch, 7)
     torch.testing.assert_close(fast, slow, rtol=1e-3, atol=1e-4)
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from support.learners import Walk, small_run
 
 import memtape as mt
-from memtape.state.columns import to_device
+from memtape.state.columns import tree_to_device
 from memtape.store import folder
 
 replaying = pytest.mark.parametrize("algorithm", ["dqn", "sac"])
@@ -133,5 +133,5 @@ def test_saving_makes_no_copy_of_the_buffer(tmp_path):
 def test_a_copy_to_the_cpu_is_waited_for(monkeypatch):
     calls = []
     monkeypatch.setattr(torch.Tensor, "to", lambda self, *_, **how: calls.append(how))
-    to_device(torch.zeros(1), torch.device("cpu"))
+    tree_to_device(torch.zeros(1), torch.device("cpu"))
     assert calls == [{"non_blocking": False}]

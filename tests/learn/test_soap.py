@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import memtape as mt
+from memtape.kernels import jit
 from memtape.learn.adam import Adam
 from memtape.learn.soap import Soap
-from memtape.ops.kernels import jit
 
 SHAPES = [(5, 3), (4,), (2, 300), (3, 2, 2), (1, 6)]
 
@@ -52,7 +52,7 @@ def test_the_kernels_step_as_plain_pytorch_does():
             soap.step(gradient, 0.01, math.inf)
         return soap.weights
 
-    torch.testing.assert_close(weights(), jit.plain()(weights)(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights(), jit.eager()(weights)(), atol=1e-4, rtol=0)
 
 
 def test_it_descends_a_narrow_slanted_valley_faster_than_adam():

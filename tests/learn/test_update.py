@@ -9,10 +9,10 @@ from support.compare import assert_same
 import memtape as mt
 from memtape.learn import returns
 from memtape.learn.adam import Adam
-from memtape.learn.minibatches import deal
-from memtape.learn.ppo.targets import prepare
-from memtape.learn.team import Team
-from memtape.policy.distribution import divergence, score
+from memtape.learn.group import ProcessGroup
+from memtape.learn.minibatches import partition
+from memtape.learn.ppo.targets import compute_advantages
+from memtape.policy.distribution import divergence, log_prob_entropy
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 from memtape.spaces.actions import Actions
@@ -50,7 +50,9 @@ def test_advantages_have_mean_zero_over_real_steps():
     run, tape = tape_of(2, 5)
     learner = run.learners["default"]
     learner.episodes.add(tape)
-    batch, _ = prepare(learner.episodes, learner.policy, learner.ppo, [1.0], Team(), None, None)
+    batch, *_ = compute_advantages(
+        learner.episodes, learner.policy, learner.ppo, [1.0], ProcessGroup(), None, None
+    )
     assert batch["advantage"].shape == (7,)
     assert abs(batch["advantage"].mean()) < 1e-6
     assert batch["advantage"].std(correction=0) == pytest.approx(1, abs=1e-3)
@@ -68,7 +70,7 @@ def test_joining_tapes(order):
 def test_minibatches_hold_each_segment_once_and_about_equal_steps(seed):
     generator = np.random.default_rng(seed)
     lengths, count = generator.integers(1, 129, generator.integers(1, 80)), generator.integers(1, 9)
-    minibatches = deal(lengths, count, generator)
+    minibatches = partition(lengths, count, generator)
     sizes = [lengths[one].sum() for one in minibatches]
     assert sorted(np.concatenate(minibatches)) == list(range(len(lengths)))
     assert len(minibatches) == min(count, len(lengths))
@@ -116,7 +118,7 @@ def test_scores_and_divergence_match_torch_distributions(device):
     value = [d.Independent(d.Normal(p[:, 3:5], p[:, 5:].exp()), 1) for p in (old, new)]
     log_prob = choice[1].log_prob(stored[:, 0]) + value[1].log_prob(stored[:, 1:])
     entropy = choice[1].entropy() + value[1].entropy()
-    assert_same(lambda: score(actions, new, stored), lambda: (log_prob, entropy), [new])
+    assert_same(lambda: log_prob_entropy(actions, new, stored), lambda: (log_prob, entropy), [new])
     kl = d.kl_divergence(*choice) + d.kl_divergence(*value)
     torch.testing.assert_close(divergence(actions, old, new), kl)
 

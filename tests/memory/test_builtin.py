@@ -1,6 +1,5 @@
 import copy
 import dataclasses
-import pkgutil
 
 import numpy as np
 import pytest
@@ -9,8 +8,8 @@ from support import references
 from support.compare import assert_all_close, outputs_and_gradients
 
 import memtape as mt
-from memtape.ops.kernels import threads
-from memtape.settings.memory import CLASSES, KINDS
+from memtape.kernels import threads
+from memtape.settings.memory import KINDS
 from memtape.state.tree import put, select
 
 SETTINGS = [
@@ -184,8 +183,6 @@ def test_kernels_follow_weights_that_are_changed_or_replaced(kind):
         assert torch.equal(run(memory, x, None, [3])[0], run(other, x, None, [3])[0])
 
 
-def test_the_settings_read_what_each_class_declares():
-    declared = {kind: pkgutil.resolve_name(name)._kinds[kind] for kind, name in CLASSES.items()}
-    assert declared == KINDS and {"none", "stack", "lstm", "graph"} <= KINDS.keys()
+def test_every_key_of_a_kind_is_a_setting():
     fields = {field.name for field in dataclasses.fields(mt.MemorySettings)}
     assert all(keys.keys() <= fields for keys in KINDS.values())

@@ -8,7 +8,7 @@ from support.compare import assert_all_close, outputs_and_gradients
 from support.runs import small
 
 import memtape as mt
-from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.compiled.policy import CompiledPolicy
 
 SETTINGS = [{"size": 7, "heads": 3, "window": 5}, {"size": 32, "heads": 2, "window": "episode"}]
 
@@ -78,4 +78,4 @@ def test_a_head_can_read_in_order_or_in_reverse(sign, read):
 
 def test_it_runs_with_the_counts_as_one_pass():
     with small("hybrid") as run:
-        assert list(FusedPolicy.of(run.policy).trunks) == ["actor"]
+        assert list(CompiledPolicy.of(run.policy).trunks) == ["actor"]

@@ -7,10 +7,10 @@ from support.learners import each_algorithm, small_run
 from support.own_memories import WithOps
 
 import memtape as mt
-from memtape.compiler import kernel
-from memtape.ops.kernels import bfloat16, jit, threads
-from memtape.ops.kernels.bfloat16 import matmul
-from memtape.ops.kernels.recurrent import recur
+from memtape.kernels import bfloat16, jit, threads
+from memtape.kernels.bfloat16 import matmul
+from memtape.kernels.build import kernel
+from memtape.kernels.recurrent import recur
 
 pytestmark = pytest.mark.filterwarnings("ignore:this processor lacks")
 
@@ -140,13 +140,13 @@ def test_the_agent_computes_in_float32():
             agent.act(np.ones(2, np.float32))
             return agent.value()
 
-        assert value() == pytest.approx(jit.plain()(value)(), rel=1e-5)
+        assert value() == pytest.approx(jit.eager()(value)(), rel=1e-5)
 
 
 def test_it_is_refused_where_nothing_would_round():
     with pytest.raises(mt.Error, match=r"precision.*ignored"):
         trained("ppo", memory="mingru", precision="bfloat16")
-    with jit.plain(), pytest.raises(mt.Error, match=r"precision.*ignored"):
+    with jit.eager(), pytest.raises(mt.Error, match=r"precision.*ignored"):
         trained("ppo", precision="bfloat16")
 
 

@@ -15,13 +15,13 @@ import torch
 from numba.core import caching, event
 
 import memtape as mt
-from memtape.compiler import cache, kernel
-from memtape.compiler.arrays import address, at, empty, zeros
+from memtape.kernels.build import cache, kernel
+from memtape.kernels.build.arrays import address, at, empty, zeros
 
 ROUTINE = """
 import numba
-from memtape.compiler import inline, routine
-from memtape.compiler.arrays import zeros
+from memtape.kernels.build import inline, routine
+from memtape.kernels.build.arrays import zeros
 
 @routine(numba.float32[:], numba.int64)
 def write(out, x):
@@ -46,7 +46,7 @@ def fresh(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     monkeypatch.setattr(caching.config, "CACHE_DIR", str(tmp_path / "cache"))
     (tmp_path / "outer.py").write_text(
-        "from memtape.compiler import kernel\nfrom memtape.inner import add\n"
+        "from memtape.kernels.build import kernel\nfrom memtape.inner import add\n"
         "@kernel\ndef call(x):\n    return add(x)\n"
     )
 
@@ -215,6 +215,6 @@ def test_arrays_that_routines_borrow_are_freed(kind):
 def test_a_kernels_cache_follows_the_modules_that_emit_its_code(monkeypatch):
     digest, read = cache._digest.__wrapped__, Path.read_bytes
     monkeypatch.setattr(cache, "_digest", digest)
-    before = digest("memtape.ops.kernels.matmul")
+    before = digest("memtape.kernels.matmul")
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) * (path.name != "tile.py"))
-    assert digest("memtape.ops.kernels.matmul") != before
+    assert digest("memtape.kernels.matmul") != before

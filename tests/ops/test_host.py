@@ -11,7 +11,7 @@ import torch
 from support.compare import outputs_and_gradients
 
 import memtape as mt
-from memtape.ops.kernels import jit, threads
+from memtape.kernels import jit, threads
 from memtape.settings.memory import KINDS
 
 
@@ -58,7 +58,7 @@ def test_switches_belong_to_their_thread():
         seen.append((jit.on_kernels(torch.zeros(1)), threads._count.get()))
 
     seen = []
-    with jit.plain(), threads.use(3):
+    with jit.eager(), threads.use(3):
         other = threading.Thread(target=look)
         other.start(), other.join(), look()
     look()

@@ -12,17 +12,15 @@ import pytest
 import torch
 from support.compare import assert_all_close, assert_same
 
-from memtape.learn.ppo.loss import Weights, ppo_loss
-from memtape.ops.kernels import jit, matmul, tile
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.recurrent import recur
-from memtape.ops.kernels.score import score_actions
+from memtape.kernels import jit, matmul, tile
+from memtape.kernels.dense import Dense
+from memtape.kernels.recurrent import recur
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 def assert_as_plain(function, inputs):
-    assert_same(function, jit.plain()(function), inputs)
+    assert_same(function, jit.eager()(function), inputs)
 
 
 def leaf(*shape, scale=1.0):
@@ -77,39 +75,6 @@ def test_recurrence_with_its_states(kind, size, lengths):
     assert_as_plain(lambda: recur(kind, x, offsets, state, weights), [x, state, *weights])
 
 
-@pytest.mark.parametrize("sizes", [[1, 2, 5], [16, 17, 40], [3, 100], [2, 3], [5, 4]], ids=str)
-def test_categories_match_torch_distributions(sizes):
-    logits, offsets = leaf(50, sum(sizes), scale=3), np.cumsum([0, *sizes])
-    illegal = torch.arange(sum(sizes)) == offsets[-2] + 1
-    masked = logits.masked_fill(illegal, -1e9).detach().requires_grad_()
-    chosen = torch.stack([torch.randint(size, (50,)) for size in sizes], 1).float()
-    chosen[:, -1].clamp_(min=2)
-    (slopes,) = torch.autograd.grad(sum(score_actions(masked, chosen, offsets)).sum(), masked)
-    assert not slopes[:, illegal].any()
-
-    def slow():
-        parts = [torch.distributions.Categorical(logits=x) for x in masked.split(sizes, 1)]
-        log_prob = sum(part.log_prob(index) for part, index in zip(parts, chosen.T, strict=True))
-        return log_prob, sum(part.entropy() for part in parts)
-
-    assert_same(lambda: score_actions(masked, chosen, offsets), slow, [masked])
-    assert_same(jit.plain()(lambda: score_actions(masked, chosen, offsets)), slow, [masked])
-
-
-def test_the_fused_loss():
-    inputs = [leaf(200, scale=0.3) for _ in range(3)]
-    batch = {name: 0.3 * torch.randn(200) for name in ("log_prob", "advantage", "target")}
-    assert_as_plain(lambda: ppo_loss(*inputs, batch, Weights(0.2, 0.5, 0.01)), inputs)
-
-
-def test_the_loss_of_one_clipped_step(device):
-    step = {"log_prob": 0.0, "advantage": 2.0, "target": 3.0}
-    batch = {name: torch.tensor([value], device=device) for name, value in step.items()}
-    one = torch.ones(1, device=device)
-    loss, _ = ppo_loss(one, one, one, batch, Weights(clip=0.2, value=0.5, entropy=0.1))
-    assert_all_close([loss], [torch.tensor(-1.2 * 2 + 0.5 * 4 - 0.1)])
-
-
 @torch.no_grad()
 def test_dense_follows_a_weight_that_becomes_computed():
     layer, x = Dense(4, 4), torch.randn(3, 4)
@@ -121,10 +86,10 @@ def test_dense_follows_a_weight_that_becomes_computed():
 @pytest.mark.slow
 def test_kernels_hold_on_a_cpu_without_avx(tmp_path):
     plain_cpu = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
-    names = "kernels", "bfloat16", "fuse", "public", "simd", "simplify"
-    files = [Path(__file__).with_name(f"test_{name}.py") for name in names]
-    files += [Path(__file__).parents[1] / "policy" / "test_fused_step.py"]
-    files += [Path(__file__).parents[1] / "learn" / f"test_{n}.py" for n in ("fused", "soap")]
+    files = [
+        Path(__file__).with_name(f"test_{n}.py") for n in ("kernels", "bfloat16", "public", "simd")
+    ]
+    files += [Path(__file__).parents[1] / name for name in ("compile", "learn/test_soap.py")]
     subprocess.run(
         [
             sys.executable,
@@ -132,7 +97,7 @@ def test_kernels_hold_on_a_cpu_without_avx(tmp_path):
             "pytest",
             "-q",
             "-k",
-            "not plain or fuse or soap or simplify",
+            "not plain or soap",
             *files,
         ],
         env=os.environ | plain_cpu | {"NUMBA_CACHE_DIR": str(tmp_path)},

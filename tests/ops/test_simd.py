@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from memtape.compiler import kernel
-from memtape.ops.kernels import lanes, threads
-from memtape.ops.kernels.simd import WIDTH, exp, load, sigmoid, store, tanh
+from memtape.kernels import packed, threads
+from memtape.kernels.build import kernel
+from memtape.kernels.simd import WIDTH, exp, load, sigmoid, store, tanh
 
 
 @kernel
@@ -47,7 +47,7 @@ def test_a_store_ends_with_its_row(width):
 def test_lanes_are_longest_first_and_rows_go_by_time(seed):
     lengths = np.random.default_rng(seed).integers(1, 6, 1 + seed)
     offsets = 5 + np.append(0, lengths.cumsum())
-    order, times, rows = lanes.plan(offsets)
+    order, times, rows = packed.plan(offsets)
     assert order.tolist() == np.argsort(-lengths, kind="stable").tolist()
     visits = [[offsets[s] + t for s in order if t < lengths[s]] for t in range(lengths.max())]
     assert [part.tolist() for part in np.split(rows, times[1:-1])] == visits

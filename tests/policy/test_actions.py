@@ -8,7 +8,7 @@ from gymnasium.vector.utils import batch_space
 from support.worlds import Doors
 
 import memtape as mt
-from memtape.policy.distribution import divergence, sample, score
+from memtape.policy.distribution import divergence, log_prob_entropy, sample
 from memtape.spaces.actions import Actions
 from memtape.spaces.masks import legal_actions
 
@@ -115,7 +115,7 @@ def test_the_distribution_equals_pytorchs():
         return dists.Categorical(logits=first), dists.Categorical(logits=second), normal
 
     taken = stored[:, 0], stored[:, 1], stored[:, 2:]
-    log_prob, entropy = score(actions, old, stored)
+    log_prob, entropy = log_prob_entropy(actions, old, stored)
     torch.testing.assert_close(log_prob, sum(map(lambda d, a: d.log_prob(a), parts(old), taken)))
     torch.testing.assert_close(entropy, sum(part.entropy() for part in parts(old)))
     expected = sum(map(torch.distributions.kl_divergence, parts(old), parts(new)))

@@ -11,7 +11,7 @@ from support.runs import small
 from support.worlds import Sampled
 
 import memtape as mt
-from memtape.ops.kernels import jit
+from memtape.kernels import jit
 
 BOARDS = {
     "codes": spaces.Box(0, 4, (7, 5, 3), np.uint8),
@@ -39,7 +39,7 @@ def test_the_kernel_gives_the_plain_features(name, normalize):
     inputs = policy.observations.from_list([*seen, np.ones_like(seen[0])])
     inputs = {key: torch.as_tensor(x) for key, x in inputs.items()}
     found = policy.actor.encoder_input(inputs, policy.scaler)
-    with jit.plain():
+    with jit.eager():
         torch.testing.assert_close(
             found, policy.actor.encoder_input(inputs, policy.scaler), atol=1e-4, rtol=1e-4
         )

@@ -9,7 +9,7 @@ from gymnasium.spaces import GraphInstance
 import memtape as mt
 from memtape.policy.policy import Policy
 from memtape.spaces.observations import Observations
-from memtape.state.columns import BadRow, to_device
+from memtape.state.columns import BadRow, tree_to_device
 
 PAIR = spaces.Box(-9, 9, (2,))
 GRAPH = spaces.Graph(PAIR, spaces.Discrete(3))
@@ -20,7 +20,7 @@ def values(space, observations):
     model = mt.ModelSettings(previous_action=False)
     policy = Policy(space, spaces.Discrete(2), model, mt.MemorySettings(kind="lstm"))
     count = len(observations)
-    inputs = to_device(policy.observations.from_list(observations), policy.device)
+    inputs = tree_to_device(policy.observations.from_list(observations), policy.device)
     return policy(inputs, mt.Segments([1] * count), policy.initial_state(count)).values.detach()
 
 

@@ -307,7 +307,7 @@ def test_a_policys_own_model_sees_no_key_that_the_run_hides(model, own):
         assert run.agent(name).act({"open": [0.0, 0.0]}) in (0, 1)
 
 
-class Given(mt.Encoder):
+class Inputs(mt.Encoder):
     output_size = 8
 
     def __init__(self, body):
@@ -320,7 +320,7 @@ class Given(mt.Encoder):
 
 def test_policies_and_runs_share_no_layer():
     gc.collect()
-    model = {"encoder": Given, "encoder_args": {"body": nn.Linear(4, 8)}}
+    model = {"encoder": Inputs, "encoder_args": {"body": nn.Linear(4, 8)}}
     game = mt.PPO(
         **settings_for("ppo", Duel, model=model, policies={"red": {}, "blue": {"frozen": True}})
     )

@@ -99,7 +99,7 @@ def test_looking_at_a_run_leaves_a_shared_layer_alone(algorithm, how, tmp_path):
     assert same_tensors(trained(False), trained(True))
 
 
-class Given(History):
+class Inputs(History):
     def __init__(self, input_size, layer=None):
         super().__init__(input_size)
 
@@ -108,7 +108,7 @@ class Given(History):
     ("settings", "said"),
     [
         (
-            {"memory": {"kind": Given, "size": None, "args": {"layer": nn.ReLU()}}},
+            {"memory": {"kind": Inputs, "size": None, "args": {"layer": nn.ReLU()}}},
             "args.layer.*ReLU",
         ),
         ({"env": lambda: Walk()}, "env, which has no name"),
@@ -132,6 +132,8 @@ class Clamped(mt.Encoder):
     def forward(self, features, observation, views):
         if self.rebinds:
             self.layer.weight.data = self.layer.weight.data.clamp(-10, 10)
+        else:
+            self.layer.weight.data.clamp_(-10, 10)
         return self.layer(features)
 
 

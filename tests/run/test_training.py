@@ -9,7 +9,7 @@ from support.runs import Counter, Duel, rows, same_tensors, small, tensors
 from tensorboardX.proto.event_pb2 import Event
 
 import memtape as mt
-from memtape.learn.team import Team
+from memtape.learn.group import ProcessGroup
 from memtape.run.trainer import Trainer
 from memtape.store.checkpoint import read_checkpoint
 
@@ -103,7 +103,7 @@ def test_a_change_on_resuming_takes_effect_or_is_refused(tmp_path):
 
 
 def test_other_ranks_share_the_weights_and_not_the_random_state():
-    class Second(Team):
+    class Second(ProcessGroup):
         rank = 1
 
     ppo = small()

@@ -5,7 +5,7 @@ import optree
 import torch
 
 import memtape as mt
-from memtape.policy.distribution import score
+from memtape.policy.distribution import log_prob_entropy
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 from memtape.tape.episodes import Episodes
@@ -93,7 +93,10 @@ def replay_gaps(policy, tape):
     output, actions = policy.replay(batch), torch.tensor(batch["action"])
     new, old = output.parameters, torch.tensor(batch["outputs"]["parameters"])
     values = torch.tensor(batch["outputs"]["value"][:, 0])
-    gap = score(policy.actions, new, actions)[0] - score(policy.actions, old, actions)[0]
+    gap = (
+        log_prob_entropy(policy.actions, new, actions)[0]
+        - log_prob_entropy(policy.actions, old, actions)[0]
+    )
     return float(gap.abs().max()), float((output.values - values).abs().max())
 
 

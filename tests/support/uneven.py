@@ -7,7 +7,7 @@ from torch import distributed
 
 from memtape.learn.ppo import learner as ppo
 from memtape.ray.backend import MeetInFile
-from memtape.ray.team import DistributedTeam
+from memtape.ray.group import DistributedGroup
 from memtape.run.trainer import Trainer
 from memtape.settings.resolve import resolve
 from memtape.tape.tape import Tape
@@ -20,20 +20,20 @@ def compare_with_joined(rank, folder):
 
 
 def _compare(minibatches, lengths, lopsided=False):
-    team = DistributedTeam()
+    group = DistributedGroup()
     settings = resolve(
         {
             "env": "memtape/CueRecall-v0",
-            "env_args": {"length": lengths[team.rank]},
+            "env_args": {"length": lengths[group.rank]},
             "model": {"previous_reward": True},
-            "rollout": {"envs": 1 if lopsided and not team.rank else 12, "steps": "episode"},
+            "rollout": {"envs": 1 if lopsided and not group.rank else 12, "steps": "episode"},
             "ppo": {"minibatches": minibatches, "entropy": 0.01, "kl_penalty": 0.2},
         }
     )
-    ours, alone = Trainer(settings, team), Trainer(settings)
+    ours, alone = Trainer(settings, group), Trainer(settings)
     start = ours.state().tensors
     tape = ours.collect().tapes["default"]
-    plan = ppo.plan(tape.lengths, minibatches, settings.ppo.epochs, np.random.default_rng(0), team)
+    plan = ppo.plan(tape.lengths, minibatches, settings.ppo.epochs, np.random.default_rng(0), group)
     ours.generator = np.random.default_rng(0)
     ours.learn({"default": tape})
 

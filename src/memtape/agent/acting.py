@@ -8,7 +8,7 @@ from memtape.agent.record import Live, Record, apply_record, is_close, probe
 from memtape.agent.sharing import built_apart
 from memtape.errors import Error
 from memtape.learn.algorithms import learner_class
-from memtape.ops.context import Isolation
+from memtape.ops.context import RNGScope
 from memtape.policy.contract import contract_of, is_fixed_in_a_run, require_same_contract
 from memtape.policy.policy import Policy
 from memtape.settings.names import pinning
@@ -50,7 +50,7 @@ def require_same_policies(saved: Checkpoint, settings: Settings, live: Live | No
 def _build(saved: Checkpoint, name: str, record: Record, critic: bool = False) -> Policy:
     settings, live = saved.settings, saved.live
     require_usable_sizes(settings)
-    with Isolation(settings.seed).active(), pinning(live and live.pinned):
+    with RNGScope(settings.seed).active(), pinning(live and live.pinned):
         policy = built_apart(lambda: build_policy(settings, name, saved.spaces[name]))
         if live is not None:
             live.edits[name].repeat_in(policy)

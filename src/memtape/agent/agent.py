@@ -17,7 +17,7 @@ from memtape.agent.graphs import Graphs
 from memtape.agent.policies import choose_policy, under
 from memtape.errors import Error
 from memtape.learn.returns import ReturnScale
-from memtape.ops.context import Isolation, usual_modes
+from memtape.ops.context import RNGScope, usual_modes
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
@@ -145,7 +145,7 @@ class Agent:
         self._unrestored = needed_by(policy.normalizers, policy.extras)
         self._grow(1)
         with usual_modes():
-            self._streams.fuse()
+            self._streams.compile()
         self.observation_space, self.action_space = policy.observation_space, policy.actions.space
 
     @_alone
@@ -384,7 +384,7 @@ class Agent:
         streams.steps = state["steps"].copy()
         # A copy, since the caller may go back to its state again.
         streams.state = select(state["memory"], np.arange(len(streams.steps)))
-        streams.fuse()
+        streams.compile()
         streams.previous = {name: state[name].copy() for name in streams.previous}
         streams.generator.bit_generator.state = state["random"]
         self._streams, self._graphs.edges = streams, state["graph"]
@@ -407,7 +407,7 @@ class Agent:
             raise self._not_restored()
         if self._policy.heads:
             raise Error("an export has no critic; make the agent without critic=True")
-        with self._lock.lock, Isolation(0).active():
+        with self._lock.lock, RNGScope(0).active():
             return export(self._policy, path, mask=mask, noise=noise)
 
     def save_state(self, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,6 @@ from torch import nn
 
 from memtape.agent.attributes import USUAL, is_ours
 from memtape.errors import Error
-from memtape.ops.fuse import replaced_methods
 
 _HOOKS = "_forward_pre_hooks", "_forward_hooks"
 #: A module's path, the name of one of its tables or "" for its attributes, and a key in that.
@@ -75,9 +74,13 @@ class Code:
         for path, part in self._parts.items():
             for table in ("_modules", *_HOOKS):
                 yield from (((path, table, key), x) for key, x in getattr(part, table).items())
-            for name in replaced_methods(part) if is_ours(part) else vars(part).keys() - USUAL:
+            for name in _replaced_methods(part) if is_ours(part) else vars(part).keys() - USUAL:
                 if callable(value := vars(part)[name]):
                     yield (path, "", name), value
+
+
+def _replaced_methods(module: nn.Module) -> list[str]:
+    return [name for name in vars(module) if callable(getattr(type(module), name, None))]
 
 
 def _rebound(value: Any, twins: dict[int, Any]) -> Any:

@@ -20,9 +20,9 @@ from torch import Tensor
 from memtape.agent.attributes import attributes_of, divide, set_attributes
 from memtape.agent.code import Code, Edits
 from memtape.agent.sharing import has_users_parts
-from memtape.ops.context import Isolation
+from memtape.ops.context import RNGScope
 from memtape.policy.policy import Policy
-from memtape.state.columns import Columns, to_device
+from memtape.state.columns import Columns, tree_to_device
 from memtape.state.tree import select
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
@@ -52,7 +52,7 @@ class Keeper:
     def see(self, tape: Tape | None) -> None:
         if self._sample is None and tape is not None:
             rows = np.arange(min(len(tape), _SAMPLE_STEPS))
-            self._sample = to_device(select(tape.columns["inputs"], rows), torch.device("cpu"))
+            self._sample = tree_to_device(select(tape.columns["inputs"], rows), torch.device("cpu"))
 
     def record(self) -> Record:
         policy = self._policy
@@ -101,7 +101,7 @@ def apply_record(policy: Policy, record: Record) -> None:
 def probe(policy: Policy, sample: Columns, seed: int = 0) -> Tensor:
     """The parameters of the actions, if `sample` were an episode. `policy` is a spare one."""
     steps = len(sample[next(iter(policy.observations.columns))])
-    with Isolation(seed).active(), torch.no_grad():
+    with RNGScope(seed).active(), torch.no_grad():
         output = policy(dict(sample), Segments([steps]), policy.initial_state(1))
     return output.parameters * policy.sample.gain
 

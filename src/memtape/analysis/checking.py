@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from memtape.memory.build import build_memory
 from memtape.memory.check import RULES, check
-from memtape.ops.context import Isolation
+from memtape.ops.context import RNGScope
 from memtape.policy.viewer import view_sizes
 from memtape.settings.memory import MemorySettings
 from memtape.settings.sizes import require_usable_sizes
@@ -29,7 +29,7 @@ def check_settings(settings: MemorySettings, input_size: int, seed: int) -> None
         observations = Observations(given["observation_space"])
         return given | {"view_sizes": view_sizes(gather_views(views), observations, 2)}
 
-    with Isolation(seed, torch.device("cpu")).active():
+    with RNGScope(seed, torch.device("cpu")).active():
         memory = build_memory(settings, input_size, offer)
     # A failure then names the user's Cell, and not what steps it.
     check(getattr(memory, "cell", memory), input_size, seed=seed, **given)

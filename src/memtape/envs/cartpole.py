@@ -10,9 +10,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from memtape.compiler import kernel
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.vector import Array, VectorTask
+from memtape.kernels.build import kernel
 
 _GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
 _MASS, _POLE_MASS, _HALF_LENGTH = 1.1, 0.1, 0.5

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.ops.kernels.adam import descend
-from memtape.ops.kernels.jit import on_kernels
+from memtape.kernels.adam import descend
+from memtape.kernels.jit import on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 

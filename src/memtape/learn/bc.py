@@ -15,15 +15,15 @@ from torch import Tensor, nn
 
 from memtape.learn.averaging import Averaging
 from memtape.learn.extra import extra_loss
+from memtape.learn.group import ProcessGroup
 from memtape.learn.guards import not_finite
 from memtape.learn.learner import Learner, scheduled
 from memtape.learn.minibatches import plan
-from memtape.learn.team import Team
-from memtape.policy.distribution import score
+from memtape.policy.distribution import log_prob_entropy
 from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.sections import Settings
-from memtape.state.indexing import send
+from memtape.state.indexing import to_device
 from memtape.state.tree import fingerprint
 from memtape.tape.episodes import Batch, Episodes
 from memtape.tape.tape import Tape
@@ -32,8 +32,8 @@ from memtape.tape.tape import Tape
 class BC(Learner):
     offline = True
 
-    def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
-        super().__init__(policy, settings, team)
+    def __init__(self, policy: Policy, settings: Settings, group: ProcessGroup) -> None:
+        super().__init__(policy, settings, group)
         assert settings.data is not None
         self.bc, self._seed = settings.bc, settings.seed
         self._data = Demonstrations(settings.data, policy, settings.rollout.masks)
@@ -49,7 +49,7 @@ class BC(Learner):
         )
         self._earlier = self._marks[:0]
         self._split()
-        #: How many episodes the whole team has read. Each pass has an order of its own.
+        #: How many episodes the whole group has read. Each pass has an order of its own.
         self.position = nn.Buffer(torch.zeros((), dtype=torch.int64))
         self.averaging = Averaging(self.adam)
 
@@ -59,7 +59,7 @@ class BC(Learner):
         Twins that are too many to hold out together are what the task gives again and again, so
         new episodes would be among them too. Each of those is taken by itself.
         """
-        marks, team = self._marks, self.team
+        marks, group = self._marks, self.group
         order = np.random.default_rng(self._seed).permutation(len(marks))
         wanted = left = min(math.ceil(self.bc.held_out * len(order)), len(order) - 1)
         twins, seen = Counter(marks.tolist()), set(self._earlier.tolist())
@@ -73,7 +73,7 @@ class BC(Learner):
             held[at] |= mark in chosen
             seen.add(mark)
         self._trained, self._held_out = order[~held], Episodes()
-        self._held_out.add(self._read(order[held][team.rank :: team.size]))
+        self._held_out.add(self._read(order[held][group.rank :: group.size]))
 
     def notes(self) -> dict[str, Any]:
         used = self._marks[self._trained[: len(self._trained) * bool(self.position)]]
@@ -90,14 +90,14 @@ class BC(Learner):
 
     def read(self) -> Tape | None:
         self._data.require_faithful()
-        team, count = self.team, len(self._trained)
+        group, count = self.group, len(self._trained)
         passes, at = divmod(int(self.position), count)
         orders = [
             np.random.default_rng([self._seed, passes + i]).permutation(count) for i in (0, 1)
         ]
         upcoming = np.concatenate(orders)[at : at + count]
-        tape = self._read(self._trained[upcoming[team.rank :: team.size]])
-        self.position.add_(team.sum(torch.tensor(0 if tape is None else len(tape.lengths))))
+        tape = self._read(self._trained[upcoming[group.rank :: group.size]])
+        self.position.add_(group.sum(torch.tensor(0 if tape is None else len(tape.lengths))))
         return tape
 
     def _read(self, indices: Iterable[int]) -> Tape | None:
@@ -117,7 +117,7 @@ class BC(Learner):
     def _train(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         episodes, lr = self.episodes, scheduled(self.bc.lr, steps)
         totals, seen, norms = np.zeros(2), 0, []
-        for chosen, size in plan(episodes.lengths, self.bc.minibatches, 1, generator, self.team):
+        for chosen, size in plan(episodes.lengths, self.bc.minibatches, 1, generator, self.group):
             loss, measures, found = None, [], None
             if len(chosen):
                 batch = episodes.batch(chosen, self.policy.initial_state)
@@ -128,7 +128,7 @@ class BC(Learner):
                     [-log_prob.sum(), entropy.sum(), loss],
                     (batch, log_prob),
                 )
-            result = self.team.sum(self.flat_gradient(loss, measures, 3))
+            result = self.group.sum(self.flat_gradient(loss, measures, 3))
             if not math.isfinite(result[-1]):
                 raise not_finite("loss", found, self.algorithm)
             norms.append(self.step(result[:-3], lr, lambda found=found: found))
@@ -138,8 +138,8 @@ class BC(Learner):
         return metrics | {"lr": lr, "updates": len(norms), "gradient_norm": sum(norms) / len(norms)}
 
     def _score(self, batch: Batch) -> tuple[Output, Tensor, Tensor]:
-        output, actions = self.policy.replay(batch), send(batch["action"], self.policy.device)
-        return output, *score(self.policy.actions, output.parameters, actions)
+        output, actions = self.policy.replay(batch), to_device(batch["action"], self.policy.device)
+        return output, *log_prob_entropy(self.policy.actions, output.parameters, actions)
 
     @torch.no_grad()
     def _held_out_loss(self) -> dict[str, float]:
@@ -153,7 +153,7 @@ class BC(Learner):
             finally:
                 for part in training:
                     part.training = True
-        loss, steps = self.team.sum(sums).tolist()
+        loss, steps = self.group.sum(sums).tolist()
         return {"held_out_loss": loss / steps} if steps else {}
 
     def explain(self, tape: Tape) -> list[list[str]]:

@@ -10,23 +10,32 @@ The mean takes in illegal actions too. Otherwise V would depend on the mask, whi
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.kernels.jit import Floats
+from memtape.learn.extra import extra_loss
+from memtape.learn.gradient import Differentiator, Minibatch
+from memtape.learn.group import ProcessGroup
 from memtape.learn.replay import Gradient, Replay
-from memtape.ops.kernels.jit import Floats
-from memtape.policy.fused.policy import FusedGradient, FusedPolicy
-from memtape.policy.policy import Output
+from memtape.policy.policy import Policy
 from memtape.policy.sampler import Sampler
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
-from memtape.state.indexing import send, take
 from memtape.tape.episodes import Batch
+
+
+class DQNLoss(nn.Module):
+    terms = "loss", "value"
+
+    def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        values = batch["value"][:, 0] + (batch["parameters"] * batch["weights"]).sum(1)
+        return (values - batch["returns"]).square(), values
 
 
 class DQN(Replay):
@@ -44,16 +53,23 @@ class DQN(Replay):
             )
         return {"value": 1}
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
+    def __init__(self, policy: Policy, settings: Settings, group: ProcessGroup) -> None:
+        super().__init__(policy, settings, group, loss=DQNLoss())
+
+    def differentiator(self) -> Callable[[Batch, float], Gradient]:
+        return functools.partial(self._gradient, Differentiator(self, self.loss))
+
+    def _gradient(self, differentiate: Differentiator, batch: Batch, size: float) -> Gradient:
         with self.as_target():
-            target = self.run(batch)
-        output = self.run(batch)
-        heads = output.parameters, target.parameters, target.heads["value"]
-        found = self._targets(batch, *(x.numpy(force=True) for x in heads))
-        weights, returns = (send(x, self.policy.device) for x in found)
-        values = take(output.values + torch.linalg.vecdot(output.parameters, weights), batch.rows)
-        errors = (values - returns).square()
-        return errors.sum(), output, [errors, values]
+            target = differentiate.outputs(batch)
+
+        def columns(outputs: Callable[[], Any]) -> dict[str, Floats]:
+            weights, returns = self._targets(batch, outputs()["parameters"], *target.values())
+            return {"weights": weights[batch.rows], "returns": returns}
+
+        extra = functools.partial(extra_loss, self.losses, self.policy, batch)
+        flat, terms, _ = differentiate(Minibatch(batch, batch.rows, columns, size, extra))
+        return flat[: -len(terms)], float(flat[-len(terms)]) / size, terms
 
     def _targets(
         self, batch: Batch, advantages: Floats, target_advantages: Floats, target_values: Floats
@@ -73,27 +89,3 @@ class DQN(Replay):
 
         values = target_values[:, 0] + np.einsum("na,na->n", target_advantages, weights(best))
         return weights(taken), self.returns(batch, values)
-
-    def differentiator(self) -> Callable[[Batch, float], Gradient]:
-        """Where the model allows, the gradient is found by hand, which saves a quarter."""
-        self.adam.gather()
-        fused = None if self.losses else FusedPolicy.of(self.policy)
-        if fused is None:
-            return self.gradient
-        return functools.partial(self._by_hand, fused, FusedGradient(fused, self.adam.trained))
-
-    def _by_hand(
-        self, fused: FusedPolicy, flat: FusedGradient, batch: Batch, size: float
-    ) -> Gradient:
-        with self.as_target():
-            target = fused.forward(batch).outputs
-        forward = fused.forward(batch)
-        advantages, values = forward.outputs
-        weights, returns = self._targets(batch, advantages, *target)
-        slopes = np.zeros_like(values)
-        values = (values[:, 0] + np.einsum("na,na->n", advantages, weights))[batch.rows]
-        errors = np.square(values - returns)
-        slopes[batch.rows, 0] = (values - returns) * (2 / size)
-        backward = flat.backward(forward, [slopes * weights, slopes])
-        gradient = torch.from_numpy(flat.total(backward))
-        return gradient, float(errors.sum()) / size, np.stack([errors, values])

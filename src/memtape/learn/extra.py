@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.learn.team import Team
+from memtape.learn.group import ProcessGroup
 from memtape.policy.policy import Output, Policy
-from memtape.state.indexing import offsets_of, send
+from memtape.state.indexing import offsets_of, to_device
 from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 from memtape.tape.segments import Segments
@@ -79,8 +79,8 @@ def extra_loss(
         recalled=output.recalled,
         parameters=output.parameters,
         values=output.values if "value" in output.heads else None,
-        actions=send(batch["action"], policy.device),
-        rewards=send(batch["reward"].astype(np.float32), policy.device),
+        actions=to_device(batch["action"], policy.device),
+        rewards=to_device(batch["reward"].astype(np.float32), policy.device),
         policy=policy,
         **own,
     )
@@ -97,7 +97,7 @@ def extra_loss(
 
 
 @contextlib.contextmanager
-def measuring(terms: nn.ModuleList, team: Team) -> Iterator[dict[str, float]]:
+def measuring(terms: nn.ModuleList, group: ProcessGroup) -> Iterator[dict[str, float]]:
     """Gives a dict that is filled, when the block ends, with each term's mean as `loss/CLASS`."""
     found: dict[str, float] = {}
     token = _sums.set(sums := [0] * (len(terms) + 1))
@@ -106,7 +106,7 @@ def measuring(terms: nn.ModuleList, team: Team) -> Iterator[dict[str, float]]:
     finally:
         _sums.reset(token)
     if len(terms):
-        steps, *totals = team.sum(torch.tensor(list(map(float, sums)))).tolist()
+        steps, *totals = group.sum(torch.tensor(list(map(float, sums)))).tolist()
         for i, term in enumerate(terms if steps else ()):
             name = f"loss/{type(term).__name__}"
             found[f"{name}_{i}" if name in found else name] = totals[i] / steps

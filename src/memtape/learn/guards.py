@@ -5,15 +5,15 @@ import torch
 from torch import Tensor
 
 from memtape.errors import Error
-from memtape.learn.team import Team
-from memtape.ops.kernels.jit import Floats
+from memtape.kernels.jit import Floats
+from memtape.learn.group import ProcessGroup
 from memtape.tape.episodes import Batch
 
 
 def replay_error(
-    found: tuple[Batch, Floats] | None, limit: float, team: Team, algorithm: str
+    found: tuple[Batch, Floats] | None, limit: float, group: ProcessGroup, algorithm: str
 ) -> float:
-    """The team's largest gap between learning and acting. Raises past `limit`.
+    """The group's largest gap between learning and acting. Raises past `limit`.
 
     `found` is a batch without context and its gaps, before any update.
     """
@@ -22,9 +22,9 @@ def replay_error(
         gaps = np.abs(found[1])
         # A carried step was taken with earlier weights, and a NaN has its own message.
         gaps[found[0]["carried"] | np.isnan(gaps)] = 0
-    members = torch.zeros(team.size)
-    members[team.rank] = float(gaps.max())
-    error = float(team.sum(members).max())
+    members = torch.zeros(group.size)
+    members[group.rank] = float(gaps.max())
+    error = float(group.sum(members).max())
     if error > limit:
         if found is not None and gaps.max() > limit:
             where = f" at {found[0].where(int(gaps.argmax()))}"

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from memtape.errors import Error
 from memtape.learn.adam import Adam
 from memtape.learn.extra import Loss
+from memtape.learn.group import ProcessGroup
 from memtape.learn.guards import not_finite
 from memtape.learn.soap import Soap
-from memtape.learn.team import Team
 from memtape.policy.policy import Policy
 from memtape.policy.sampler import Sampler
 from memtape.settings.names import construct, find_class
@@ -49,10 +49,12 @@ class Learner(nn.Module, ABC):
         """The width of each head that it needs besides the policy's."""
         return {}
 
-    def __init__(self, policy: Policy, settings: Settings, team: Team, **parts: nn.Module) -> None:
+    def __init__(
+        self, policy: Policy, settings: Settings, group: ProcessGroup, **parts: nn.Module
+    ) -> None:
         """`parts` are its own modules, which are trained with the policy."""
         super().__init__()
-        self.policy, self.team, self.algorithm = policy, team, settings.algorithm
+        self.policy, self.group, self.algorithm = policy, group, settings.algorithm
         self.section = getattr(settings, settings.algorithm)
         offered = {
             "memory_size": policy.actor.memory.output_size,
@@ -76,7 +78,7 @@ class Learner(nn.Module, ABC):
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         """Learn from `episodes`, and return the metrics. `steps` is where the schedules stand.
 
-        A member of a team takes part even with no segments, or with too few.
+        A member of a group takes part even with no segments, or with too few.
         """
 
     def read(self) -> Tape | None:
@@ -99,7 +101,7 @@ class Learner(nn.Module, ABC):
         return Trends()
 
     def flat_gradient(self, loss: Tensor | None, measures: Sequence[Tensor], count: int) -> Tensor:
-        """The gradient of `loss` and then `count` measures, for the team to sum; zeros for None."""
+        """The gradient of `loss` and then `count` measures, to sum over the group; 0 for None."""
         if loss is None:
             return self.adam.weights.new_zeros(len(self.adam.weights) + count)
         return flatten(

@@ -3,23 +3,26 @@
 import numpy as np
 import torch
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import zeros
-from memtape.learn.team import Team
+from memtape.kernels.build import kernel
+from memtape.kernels.build.arrays import zeros
+from memtape.learn.group import ProcessGroup
 from memtape.state.indexing import Indices
 
 
 def plan(
-    lengths: Indices, count: int, epochs: int, generator: np.random.Generator, team: Team
+    lengths: Indices, count: int, epochs: int, generator: np.random.Generator, group: ProcessGroup
 ) -> list[tuple[Indices, int]]:
-    """Every minibatch of every epoch: our segments in it, and the whole team's steps."""
-    none, dealt = np.zeros(0, np.int64), [deal(lengths, count, generator) for _ in range(epochs)]
+    """Every minibatch of every epoch: our segments in it, and the whole group's steps."""
+    none, dealt = (
+        np.zeros(0, np.int64),
+        [partition(lengths, count, generator) for _ in range(epochs)],
+    )
     minibatches = [one for epoch in dealt for one in epoch + [none] * (count - len(epoch))]
-    sizes = team.sum(torch.tensor([int(lengths[one].sum()) for one in minibatches])).tolist()
+    sizes = group.sum(torch.tensor([int(lengths[one].sum()) for one in minibatches])).tolist()
     return [(one, size) for one, size in zip(minibatches, sizes, strict=True) if size]
 
 
-def deal(lengths: Indices, count: int, generator: np.random.Generator) -> list[Indices]:
+def partition(lengths: Indices, count: int, generator: np.random.Generator) -> list[Indices]:
     """Every segment once, in at most `count` minibatches of about equal steps. None is empty."""
     order = generator.permutation(len(lengths))
     # Long segments go first, so that short ones can even out the rest. Ranking by the power of

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from memtape.learn.group import ProcessGroup
 from memtape.learn.returns import Doubles, discounted_sums
-from memtape.learn.team import Team
 from memtape.learn.traits import usual_of
 from memtape.learn.visits import Visits
 from memtape.settings.resolve import policies_of
@@ -58,16 +58,16 @@ class Novelty(nn.Module):
         is_trained = bool(settings.data) or any(own.weights for own in learning)
         return cls(until, parts, is_trained) if until else None
 
-    def share(self, tape: Tape | None, team: Team) -> float:
+    def share(self, tape: Tape | None, group: ProcessGroup) -> float:
         """From 1 to 0, after counting the steps of `tape` that tell something about the rewards."""
         if not self.totals[0]:
             doubts = (
                 [0, 0] if tape is None else [1 - kind for kind in _kinds(tape.columns["reward"])]
             )
-            self.kinds.copy_(team.sum(torch.tensor(doubts)) == 0)
+            self.kinds.copy_(group.sum(torch.tensor(doubts)) == 0)
         elif not max(self._shares()):
             return 0.0
-        _, telling, episodes = found = team.sum(torch.tensor(self._count(tape))).tolist()
+        _, telling, episodes = found = group.sum(torch.tensor(self._count(tape))).tolist()
         self.totals.add_(self.totals.new_tensor(found))
         self.telling.mul_((1 - 1 / _EPISODES) ** episodes).add_(telling)
         self.rarity.clamp_(min=self.totals[2] / (self.totals[1] + _DOUBT))
@@ -97,13 +97,13 @@ class Novelty(nn.Module):
         """
         return min(max(float(self.rarity) / max(choices, _DOUBT) - 1, 0.0), 1.0)
 
-    def advantages(self, tape: Tape | None, features: np.ndarray, team: Team) -> Doubles:
+    def advantages(self, tape: Tape | None, features: np.ndarray, group: ProcessGroup) -> Doubles:
         """`[N]`, for standardised `features` whose last column is 1."""
 
         def residual(y: Doubles, x: Doubles) -> Doubles:
             # NumPy's products would take threads that the run has not been given.
             rows = torch.from_numpy(np.column_stack([x, y]))
-            both = team.sum(rows[:, :-1].T @ rows)
+            both = group.sum(rows[:, :-1].T @ rows)
             ridge = 1e-4 * max(float(both[-1, -2]), 1) * torch.eye(x.shape[1], device="cpu")
             return (
                 y - (rows[:, :-1] @ torch.linalg.solve(both[:, :-1] + ridge, both[:, -1])).numpy()
@@ -111,7 +111,7 @@ class Novelty(nn.Module):
 
         last, z = np.zeros(0, bool) if tape is None else tape.last, features.astype(np.float64)
         # Centred, so that ending an episode is worth as much as going on.
-        bonus = residual(self.visits.bonus(tape, team), z[:, -1:])
+        bonus = residual(self.visits.bonus(tape, group), z[:, -1:])
         later = np.where(last, 0, np.roll(discounted_sums(bonus, last, _DISCOUNT), -1))
         return residual(later, np.column_stack([bonus, z]))
 

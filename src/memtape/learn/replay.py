@@ -7,23 +7,20 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error, counted
-from memtape.learn.extra import extra_loss
+from memtape.kernels.jit import Floats, to_numpy
+from memtape.learn.group import ProcessGroup
 from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, scheduled
 from memtape.learn.novelty import Novelty
 from memtape.learn.returns import ReturnScale, discounted_sums, lambda_returns
-from memtape.learn.team import Team
-from memtape.ops.kernels.jit import Floats, host
 from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.replay import ReplaySettings
 from memtape.settings.sections import Settings
-from memtape.state.indexing import take
 from memtape.tape.buffer import Buffer
 from memtape.tape.episodes import Batch
 from memtape.tape.records import Records
@@ -42,18 +39,20 @@ class Replay(Learner):
 
     episodes: Buffer
     section: ReplaySettings
-    #: What `loss` measures. The first two are the squared error and the value.
+    #: What an update measures. The first two are the squared error and the value.
     measures: ClassVar[tuple[str, ...]]
 
-    def __init__(self, policy: Policy, settings: Settings, team: Team, **parts: nn.Module) -> None:
-        super().__init__(policy, settings, team, **parts)
+    def __init__(
+        self, policy: Policy, settings: Settings, group: ProcessGroup, **parts: nn.Module
+    ) -> None:
+        super().__init__(policy, settings, group, **parts)
         own = self.section
         self.segment_steps = window = None if own.window == "episode" else own.window
         self.episodes = Buffer(
             Records(policy.observations.parts, policy.actions),
             policy.extras,
             policy.device,
-            own.buffer_bytes // team.size,
+            own.buffer_bytes // group.size,
             window,
             (window or 0) if own.context is None else own.context,
             self.algorithm,
@@ -70,21 +69,8 @@ class Replay(Learner):
             self._demonstrate(self._data)
 
     @abstractmethod
-    def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
-        """The loss, the policy's output at every encoded row, and `measures` for each step."""
-
-    def gradient(self, batch: Batch, size: float) -> Gradient:
-        """Of the loss over `size`, with users' terms."""
-        loss, output, measures = self.loss(batch)
-        if self.losses:
-            output = optree.tree_map(lambda x: take(x, batch.rows), output._replace(state=None))
-            loss = loss + extra_loss(self.losses, self.policy, batch, output)
-        gradient = self.flat_gradient(loss / size, [], 0)
-        return gradient, loss.item() / size, torch.stack(measures).numpy(force=True)
-
     def differentiator(self) -> Callable[[Batch, float], Gradient]:
-        """What gives the `gradient` in one round of updates."""
-        return self.gradient
+        """What gives a batch's gradient in one round of updates, for a mean over so many steps."""
 
     def run(self, batch: Batch) -> Output:
         return self.policy(batch.inputs, batch.segments, batch.state)
@@ -119,27 +105,27 @@ class Replay(Learner):
         return lambda_returns(rewards, discounts, values[after], traces)
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
-        own, team, buffer = self.section, self.team, self.episodes
+        own, group, buffer = self.section, self.group, self.episodes
         if self._data:
             self._data.require_faithful()
         metrics = {"replay_error": self._replay_error(generator)}
         tape = buffer.tape
         if self.novelty:
-            metrics["novelty_share"] = self._novelty_share = self.novelty.share(tape, team)
+            metrics["novelty_share"] = self._novelty_share = self.novelty.share(tape, group)
             if self._novelty_share:
-                self.novelty.visits.bonus(tape, team)
+                self.novelty.visits.bonus(tape, group)
         buffer.retire()
         count = 0
         if len(buffer):
             count = max(round(own.batch_steps * len(buffer) / buffer.steps), _FEWEST)
         # Each member fills its own row, so that all know the sums and the maxima.
-        table = torch.zeros(team.size, 6, dtype=torch.float64)
+        table = torch.zeros(group.size, 6, dtype=torch.float64)
         played = (0, 0) if tape is None else (len(tape), tape.columns["step"].max() + 1)
         expected = count and count * buffer.steps / len(buffer)
-        table[team.rank] = torch.tensor(
+        table[group.rank] = torch.tensor(
             [buffer.steps, buffer.bytes, expected, *played, buffer.largest_reward]
         )
-        table = team.sum(table)
+        table = group.sum(table)
         stored, used, size, new = table[:, :4].sum(0).tolist()
         owed, largest, longest = self.counts.tolist()
         longest, largest = np.maximum(table[:, 4:].amax(0).tolist(), [longest, largest]).tolist()
@@ -156,7 +142,7 @@ class Replay(Learner):
     def _learn(
         self, updates: int, count: int, size: float, lr: float, generator: np.random.Generator
     ) -> dict[str, float]:
-        """`size` is the steps that the whole team expects in an update."""
+        """`size` is the steps that the whole group expects in an update."""
         if not self.adam.steps:  # The first weights may have come from another run.
             self.target.copy_(self.adam.weights)
         totals, norm, width = np.zeros(len(self.measures) + 1), 0.0, len(self.adam.weights)
@@ -173,9 +159,9 @@ class Replay(Learner):
                 sums = [*measures.sum(1), len(batch.rows), np.abs(measures[1]).max(), loss]
                 result[width:] = torch.from_numpy(np.array(sums, np.float32))
                 found = batch, torch.from_numpy(measures[0])
-            result = self.team.sum(result)
+            result = self.group.sum(result)
             *measured, highest, total = result[width:].tolist()
-            self._require_bounded(highest / self.team.size)
+            self._require_bounded(highest / self.group.size)
             if not math.isfinite(total):
                 raise not_finite("loss", found, self.algorithm)
             norm += self.step(result[:width], lr, lambda found=found: found)
@@ -195,7 +181,7 @@ class Replay(Learner):
             last = np.zeros(len(batch.rows), bool)
             last[batch.lengths.cumsum() - 1] = True
             returns = discounted_sums(batch["reward"], last, self.section.gamma)
-        self.return_scale.add(returns, self.team)
+        self.return_scale.add(returns, self.group)
         # A rare reward would be huge in units of the typical return.
         self.scale = max(self.return_scale.value(0), float(self.counts[1])) or 1.0
 
@@ -223,15 +209,15 @@ class Replay(Learner):
             enough = lengths[order].cumsum().searchsorted(self.section.batch_steps) + 1
             batch = buffer.batch(order[:enough], self.policy.initial_state)
             acted = batch["outputs"]["parameters"] / self.policy.sample.gain
-            gaps = np.abs(host(self.run(batch).parameters.cpu()) - acted)
+            gaps = np.abs(to_numpy(self.run(batch).parameters.cpu()) - acted)
             if batch["legal"].size:
                 gaps[~batch["legal"]] = 0
             found = batch, (gaps / np.maximum(np.abs(acted), 1)).max(1)
-        return replay_error(found, self.section.replay_limit, self.team, self.algorithm)
+        return replay_error(found, self.section.replay_limit, self.group, self.algorithm)
 
     def _demonstrate(self, data: Demonstrations) -> None:
         buffer, name = self.episodes, self.algorithm
-        for index in range(self.team.rank, len(data), self.team.size):
+        for index in range(self.group.rank, len(data), self.group.size):
             buffer.add(data.read(index))
             buffer.retire()
             if buffer.dropped:
@@ -248,7 +234,7 @@ class Replay(Learner):
             context = counted(own.window if own.context is None else own.context, "step")
             entries = "windows"
             gradient = f"a window of {own.window:,} and {context} before it, set by {name}.window"
-        room = own.buffer_bytes // self.team.size // buffer.step_bytes
+        room = own.buffer_bytes // self.group.size // buffer.step_bytes
         return [
             ["buffer", f"{buffer.step_bytes:,} bytes a step, so at most {room:,} steps"],
             ["batch", f"about {own.batch_steps:,} steps, and at least {_FEWEST} {entries}"],

@@ -7,9 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import empty
-from memtape.learn.team import Team
+from memtape.kernels.build import kernel
+from memtape.kernels.build.arrays import empty
+from memtape.learn.group import ProcessGroup
 from memtape.tape.tape import Tape
 
 Doubles = NDArray[np.float64]
@@ -60,14 +60,14 @@ class ReturnScale(nn.Module):
         #: The count and the sum of squares.
         self.sums = nn.Buffer(torch.zeros(2, dtype=torch.float64))
 
-    def update(self, tape: Tape | None, gamma: float, team: Team) -> None:
+    def update(self, tape: Tape | None, gamma: float, group: ProcessGroup) -> None:
         returns = np.zeros(0)
         if tape is not None:
             returns = discounted_sums(tape.columns["reward"], tape.last, gamma)
-        self.add(returns, team)
+        self.add(returns, group)
 
-    def add(self, returns: Doubles, team: Team) -> None:
-        self.sums.add_(team.sum(torch.tensor([len(returns), np.square(returns).sum()])))
+    def add(self, returns: Doubles, group: ProcessGroup) -> None:
+        self.sums.add_(group.sum(torch.tensor([len(returns), np.square(returns).sum()])))
 
     def value(self, otherwise: float = 1.0) -> float:
         count, squares = self.sums.tolist()

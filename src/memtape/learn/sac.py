@@ -10,21 +10,24 @@ A memory that both share is trained by the critic alone.
 """
 
 import math
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
+import optree
 import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.learn.replay import Replay
-from memtape.learn.team import Team
-from memtape.ops.kernels.dense import Dense, apply_dense
+from memtape.kernels.dense import Dense, apply_dense
+from memtape.learn.extra import extra_loss
+from memtape.learn.group import ProcessGroup
+from memtape.learn.replay import Gradient, Replay
 from memtape.policy.policy import Output, Policy
 from memtape.policy.sampler import Sampler
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
-from memtape.state.indexing import send, take
+from memtape.state.indexing import take, to_device
 from memtape.tape.episodes import Batch
 
 #: α at first, in units of the scale of the returns, and how much faster than a weight it moves.
@@ -80,12 +83,23 @@ class SAC(Replay):
             )
         return {}
 
-    def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
+    def __init__(self, policy: Policy, settings: Settings, group: ProcessGroup) -> None:
         sac, values = settings.sac, policy.actions.values
         width = (policy.critic or policy.actor).memory.output_size
         critics = Critics(width + values, sac.q_layers).to(policy.device)
-        super().__init__(policy, settings, team, critics=critics)
+        super().__init__(policy, settings, group, critics=critics)
         self._target_entropy = -values if sac.target_entropy is None else sac.target_entropy
+
+    def differentiator(self) -> Callable[[Batch, float], Gradient]:
+        return self._gradient
+
+    def _gradient(self, batch: Batch, size: float) -> Gradient:
+        loss, output, measures = self.loss(batch)
+        if self.losses:
+            output = optree.tree_map(lambda x: take(x, batch.rows), output._replace(state=None))
+            loss = loss + extra_loss(self.losses, self.policy, batch, output)
+        gradient = self.flat_gradient(loss / size, [], 0)
+        return gradient, loss.item() / size, torch.stack(measures).numpy(force=True)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Output, list[Tensor]]:
         policy, critics, rows = self.policy, self.critics, batch.rows
@@ -103,8 +117,8 @@ class SAC(Replay):
             batch, values.numpy(force=True), bonus=-alpha * log_prob.numpy(force=True)
         )
         recalled = take(output.critic_input, rows)
-        values = critics(recalled, send(batch["action"], policy.device))
-        errors = (values - send(returns, policy.device)[:, None]).square().mean(1)
+        values = critics(recalled, to_device(batch["action"], policy.device))
+        errors = (values - to_device(returns, policy.device)[:, None]).square().mean(1)
 
         actions, log_prob = take(actions, rows), take(log_prob, rows)
         actor = alpha * log_prob - critics(recalled.detach(), actions, frozen=True).amin(1)

@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
+from memtape.kernels import soap, threads
+from memtape.kernels.jit import Indices, on_kernels
 from memtape.learn.adam import Adam
-from memtape.ops.kernels import soap, threads
-from memtape.ops.kernels.jit import Indices, on_kernels
 from memtape.state.indexing import offsets_of
 
 _BETAS, _EPSILON = (0.9, 0.99), 1e-7

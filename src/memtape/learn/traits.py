@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import zeros
+from memtape.kernels.build import kernel
+from memtape.kernels.build.arrays import zeros
+from memtape.learn.group import ProcessGroup
 from memtape.learn.returns import Doubles
-from memtape.learn.team import Team
 from memtape.ops.switch import UNDECIDED, switches_in
 from memtape.policy.policy import Policy
 from memtape.spaces.parts import Part
@@ -36,14 +36,14 @@ class Traits(NamedTuple):
     is_mostly_unpaid: bool
 
 
-def traits_of(tape: Tape | None, parts: Sequence[Part], team: Team) -> Traits:
-    """Of the whole team's steps."""
+def traits_of(tape: Tape | None, parts: Sequence[Part], group: ProcessGroup) -> Traits:
+    """Of the whole group's steps."""
     sums = np.zeros((5, _MOST_VALUES + 1))
     if tape is not None:
         x, rewards = values_of(tape, parts, _MOST_VALUES), tape.columns["reward"]
         sums[:, : x.shape[1]], moves = sums_of(x, tape.last), len(x) - len(tape.lengths)
         sums[:4, -1] = len(x), moves, (rewards != usual_of(rewards)).sum(), (rewards != 0).sum()
-    sums = team.sum(torch.from_numpy(sums)).numpy()
+    sums = group.sum(torch.from_numpy(sums)).numpy()
     (steps, moved, unusual, paid), values = np.maximum(sums[:4, -1], 1), sums[:, :-1]
     mean, square, drift, change = values[:4] / np.array([steps, steps, moved, moved])[:, None]
     # A clock's steps are all alike, and say nothing of the task.
@@ -89,12 +89,12 @@ def sums_of(x: Doubles, last: np.ndarray) -> Doubles:
     return sums
 
 
-def prune(policy: Policy, tape: Tape | None, team: Team) -> None:
+def prune(policy: Policy, tape: Tape | None, group: ProcessGroup) -> None:
     """Decide which parts of a new policy stay on."""
     undecided = [switch for switch in switches_in(policy) if switch.position == UNDECIDED]
-    if not undecided or not team.sum(torch.tensor(int(tape is not None))):
+    if not undecided or not group.sum(torch.tensor(int(tape is not None))):
         return
-    traits = traits_of(tape, policy.observations.parts, team)
+    traits = traits_of(tape, policy.observations.parts, group)
     needs = {
         # A GRU follows smooth values, and dense rewards teach it what to keep. Attention would
         # only give the value head the means to learn episodes by heart.

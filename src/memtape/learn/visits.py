@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import zeros
+from memtape.kernels.build import kernel
+from memtape.kernels.build.arrays import zeros
+from memtape.learn.group import ProcessGroup
 from memtape.learn.returns import Doubles
-from memtape.learn.team import Team
 from memtape.learn.traits import sums_of, values_of
 from memtape.spaces.parts import Part
-from memtape.state.indexing import owners
+from memtape.state.indexing import segment_ids
 from memtape.tape.tape import Tape
 
 _TABLE = 2**16
@@ -29,7 +29,7 @@ _MOST_VALUES, _MOST_RECALLED = 1024, 2**16
 
 
 class Visits(nn.Module):
-    """Every member of a team holds the same counts."""
+    """Every member of a group holds the same counts."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         super().__init__()
@@ -41,24 +41,24 @@ class Visits(nn.Module):
         #: The episode and the bin of each visit in the running episodes.
         self._recalled = np.zeros((0, 2), np.int64)
 
-    def bonus(self, tape: Tape | None, team: Team) -> Doubles:
+    def bonus(self, tape: Tape | None, group: ProcessGroup) -> Doubles:
         """`[N]`, after counting the steps of `tape`."""
         x = np.zeros((0, 0)) if tape is None else values_of(tape, self._parts, _MOST_VALUES)
         sums = np.zeros(self.sums.shape)
         if tape is not None:
             sums[0, : x.shape[1]] = len(x)
             sums[1:, : x.shape[1]] = sums_of(x, tape.last)[[0, 1, 3, 4]]
-        self.sums.add_(team.sum(torch.from_numpy(sums)))
+        self.sums.add_(group.sum(torch.from_numpy(sums)))
         bins = self._bins(x)
         first = np.zeros(0, bool) if tape is None else self._are_first(tape, bins)
         new = np.bincount(bins[first] % _TABLE, minlength=_TABLE)
-        self.counts.mul_(_KEPT).add_(team.sum(torch.from_numpy(new).float()))
+        self.counts.mul_(_KEPT).add_(group.sum(torch.from_numpy(new).float()))
         return first * self._rarity(bins)
 
     def replayed_bonus(self, tape: Tape) -> Doubles:
         """`[N]`, by today's counts, for steps that were counted earlier."""
         bins = self._bins(values_of(tape, self._parts, _MOST_VALUES))
-        bonus, firsts = np.zeros(len(bins)), _firsts(owners(tape.lengths), bins)
+        bonus, firsts = np.zeros(len(bins)), _firsts(segment_ids(tape.lengths), bins)
         bonus[firsts] = self._rarity(bins[firsts])
         return bonus
 

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.compile.record import is_tracing
 from memtape.errors import Error
+from memtape.kernels.dense import Dense
+from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.fuse import fused
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.jit import no_autocast
-from memtape.ops.trace import per_step
-from memtape.state.indexing import Indices, send
+from memtape.ops.steps import per_step
+from memtape.state.indexing import Indices, to_device
 from memtape.state.log import Log
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -37,9 +37,11 @@ _PER_HEAD = "nhi,hio->nho"
 def position_code(steps: Indices, like: Tensor) -> Tensor:
     """φ as `[N, 32]`, cosines then sines. Angles are float64, to stay exact in long episodes."""
     if like.dtype is not torch.float32:
-        return send(_code(steps), like.device).to(like.dtype)
+        return to_device(_code(steps), like.device).to(like.dtype)
     early = steps.max() < _TABLE_STEPS
-    return send(_table().take(steps, 0) if early else _code(steps).astype(np.float32), like.device)
+    return to_device(
+        _table().take(steps, 0) if early else _code(steps).astype(np.float32), like.device
+    )
 
 
 def _code(steps: Indices) -> Any:
@@ -54,9 +56,6 @@ def _table() -> Any:
 
 class Attention(Memory):
     """The state is a `Log` for each layer."""
-
-    _kinds = {"attention": {"size": 64, "layers": 1, "heads": 2, "window": 16}}
-    _work = "attention", "banded attention in a fused layer", "PyTorch's fused attention"
 
     def __init__(
         self,
@@ -88,7 +87,7 @@ class Attention(Memory):
         for layer, log in zip(self.layers, state, strict=True):
             row, queries = layer.prepare(x, code)
             means, after = ops.attend(queries, row, self.output_size, segments, log, scale=1)
-            if np.count_nonzero(log.lengths != segments.starts):
+            if not is_tracing() and np.count_nonzero(log.lengths != segments.starts):
                 raise ValueError(
                     f"the attention's state has seen {log.lengths} steps, but the segments start "
                     f"at {segments.starts}; pass the state that belongs to them"
@@ -127,7 +126,6 @@ class _Layer(nn.Module):
         self.hidden, self.out = Dense(size, size, "relu"), Dense(size, size, "relu")
         self.attention_gate, self.feed_gate = _Gate(size), _Gate(size)
 
-    @fused
     def prepare(self, x: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to store `[N, E]`, and the queries `[N, heads, E]` that score such rows."""
         heads, width, size = self.key.shape
@@ -139,7 +137,6 @@ class _Layer(nn.Module):
         queries = torch.cat([content, a * cos - b * sin, a * sin + b * cos], -1)
         return torch.cat([m, code], 1), queries
 
-    @fused
     def finish(self, x: Tensor, means: Tensor) -> Tensor:
         """The layer's output, from its input and each head's weighted mean `[N, heads, size]`."""
         values = torch.einsum(_PER_HEAD, means, self.value).flatten(1)

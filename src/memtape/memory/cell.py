@@ -1,5 +1,6 @@
 """Memories written one step at a time."""
 
+import contextlib
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -10,11 +11,15 @@ import optree
 import torch
 from torch import Tensor, nn
 
+from memtape.compile.graph import GraphBreak
+from memtape.compile.guards import Guards
+from memtape.compile.record import is_tracing, operation
 from memtape.errors import ContractError, Error
+from memtape.kernels.packed import plan
+from memtape.memory.compiled import cached
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.kernels.lanes import plan
-from memtape.state.indexing import take
+from memtape.state.indexing import Indices, offsets_of, take
 from memtape.state.tree import (
     PerEpisode,
     Tree,
@@ -23,9 +28,13 @@ from memtape.state.tree import (
     named_leaves,
     require_same_form,
     select,
+    stacked,
 )
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
+
+#: With fewer episodes, `torch.vmap` costs more than it saves.
+_FEWEST_SHARED = 6
 
 
 class Cell(nn.Module, ABC):
@@ -38,7 +47,8 @@ class Cell(nn.Module, ABC):
         output_size: the width of the output.
         views: views by name. With any, `step` gets a third argument, this step's value of each.
         batched: set it if the state is tensors of fixed shapes and `step` can take a leading
-            batch dimension on `x` and on them. Episodes are then stepped together.
+            batch dimension on `x` and on them. Episodes are then stepped together even
+            where the cell cannot be compiled.
     """
 
     output_size: int
@@ -64,6 +74,23 @@ def as_memory(module: Any) -> Memory:
     if isinstance(module, Memory):
         return module
     return _BatchedSteps(module) if module.batched else _SingleSteps(module)
+
+
+def _like_begin(rows: list[Tensor], states: list[Tensor], segments: Any, has_rows: bool) -> Any:
+    segments._has_rows = has_rows
+    shape = [segments._rows] * has_rows
+    return tuple([x.new_zeros([*shape, *x.shape[1:]]) for x in own] for own in (rows, states))
+
+
+def _like_end(y: Tensor, states: list[Tensor], segments: Any) -> Any:
+    def like(x: Tensor, count: int) -> Tensor:
+        return x.new_zeros(count, *x.shape[segments._has_rows :])
+
+    return like(y, segments._rows), [like(x, segments._count) for x in states]
+
+
+_begin_loop = operation(_like_begin, "begin_loop")(_like_begin)
+_end_loop = operation(_like_end, "end_loop")(_like_end)
 
 
 class _Steps(Memory):
@@ -98,6 +125,24 @@ class _Steps(Memory):
             )
         return result
 
+    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+        views = {name: segments.views[name] for name in self.views}
+        return (self._loop if is_tracing() else self._eagerly)(x, views, segments, state)
+
+    @abstractmethod
+    def _eagerly(self, x: Tensor, views: Any, segments: Segments, state: Tree) -> Any: ...
+
+    def _loop(self, x: Tensor, views: Any, segments: Any, state: Tree) -> tuple[Tensor, Tree]:
+        """One step, between two nodes that make it a loop. The state comes `stacked`."""
+        leaves, form = optree.tree_flatten(state)
+        (x, *seen), before = _begin_loop([x, *views.values()], leaves, segments, self.cell.batched)
+        y, after = self._step(x, form.unflatten(before), dict(zip(views, seen, strict=True)), 0)
+        after, other = optree.tree_flatten(after)
+        if other != form or list(map(describe, after)) != list(map(describe, before)):
+            raise GraphBreak("its state changes shape")
+        y, after = _end_loop(y, after, segments)
+        return y, form.unflatten(after)
+
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         from memtape.memory.export.own import step_cell
 
@@ -108,16 +153,45 @@ class _SingleSteps(_Steps):
     def initial_state(self, episodes: int) -> Tree:
         return PerEpisode([self.cell.initial_state() for _ in range(episodes)])
 
-    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        rows, outputs, finals = x.unbind(), [], []
-        views = {name: segments.views[name] for name in self.views}
-        for i, current in enumerate(state.trees):
-            for n in range(segments.offsets[i], segments.offsets[i + 1]):
+    def _eagerly(self, x: Tensor, views: Any, segments: Segments, state: Tree) -> Any:
+        trees, offsets, outputs, finals = state.trees, segments.offsets.tolist(), [], []
+        # A batch ends with its new episodes, whose states have equal shapes at every step.
+        old = len(np.trim_zeros(segments.starts, "b"))
+        shared = None
+        if not segments.keep_state and len(trees) - old >= _FEWEST_SHARED:
+            new = np.arange(offsets[old], len(x))
+            shared = self._together(select([x, views], new), segments.lengths[old:], trees[old:])
+        count = len(trees) if shared is None else old
+        rows, steps = x[: offsets[count]].unbind(), segments.steps.tolist()
+        for i, current in enumerate(trees[:count]):
+            for n in range(offsets[i], offsets[i + 1]):
                 seen = optree.tree_map(operator.itemgetter(n), views) if views else None
-                y, current = self._step(rows[n], current, seen, segments.steps[n])
+                y, current = self._step(rows[n], current, seen, steps[n])
                 outputs.append(y)
             finals.append(current)
-        return torch.stack(outputs), PerEpisode(finals)
+        parts = [torch.stack(outputs)] if outputs else []
+        return torch.cat(parts if shared is None else [*parts, shared]), PerEpisode(finals)
+
+    def _together(self, inputs: Any, lengths: Indices, trees: list[Any]) -> Tensor | None:
+        """The outputs of new episodes, with one call a time step; None if that would differ."""
+        can_share: list[bool] = cached(self, "shares", [], lambda: [True])
+        if not can_share or (guards := Guards(self)).broken:
+            return None
+        lanes, times, rows = plan(offsets_of(lengths))
+        step, outputs = torch.vmap(lambda own, state: self._step(own[0], state, own[1], 0)), []
+        try:
+            state = stacked(PerEpisode([trees[i] for i in lanes]))
+            for now in np.split(rows, times[1:-1]):
+                state = optree.tree_map(operator.itemgetter(slice(len(now))), state)
+                y, state = step(select(inputs, now), state)
+                outputs.append(y)
+            guards.undo_writes()
+        except (Exception, GraphBreak):  # It branches on a value, say, or its state is sparse.
+            can_share.clear()
+            with contextlib.suppress(GraphBreak):
+                guards.undo_writes()
+            return None
+        return take(torch.cat(outputs), np.argsort(rows))
 
 
 class _BatchedSteps(_Steps):
@@ -131,10 +205,9 @@ class _BatchedSteps(_Steps):
                 )
         return optree.tree_map(lambda leaf: leaf.expand(episodes, *leaf.shape).clone(), state)
 
-    def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
+    def _eagerly(self, x: Tensor, views: Any, segments: Segments, state: Tree) -> Any:
         # With the longest first, the episodes that still have a step are always the first few.
         lanes, times, rows = plan(segments.offsets)
-        views = {name: segments.views[name] for name in self.views}
         state, alive = select(state, lanes), len(lanes)
         outputs, finished = [], []
         for t, inputs in enumerate(take(x, rows).split(np.diff(times).tolist())):

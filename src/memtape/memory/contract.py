@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
+from memtape.compile.record import is_tracing
 from memtape.errors import ContractError
+from memtape.memory.compiled import run_compiled
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.trace import Rows
 from memtape.state.tree import Tree, require_same_form
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -31,13 +32,6 @@ class Memory(nn.Module, ABC):
     views: Mapping[str, View] = {}
     reach: int | None = None
 
-    # A built-in memory declares two more things, and is then known everywhere.
-    #: Its kinds, each with the keys that it takes and their defaults, as a plain literal: the
-    #: settings read it from the source, so that they need no PyTorch.
-    _kinds: ClassVar[dict[str, dict[str, Any]]]
-    #: For `explain`: what it is, what its kernels do, and what runs in their place.
-    _work: ClassVar[tuple[str, str, str]]
-
     def initial_state(self, episodes: int) -> Tree:
         """The state before step 0: a tree of tensors `[episodes, ...]` and other leaves."""
         return None
@@ -50,6 +44,10 @@ class Memory(nn.Module, ABC):
         If `segments.keep_state` is false, the returned state is not looked at.
         """
 
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        y = run_compiled(self, *args) if len(args) == 3 and not named else None
+        return super().__call__(*args, **named) if y is None else (y, None)
+
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
         """One step for `x: [1, D]` in tensors alone, with the state in `carry` under `name`."""
         from memtape.memory.export.own import step_memory
@@ -59,8 +57,6 @@ class Memory(nn.Module, ABC):
 
 def call(memory: Memory, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
     """Call `memory`, and refuse a result of the wrong form."""
-    if isinstance(x, Rows):
-        return memory(x, segments, state)
     result, name = memory(x, segments, state), type(memory).__name__
     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Tensor)):
         raise ContractError(f"{name} returned a {type(result).__name__}; return (outputs, state)")
@@ -69,6 +65,6 @@ def call(memory: Memory, x: Tensor, segments: Segments, state: Tree) -> tuple[Te
             f"{name} returned outputs of shape {list(result[0].shape)} for {len(x)} steps with "
             f"output_size = {memory.output_size}; return [{len(x)}, {memory.output_size}]"
         )
-    if segments.keep_state:
+    if segments.keep_state and not is_tracing():
         require_same_form(state, result[1], len(segments), name)
     return result

@@ -5,18 +5,15 @@ y = LN(W₃[Re S', Im S']) ⊙ g + W₅x ⊙ (1 − g),    g = σ(W₄x)
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from memtape.kernels.dense import Dense
+from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.lru import scan_pairs
-from memtape.ops.fuse import fused
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.jit import no_autocast
-from memtape.ops.trace import of_weights
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -25,9 +22,6 @@ _CONTEXTS = 4
 
 class FFM(Memory):
     """The state holds `size / 2` traces in 4 contexts, as real and imaginary parts."""
-
-    _kinds = {"ffm": {"size": 64}}
-    _work = "scan", "a linear scan, fused with its layer", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int) -> None:
         super().__init__()
@@ -58,11 +52,7 @@ class FFM(Memory):
 
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        return self._run(x, segments, state, decay=of_weights(self._decay, segments))
-
-    @fused
-    def _run(self, x: Tensor, segments: Segments, state: Tensor, *, decay: Tensor) -> Any:
-        h, after = scan_pairs(decay, self.write(x), segments, state)
+        h, after = scan_pairs(self._decay(), self.write(x), segments, state)
         return self.read(h, x), after
 
     def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.kernels.dense import Dense
+from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.recurrent import Recurrent
-from memtape.ops.fuse import fused
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.jit import no_autocast
+from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
-from memtape.ops.trace import per_step
 from memtape.state.indexing import Indices, take
 from memtape.state.log import Log
 from memtape.state.tree import Tree
@@ -35,9 +34,6 @@ _SHARPNESS = 4.0
 
 class Hybrid(Memory):
     """The output is h, each head's mean of m, and a gated layer over both and x."""
-
-    _kinds = {"hybrid": {"size": 64, "heads": 4, "window": 512}}
-    _work = "attention", "banded attention", "PyTorch's fused attention on blocks"
 
     def __init__(
         self, input_size: int, *, size: int, heads: int, window: int | Literal["episode"]
@@ -83,7 +79,6 @@ class Hybrid(Memory):
         scores = (queries[0] @ rows.T).masked_fill(carry.steps_of(rows) < 0, -1e30)
         return self._finish(x, h, (scores.softmax(1) @ rows[:, : self.width])[None])
 
-    @fused
     def _prepare(self, x: Tensor, h: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
         """The rows to store, [m, φ], and the queries `[N, heads, ...]` that score them."""
         heads, width = self.heads, self.width
@@ -96,7 +91,6 @@ class Hybrid(Memory):
         queries = torch.cat([content.unflatten(1, (heads, width)) * width**-0.5, place], 2)
         return torch.cat([nn.functional.layer_norm(m, (width,)), code], 1), queries
 
-    @fused
     def _finish(self, x: Tensor, h: Tensor, means: Tensor) -> Tensor:
         read = means.flatten(1)
         gate, value = self.mix(torch.cat([x, h, read], 1)).chunk(2, 1)

@@ -9,7 +9,6 @@ from memtape.tape.segments import Segments
 
 
 class Identity(Memory):
-    _kinds = {"none": {}, "stack": {"frames": 4, "pad": "first"}}
     reach = 0
 
     def __init__(self, input_size: int) -> None:

@@ -12,11 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.kernels.dense import Dense
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.fuse import fused
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.trace import of_weights
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -25,9 +23,6 @@ _RADII = 0.1, 0.99
 
 class LRU(Memory):
     """The state is `[size, 2]` for each layer: real and imaginary parts."""
-
-    _kinds = {"lru": {"size": 64, "layers": 1}}
-    _work = "scan", "a linear scan, fused with its layer", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int, layers: int) -> None:
         super().__init__()
@@ -41,7 +36,8 @@ class LRU(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
         for layer, before in zip(self.layers, state, strict=True):
-            x, after = layer.run(x, segments, before, decay=of_weights(layer.decay, segments))
+            h, after = scan_pairs(layer.decay(), layer.written(x), segments, before)
+            x = layer.read(h, x)
             finals.append(after)
         return x, finals
 
@@ -73,11 +69,6 @@ class _Layer(nn.Module):
     def decay(self) -> Tensor:
         radius, phase = (-self.nu.exp()).exp(), self.theta.exp()
         return torch.stack([radius * phase.cos(), radius * phase.sin()], -1)
-
-    @fused
-    def run(self, x: Tensor, segments: Segments, state: Tensor, *, decay: Tensor) -> Any:
-        h, after = scan_pairs(decay, self.written(x), segments, state)
-        return self.read(h, x), after
 
     def written(self, x: Tensor) -> Tensor:
         return self.write(x).unflatten(1, (-1, 2)) * self.gamma

@@ -6,19 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.kernels.dense import Dense
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.fuse import fused
-from memtape.ops.kernels.dense import Dense
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
 
 class MinGRU(Memory):
     """The recurrence is linear, so each layer ends in a tanh layer that reads h beside x."""
-
-    _kinds = {"mingru": {"size": 64, "layers": 1}}
-    _work = "scan", "a linear scan, fused with its layer", "a doubling scan in PyTorch"
 
     def __init__(self, input_size: int, *, size: int, layers: int) -> None:
         super().__init__()
@@ -38,7 +34,6 @@ class MinGRU(Memory):
             finals.append(after)
         return x, finals
 
-    @fused
     def _layer(self, depth: int, x: Tensor, segments: Any, state: Tensor) -> tuple[Tensor, Tensor]:
         z = self.gates[depth](x)
         h, after = ops.scan(1 - z, z * self.candidates[depth](x), segments, state)

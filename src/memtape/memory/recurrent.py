@@ -6,21 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.kernels.recurrent import Kind
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.kernels.recurrent import Kind
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
 
 class Recurrent(Memory):
     """The state is a tensor for each layer: h for a GRU, and h beside c for an LSTM."""
-
-    _kinds = {
-        "lstm": {"size": 64, "layers": 1, "learned_start": False},
-        "gru": {"size": 64, "layers": 1, "learned_start": False},
-    }
-    _work = "recurrence", "a fused {kind} over unpadded segments", "{library} packed {kind}"
 
     def __init__(
         self, kind: Kind, input_size: int, *, size: int, layers: int, learned_start: bool

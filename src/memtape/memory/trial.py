@@ -11,7 +11,7 @@ from torch import Tensor
 
 from memtape.memory.contract import Memory, call
 from memtape.spaces.observations import Observations
-from memtape.state.columns import to_device
+from memtape.state.columns import tree_to_device
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.leaf import Leaf
 from memtape.state.tree import PerEpisode, Tree, describe, named_leaves, select
@@ -44,7 +44,7 @@ class Trial:
             samples = [space.sample() for _ in self.x]
             observations = Observations(space if raw else spaces.Box(0, 1))
             if raw:
-                columns = to_device(observations.from_list(samples), like.device)
+                columns = tree_to_device(observations.from_list(samples), like.device)
             else:
                 rows = np.array([spaces.flatten(space, sample) for sample in samples], np.float32)
                 columns = {SOURCES[view.column][0]: torch.from_numpy(rows).to(like)}

@@ -7,17 +7,25 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from memtape.compile.record import StandIn, operation
+from memtape.kernels import banded
+from memtape.kernels.jit import Indices, no_autocast, on_kernels
 from memtape.ops.arguments import offsets_from, require, require_alike
-from memtape.ops.kernels import banded
-from memtape.ops.kernels.jit import Indices, no_autocast, on_kernels
-from memtape.ops.trace import Rows
 
 Log = TypeVar("Log", bound=Any)
 _BLOCK = 64
 _ROWS = 1 << 20  # The plain path gathers at most about this many rows at a time.
 
 
+def _like_attend(
+    queries: Tensor, keys: Any, values: Any, segments: Any, state: Any, **_: Any
+) -> Any:
+    size = values if isinstance(values, int) else values.shape[-1]
+    return queries.new_zeros(*queries.shape[:2], size), StandIn("a log", window=state.window)
+
+
 @no_autocast
+@operation(_like_attend)
 def attend(
     queries: Tensor,
     keys: Tensor,
@@ -44,9 +52,6 @@ def attend(
             with these steps added.
         scale: what scores are multiplied by; 1 / √K by default.
     """
-    if isinstance(queries, Rows):
-        scale = queries.shape[2] ** -0.5 if scale is None else scale
-        return queries.trace.attend(queries if scale == 1 else queries * scale, keys, values, state)
     offsets = offsets_from("attend", segments)
     rows, size = _rows(queries, keys, values, offsets[-1])
     if not hasattr(state, "storage") or len(state) != len(offsets) - 1:

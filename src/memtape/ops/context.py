@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Diagnostic, Error
-from memtape.ops.kernels import bfloat16, threads
-from memtape.ops.kernels.jit import on_kernels
+from memtape.kernels import bfloat16, threads
+from memtape.kernels.jit import on_kernels
 
 # Below this many parameters, PyTorch's threads gain nothing.
 _LEAST_PARAMETERS = 100_000
@@ -41,7 +41,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_Process.after_fork)
 
 
-class Isolation:
+class RNGScope:
     """One run's states of the global generators of PyTorch, NumPy and Python.
 
     Initial weights, users' modules and environments draw from those. Each `stream` of a seed
@@ -59,7 +59,7 @@ class Isolation:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        with _turn(), usual_modes(), torch.enable_grad(), np.errstate(under="ignore"):
+        with generators_held(), usual_modes(), torch.enable_grad(), np.errstate(under="ignore"):
             outer = self._swap(self._states)
             try:
                 yield
@@ -117,7 +117,7 @@ def _words(*values: float) -> Tensor:
 
 
 @contextlib.contextmanager
-def _turn() -> Iterator[None]:
+def generators_held() -> Iterator[None]:
     lock, _Process.has_run = _Process.lock, True
     if not (held := lock.acquire(timeout=_TURN_SECONDS)):
         message = (
@@ -154,23 +154,27 @@ def _usual_modes() -> Iterator[None]:
         if torch.get_default_device() != _CPU:
             stack.enter_context(_CPU)
         if torch.get_default_dtype() is not torch.float32:  # Of these, only it is the process's.
-            stack.enter_context(_turn())
+            stack.enter_context(generators_held())
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float32)
         yield
 
 
-def plan_threads(most: int | None, modules: Iterable[nn.Module]) -> tuple[int, int]:
+def plan_threads(
+    most: int | None, modules: Iterable[nn.Module], compiled: Iterable[nn.Module] = ()
+) -> tuple[int, int]:
     """The threads for our kernels and for PyTorch. They go to the one with more of the weights.
 
     The choice follows from the model and never from timing, so a seed gives the same run.
     """
     cores = most or min(threads.available_cores(), torch.get_num_threads())
     layers = [layer for module in modules for layer in module.modules()]
+    on_ours = {layer for module in compiled for layer in module.modules()}
+    on_ours.update(layer for layer in layers if type(layer).__module__.startswith("memtape."))
     ours = theirs = 0
     for layer in layers:
         for parameter in layer.parameters(recurse=False):
-            if type(layer).__module__.startswith("memtape.") and on_kernels(parameter):
+            if layer in on_ours and on_kernels(parameter):
                 ours += parameter.numel()
             else:
                 theirs += parameter.numel()

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from memtape.kernels.dense import Activation, activation_code, apply_dense
+from memtape.kernels.jit import no_autocast
 from memtape.ops.arguments import require, require_alike
-from memtape.ops.kernels.dense import Activation, activation_code, apply_dense
-from memtape.ops.kernels.jit import no_autocast
 
 
 @no_autocast

@@ -5,16 +5,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from memtape.compile.record import operation
+from memtape.kernels import recurrent
+from memtape.kernels.jit import no_autocast, on_kernels
+from memtape.kernels.scan import linear_scan
 from memtape.ops.arguments import offsets_from, require, require_alike
-from memtape.ops.kernels import recurrent
-from memtape.ops.kernels.jit import no_autocast, on_kernels
-from memtape.ops.kernels.scan import linear_scan
-from memtape.ops.trace import Rows
 
 _STEPS, _SEGMENTS = "a row for each step", "a row for each segment"
 
 
+def _like_recur(kind: Any, x: Tensor, segments: Any, state: Tensor, *_: Any, **__: Any) -> Any:
+    return x.new_zeros(len(x), state.shape[1] // (1 + (kind == "lstm"))), state.clone()
+
+
 @no_autocast
+@operation(_like_recur)
 def recur(
     kind: Literal["lstm", "gru"],
     x: Tensor,
@@ -42,8 +47,6 @@ def recur(
     """
     if kind not in ("lstm", "gru"):
         raise ValueError(f"recur got the kind {kind!r}; give 'lstm' or 'gru'")
-    if isinstance(x, Rows):
-        return x.trace.recur(kind, x, state, weight_ih, weight_hh, bias_ih, bias_hh)
     offsets, lstm = offsets_from("recur", segments), kind == "lstm"
     layout = f"as in torch.nn.{kind.upper()}Cell"
     require("recur", "weight_hh", weight_hh, ("G", "H"), layout)
@@ -73,6 +76,7 @@ def recur(
 
 
 @no_autocast
+@operation(lambda a, b, segments, state: (b.clone(), state.clone()))
 def scan(a: Tensor, b: Tensor, segments: Any, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The linear recurrence `h = a * h + b`: every h `[N, ...]`, and the last of each segment.
 
@@ -84,8 +88,6 @@ def scan(a: Tensor, b: Tensor, segments: Any, state: Tensor | None = None) -> tu
         segments: an `mt.Segments`, or its offsets.
         state: `[B, ...]`, the h before each segment. None means zeros.
     """
-    if isinstance(b, Rows):
-        return b.trace.scan(a, b, state)
     offsets = offsets_from("scan", segments)
     row = getattr(b, "shape", ())[1:]
     require("scan", "b", b, (offsets[-1], *row), _STEPS)

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.compiler import inline, kernel
-from memtape.compiler.arrays import address, at, zeros
-from memtape.ops.kernels.jit import Floats, Indices, host
-from memtape.ops.kernels.matmul import dot
-from memtape.ops.kernels.simd import WIDTH, load, store
+from memtape.kernels.build import inline, kernel
+from memtape.kernels.build.arrays import address, at, zeros
+from memtape.kernels.jit import Floats, Indices, to_numpy
+from memtape.kernels.matmul import dot
+from memtape.kernels.simd import WIDTH, load, store
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
-from memtape.state.indexing import send
+from memtape.state.indexing import to_device
 
 #: Past these, convolutions have fewer weights and cost no more.
 _LONGEST_SIDE, _MOST_FEATURES = 19, 8192
@@ -71,8 +71,8 @@ class Board(nn.Module):
         seen, places = np.zeros(self.places.shape, np.int64), self.places.view(-1)
         if x is not None:
             run = 1 if self._last else math.prod(self._sides)
-            _note_codes(host(x).reshape(-1, len(seen), run), int(self._first), seen)
-        counts = combine(send(seen.ravel(), places.device))
+            _note_codes(to_numpy(x).reshape(-1, len(seen), run), int(self._first), seen)
+        counts = combine(to_device(seen.ravel(), places.device))
         new = ((counts > 0) & (places < 0)).nonzero()[: self._planes - taken, 0]
         places[new] = torch.arange(taken, taken + len(new), device=places.device)
 

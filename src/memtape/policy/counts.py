@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.kernels.dense import Dense
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.fuse import fused
-from memtape.ops.kernels.dense import Dense
+from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
-from memtape.ops.trace import per_step
 from memtape.state.indexing import Indices, take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -86,7 +85,6 @@ class ActionCounts(Memory):
         taken = counts - torch.relu(counts - 1)
         return self._weigh(x, taken * fade, doubt * fade, rewards * doubt * doubt)
 
-    @fused
     def _weigh(self, x: Tensor, taken: Tensor, doubt: Tensor, mean_reward: Tensor) -> Tensor:
         a, b, c = (self.rule(x) * GAIN).chunk(3, 1)
         return torch.cat([x, a * taken + b * doubt + c * mean_reward], 1)

@@ -1,5 +1,6 @@
 """The distribution that a policy head's parameters describe: logits, means, log deviations."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import empty
-from memtape.ops.kernels.jit import Floats, Indices
-from memtape.ops.kernels.score import score_actions
+from memtape.kernels.build import kernel
+from memtape.kernels.build.arrays import empty
+from memtape.kernels.jit import Floats, Indices
 from memtape.spaces.actions import Actions
 from memtape.state.columns import BadRow
 
@@ -19,6 +19,7 @@ from memtape.state.columns import BadRow
 ILLEGAL = -1e9
 #: The barrier's floor, as a share of an even probability.
 FLOOR = 0.002
+_LOG_ROOT_TAU = 0.5 * math.log(math.tau)
 _NO_NOISE, _NO_MASK = np.zeros((0, 0)), np.zeros((0, 0), bool)
 
 
@@ -40,13 +41,11 @@ def sample(
             normal = generator.standard_normal((len(parameters), actions.values))
     stored = np.empty((len(parameters), actions.choices + actions.values), np.float32)
     features = np.zeros((len(parameters), actions.feature_size), np.float32)
-    masked, legal = (parameters, _NO_MASK) if legal is None else (parameters.copy(), legal)
-    broken = _draw(
-        masked, legal, uniform, normal, actions.offsets, actions.bounds, stored, features
-    )
+    own, legal = (parameters, _NO_MASK) if legal is None else (parameters.copy(), legal)
+    broken = _draw(own, legal, uniform, normal, actions.offsets, actions.bounds, stored, features)
     if broken >= 0:
         raise _broken_output(broken)
-    return stored, features, masked
+    return stored, features, own
 
 
 def require_finite(outputs: Mapping[str, Floats]) -> None:
@@ -108,16 +107,37 @@ def _draw(
     return -1
 
 
-def score(actions: Actions, parameters: Tensor, stored: Tensor) -> tuple[Tensor, Tensor]:
+def log_prob_entropy(actions: Actions, parameters: Tensor, stored: Tensor) -> tuple[Tensor, Tensor]:
     """The log-probability of the `stored` actions, and the entropy. Both are `[N]`."""
-    return score_actions(parameters, stored, actions.offsets)
+    log_probs, entropies = [], []
+    for k, logits in enumerate(_choices(actions, parameters)):
+        logs = logits.log_softmax(1)
+        log_probs.append(logs.gather(1, stored[:, k, None].long())[:, 0])
+        entropies.append(-(logs.exp() * logs).sum(1))
+    if actions.values:
+        mean, log_deviation = parameters[:, actions.logits :].chunk(2, 1)
+        z = (stored[:, actions.choices :] - mean) * (-log_deviation).exp()
+        log_probs.append(-(0.5 * z.square() + log_deviation + _LOG_ROOT_TAU).sum(1))
+        entropies.append((log_deviation + (0.5 + _LOG_ROOT_TAU)).sum(1))
+    return sum(log_probs[1:], log_probs[0]), sum(entropies[1:], entropies[0])
+
+
+def _choices(actions: Actions, parameters: Tensor) -> list[Tensor]:
+    """The logits of each."""
+    return [parameters[:, a:b] for a, b in itertools.pairwise(actions.offsets.tolist())]
+
+
+def masked(actions: Actions, parameters: Tensor, legal: Tensor) -> Tensor:
+    """With `ILLEGAL` for each logit that is not `legal`."""
+    logits, rest = parameters[:, : actions.logits], parameters[:, actions.logits :]
+    return torch.cat([torch.where(legal, logits, ILLEGAL), rest], 1)
 
 
 def divergence(actions: Actions, old: Tensor, new: Tensor) -> Tensor:
     """KL(old ‖ new) in closed form, `[N]`."""
     total = torch.zeros_like(new[:, 0])
-    for low, high in zip(actions.offsets[:-1], actions.offsets[1:], strict=True):
-        p, q = old[:, low:high].log_softmax(1), new[:, low:high].log_softmax(1)
+    for pair in zip(_choices(actions, old), _choices(actions, new), strict=True):
+        p, q = (logits.log_softmax(1) for logits in pair)
         total = total + (p.exp() * (p - q)).sum(1)
     if actions.values:
         (old_mean, old_log), (mean, log) = (x[:, actions.logits :].chunk(2, 1) for x in (old, new))
@@ -133,11 +153,9 @@ def barrier(actions: Actions, parameters: Tensor) -> Tensor:
     Entropy's slope fades as p does, so it cannot bring back an option that has all but vanished.
     """
     terms = []
-    for logits in parameters[:, : actions.logits].split_with_sizes(
-        np.diff(actions.offsets).tolist(), 1
-    ):
-        legal = (logits != ILLEGAL).to(logits.dtype)
-        count = legal.sum(1, keepdim=True)
-        below = (FLOOR / count).log() - logits.log_softmax(1)
-        terms.append((torch.nn.functional.softplus(below) * (legal / count)).sum(1))
+    for logits in _choices(actions, parameters):
+        legal = (logits > ILLEGAL).to(logits.dtype)
+        count = legal.sum(1)
+        below = (FLOOR / count).log()[:, None] - logits.log_softmax(1)
+        terms.append((torch.nn.functional.softplus(below) * legal).sum(1) / count)
     return sum(terms[1:], terms[0])

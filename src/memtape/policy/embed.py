@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.jit import exact_cudnn
+from memtape.kernels.dense import Dense
+from memtape.kernels.jit import exact_cudnn
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
 from memtape.state.columns import Columns
-from memtape.state.indexing import owners, send
+from memtape.state.indexing import segment_ids, to_device
 from memtape.state.ragged import Ragged
 from memtape.tape.history import RaggedFrames
 
@@ -64,9 +64,9 @@ def _each_frame(column: Ragged) -> Ragged:
 
 def _pool(items: Tensor, lengths: Any) -> Tensor:
     """Each run's mean, maximum and log size; zeros for an empty one. `items` are 0 or more."""
-    index = send(owners(lengths), items.device)[:, None].expand_as(items)
+    index = to_device(segment_ids(lengths), items.device)[:, None].expand_as(items)
     peaks = items.new_zeros(len(lengths), items.shape[1]).scatter_reduce(0, index, items, "amax")
-    sizes = send(np.log1p(lengths, dtype=np.float32)[:, None], items.device)
+    sizes = to_device(np.log1p(lengths, dtype=np.float32)[:, None], items.device)
     return torch.cat([Ragged(items, lengths).mean(), peaks, sizes], 1)
 
 
@@ -100,7 +100,7 @@ class GraphEncoder(nn.Module):
         nodes, edges, links = (_each_frame(columns[name]) for name in self.names)
         x = self.nodes(scaler.scale(self.names[0], nodes.values))
         labels = scaler.scale(self.names[1], edges.values)
-        firsts = send(nodes.offsets[:-1].repeat(links.lengths), x.device)
+        firsts = to_device(nodes.offsets[:-1].repeat(links.lengths), x.device)
         sources, targets = (links.values + firsts[:, None]).T
         for message, update in zip(self.messages, self.updates, strict=True):
             sent = message(torch.cat([x[sources], labels], 1))

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.compiler import kernel
-from memtape.ops.kernels.jit import Floats, Indices
+from memtape.kernels.build import kernel
+from memtape.kernels.jit import Floats, Indices
 from memtape.policy.boards import Board, write_board
 from memtape.policy.scaler import Scaler
 from memtape.spaces.observations import Observations
 from memtape.spaces.parts import Part
 from memtape.state.columns import Columns
-from memtape.state.indexing import offsets_of, send
+from memtape.state.indexing import offsets_of, to_device
 
 FLAT = ("real", "binary", "category")
 
@@ -37,7 +37,7 @@ def flat_features(observations: Observations, columns: Columns, scaler: Scaler) 
 def _one_hot(part: Part, x: Tensor) -> Tensor:
     offsets = offsets_of(np.ravel(part.sizes))
     frames = x.shape[: x.ndim - part.sizes.ndim]
-    places = x.reshape(*frames, len(offsets) - 1) + send(offsets[:-1], x.device)
+    places = x.reshape(*frames, len(offsets) - 1) + to_device(offsets[:-1], x.device)
     return torch.zeros(*frames, int(offsets[-1]), device=x.device).scatter_(-1, places, 1.0)
 
 

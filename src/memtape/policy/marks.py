@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from memtape import ops
 from memtape.errors import Error
+from memtape.kernels.dense import Dense
 from memtape.memory.export.carry import Carry, Views
-from memtape.ops.fuse import fused
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.trace import per_step
+from memtape.ops.steps import per_step
 from memtape.policy.counts import GAIN, ActionCounts, split_at
 from memtape.settings.model import ModelSettings
 from memtape.spaces.actions import Actions
@@ -70,13 +69,11 @@ class ActionMarks(ActionCounts):
         marks = carry.after[own] = carry.get(own, torch.zeros(self.logits)) + new[0]
         return self._shift(y, carry.after[name][None], marks[None], self._fade_at(carry))
 
-    @fused
     def _new_marks(self, x: Tensor, taken: Tensor, reward: Tensor) -> Tensor:
         beside, corners = nn.functional.linear(taken, self.rings, None).chunk(2, 1)
         first, second = (self.mark(torch.cat([x, reward], 1)) * GAIN).chunk(2, 1)
         return beside * first + corners * second
 
-    @fused
     def _shift(self, y: Tensor, sums: Tensor, marks: Tensor, fade: Tensor) -> Tensor:
         """An action that has been tried speaks for itself."""
         recalled, offsets = split_at(y, y.shape[1] - self.logits)

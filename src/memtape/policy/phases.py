@@ -17,8 +17,8 @@ from memtape import ops
 from memtape.errors import Error
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
+from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
-from memtape.ops.trace import per_step
 from memtape.policy.features import FLAT, flat_size
 from memtape.spaces.observations import Observations
 from memtape.state.indexing import Indices, take

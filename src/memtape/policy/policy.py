@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.ops.switch import switches_in
-from memtape.policy.distribution import ILLEGAL
+from memtape.policy.distribution import masked
 from memtape.policy.heads import checked_output
 from memtape.policy.sampler import Sampler
 from memtape.policy.scaler import Scaler
@@ -20,7 +20,7 @@ from memtape.spaces.joint import actions_for
 from memtape.spaces.masks import is_same_mask
 from memtape.spaces.observations import Observations
 from memtape.state.columns import Columns
-from memtape.state.indexing import send, take
+from memtape.state.indexing import take, to_device
 from memtape.state.tree import Tree
 from memtape.tape.episodes import Batch
 from memtape.tape.history import Frames, History
@@ -197,7 +197,6 @@ class Policy(nn.Module):
         if (scored := batch.scored) is not None:
             output = optree.tree_map(lambda x: take(x, scored), output._replace(state=None))
         if batch.tape.columns["legal"].size:
-            illegal = torch.zeros_like(output.parameters, dtype=torch.bool)
-            illegal[:, : self.actions.logits] = send(~batch["legal"], self.device)
-            output = output._replace(parameters=output.parameters.masked_fill(illegal, ILLEGAL))
+            legal = to_device(batch["legal"], self.device)
+            output = output._replace(parameters=masked(self.actions, output.parameters, legal))
         return output

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from memtape.ops.kernels.jit import Floats
+from memtape.kernels.jit import Floats
 from memtape.policy.distribution import sample
 from memtape.spaces.actions import Actions
 

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from memtape.ops.kernels.jit import Floats, as_floats, host, on_kernels
+from memtape.kernels.jit import Floats, as_floats, on_kernels, to_numpy
+from memtape.policy.compiled.parts import hooked, parts_of
+from memtape.policy.compiled.policy import CompiledPolicy
+from memtape.policy.compiled.step import CompiledStep
 from memtape.policy.distribution import require_finite
-from memtape.policy.fused.policy import FusedPolicy
-from memtape.policy.fused.step import FusedStep
 from memtape.policy.policy import Policy
-from memtape.state.columns import Columns, to_device
+from memtape.state.columns import Columns, tree_to_device
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, put, select
 from memtape.tape.segments import Reads, Segments
@@ -57,8 +58,12 @@ class Streams:
         #: All slots, as bytes and as the array in which they were last given.
         self._everyone, self._all = b"", self.steps
         #: The whole step as one kernel if it can be, or else the heads on kernels, or neither.
-        self._step: FusedStep | None = None
-        self._fused: FusedPolicy | None = None
+        self._step: CompiledStep | None = None
+        self._heads: CompiledPolicy | None = None
+        #: What those were made from, and the guards of the users' code in that.
+        self._sources: list[Any] = []
+        self._guards: list[Any] = []
+        self._is_compiled = False
         #: The policy head's latest output, before any gain or mask.
         self.unmasked: Any = None
 
@@ -95,47 +100,48 @@ class Streams:
         for name in self.policy.extras:
             self.previous[name][slots] = 0
 
-    def pay(self, slots: Indices, rewards: Any) -> None:
+    def record_reward(self, slots: Indices, rewards: Any) -> None:
         if "previous_reward" in self.policy.extras:
             self.previous["previous_reward"][self.index(slots), 0] += rewards
 
-    def fuse(self) -> None:
+    def compile(self) -> None:
         """Act on kernels where the model allows, until its weights change; then call this again.
 
         The leaves of `state` may change in place from now on, so whoever keeps one has to copy it.
         """
-        if not on_kernels(self.policy.scaler.empty):
-            self._step = self._fused = None
-            return
-        if self._step is None or self._step.parts.changed():
-            self._step = FusedStep(self.policy, self._recalls > 0)
-        self._fused = None if self._step.traced else FusedPolicy.of(self.policy)
-        if self._step.traced:
+        policy, self._is_compiled = self.policy, True
+        parts = list(parts_of(policy).values()) if on_kernels(policy.scaler.empty) else []
+        sources = [hooked(policy, *policy.trunks().values()), *(x.graph or x.module for x in parts)]
+        if sources != self._sources:
+            self._step = CompiledStep.of(policy, self._recalls > 0) if parts else None
+        self._sources, self._heads = sources, None if self._step else CompiledPolicy.of(policy)
+        self._guards = [x.guards for x in parts if x.graph and x.guards.has_users_code]
+        if self._step:
             self._step.refresh()
 
     @property
     def is_traced(self) -> bool:
         """Whether a kernel steps the memories."""
-        return self._step is not None and self._step.traced
+        return self._step is not None
 
     @property
     def is_one_kernel(self) -> bool:
-        """Whether a step calls no module."""
-        return self._step is not None and self._step.traced and not self._step.calls_modules
+        """Whether a step is sure to call no module."""
+        return self._step is not None and not (self._step.calls_modules or self._guards)
 
     def snapshot(self) -> Tree:
         """`state` as later steps will leave it."""
         return select(self.state, np.arange(len(self.steps))) if self.is_traced else self.state
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy's arrays would share nothing with its tensors, so it fuses anew."""
-        return vars(self) | {"_step": self._step is not None, "_fused": None}
+        """A copy's arrays would share nothing with its tensors, so it compiles anew."""
+        return vars(self) | {"_step": None, "_heads": None, "_sources": [], "_guards": []}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        vars(self).update(values, _step=None)
-        if values["_step"]:
+        vars(self).update(values)
+        if self._is_compiled:
             with torch.no_grad():
-                self.fuse()
+                self.compile()
 
     def act(
         self,
@@ -151,13 +157,15 @@ class Streams:
 
         To `forget` is to show the model every step as a first one.
         """
-        policy, index, fused = self.policy, self.index(slots), self._step
+        if self._guards and any(guards.changed() for guards in self._guards):
+            self.compile()
+        policy, index = self.policy, self.index(slots)
         inputs = self.inputs(slots, observations) if policy.extras else observations
         steps = self.steps if index is _ALL else self.steps[slots]
         shown = 0 * steps if forget else steps
         choices: list[Any] = []
-        if fused is not None and fused.traced and reads is None:
-            outputs, self.state = fused(self.state, slots, inputs, shown)
+        if self._step is not None and reads is None:
+            outputs, self.state = self._step(self.state, slots, inputs, shown)
         else:
             outputs, choices = self._advance(slots, inputs, shown, reads)
             require_finite(outputs)
@@ -197,15 +205,15 @@ class Streams:
         segments = Segments._single(steps)
         segments.reads = reads
         call = (
-            to_device(inputs, self._device),
+            tree_to_device(inputs, self._device),
             segments,
             whole if everyone else select(whole, slots),
         )
-        if self._fused is not None:
+        if self._heads is not None:
             recalled, after = self.policy.recall(*call)
             self.state = after if everyone else put(whole, slots, after)
             kept = {"recalled": as_floats(recalled[0])} if self._recalls else {}
-            return self._fused.outputs(recalled) | kept, segments._choices
+            return self._heads.outputs(recalled) | kept, segments._choices
         output = self.policy(*call)
         self.state = output.state if everyone else put(whole, slots, output.state)
         outputs = {"parameters": output.parameters, **output.heads}
@@ -214,4 +222,4 @@ class Streams:
             widths = [x.shape[1] for x in outputs.values()]
             parts = torch.cat(list(outputs.values()), 1).cpu().split(widths, 1)
             outputs = dict(zip(outputs, parts, strict=True))
-        return {name: host(x) for name, x in outputs.items()}, segments._choices
+        return {name: to_numpy(x) for name, x in outputs.items()}, segments._choices

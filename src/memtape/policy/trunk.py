@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.kernels.jit import on_kernels
 from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import call
-from memtape.ops.kernels.jit import on_kernels
 from memtape.policy.boards import Board
+from memtape.policy.compiled.trunk import CompiledTrunk
 from memtape.policy.counts import ActionCounts, PastCounts
 from memtape.policy.embed import EMBEDDERS
 from memtape.policy.encoder import Encoder
 from memtape.policy.features import FeatureKernel, flat_features, flat_size
-from memtape.policy.fused.trunk import FusedTrunk
 from memtape.policy.heads import build_head, hidden_layers
 from memtape.policy.marks import ActionMarks, places_to_mark
 from memtape.policy.phases import Phases, has_phases
@@ -140,9 +140,10 @@ class Trunk(nn.Module):
     ) -> tuple[Tensor, Tree]:
         inputs = self.read_views(inputs, segments, scaler, read)
         if not segments.keep_state and segments.reads is None:
-            fused = FusedTrunk.of(self, scaler)
-            if fused is not None:
-                return fused.traced(fused.take(self, inputs, segments, state, scaler))[0], None
+            compiled = CompiledTrunk.of(self, scaler)
+            if compiled is not None:
+                given = compiled.take(self, inputs, segments, state, scaler)
+                return compiled.traced(given)[0], None
         return call(self.memory, self.encode(inputs, segments.views, scaler), segments, state)
 
     def read_views(

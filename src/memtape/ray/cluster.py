@@ -12,7 +12,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from memtape.errors import Error
-from memtape.ops.kernels.threads import available_cores
+from memtape.kernels.threads import available_cores
 from memtape.ray.local import local_ray, start_ray
 from memtape.settings.sections import Settings
 

@@ -25,7 +25,7 @@ from ray._private import ray_constants
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 from memtape.errors import Error
-from memtape.ops.kernels.threads import available_cores
+from memtape.kernels.threads import available_cores
 from memtape.rollout.processes import UNINTERRUPTED
 
 #: What names the home folder: on POSIX systems, and on Windows.

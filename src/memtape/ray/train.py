@@ -16,7 +16,7 @@ from memtape.errors import Diagnostic, Error
 from memtape.learn.adam import following
 from memtape.policy.contract import Spaces
 from memtape.ray.cluster import connected
-from memtape.ray.crew import Crew, WorkerLost
+from memtape.ray.worker_group import WorkerGroup, WorkerLost
 from memtape.run.trainer import Trainer
 from memtape.settings.names import pinning
 from memtape.settings.sections import Settings
@@ -52,7 +52,7 @@ class RayTrainer:
         #: The policies' tensors and records, as the workers have them.
         self._known: tuple[dict[str, Any], Any] = {}, None
         self._connection: contextlib.ExitStack | None = None
-        self._crew: Crew | None = None
+        self._crew: WorkerGroup | None = None
         #: As the workers last sent them, and whether they have changed since.
         self._buffers, self._stale = self._copy.buffers(), False
 
@@ -82,7 +82,7 @@ class RayTrainer:
             if self._crew is None:
                 state = self.state()
                 with pinning(self.live().pinned):
-                    self._crew = Crew(self.settings, self.spaces, state, self._buffers)
+                    self._crew = WorkerGroup(self.settings, self.spaces, state, self._buffers)
                 self._known = state.tensors, self._records()
             try:
                 self._send_edits(self._crew)
@@ -98,7 +98,7 @@ class RayTrainer:
             f"too little memory. Ray Train reports: {cause}"
         )
 
-    def _send_edits(self, crew: Crew) -> None:
+    def _send_edits(self, crew: WorkerGroup) -> None:
         """Pass on what the user has done to `policies`, which are the driver's copies."""
         for learner in self._copy.learners.values():
             with following(learner):  # It refuses what no worker could follow.

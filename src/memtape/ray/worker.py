@@ -15,7 +15,7 @@ import torch
 from memtape.agent.policies import under
 from memtape.errors import Error
 from memtape.ray.backend import MeetInFile
-from memtape.ray.team import DistributedTeam, MemberLost
+from memtape.ray.group import DistributedGroup, MemberLost
 from memtape.run.trainer import Trainer
 from memtape.settings import names
 from memtape.store.checkpoint import State
@@ -30,7 +30,7 @@ def work(config: dict[str, Any]) -> None:
     if isinstance(config["meeting"], MeetInFile):
         context = ray.train.get_context()
         config["meeting"].meet(context.get_world_rank(), context.get_world_size())
-    mailbox, team = config["mailbox"], DistributedTeam()
+    mailbox, group = config["mailbox"], DistributedGroup()
 
     def tell(kind: str, content: Any) -> None:
         ray.get(mailbox.post.remote([DRIVER], (kind, content)))
@@ -38,28 +38,28 @@ def work(config: dict[str, Any]) -> None:
     trainer = None
     try:
         tell(JOINED, ray.get_runtime_context().current_actor)
-        trainer = _start(config, team)
-        while order := ray.get(mailbox.fetch.remote(team.rank)):
+        trainer = _start(config, group)
+        while order := ray.get(mailbox.fetch.remote(group.rank)):
             if order == (BUFFERS,):
-                tell(BUFFERS, (team.rank, pickle.dumps(trainer.buffers())))
+                tell(BUFFERS, (group.rank, pickle.dumps(trainer.buffers())))
                 continue
             if order is not True:
                 _edit(trainer, *order[1:])
                 continue
-            team.calls = team.bytes = 0
-            metrics = trainer.iterate() | {"team_sums": team.calls, "team_bytes": team.bytes}
-            if team.rank == 0:
+            group.calls = group.bytes = 0
+            metrics = trainer.iterate() | {"team_sums": group.calls, "team_bytes": group.bytes}
+            if group.rank == 0:
                 tell(ITERATED, (metrics, pack(trainer.state())))
     except (MemberLost, ray.exceptions.RayActorError):
         pass  # The driver learns the cause from the worker that met it, or from Ray Train.
     except Exception as error:
-        tell(FAILED, _describe(error, team.rank))
+        tell(FAILED, _describe(error, group.rank))
     finally:
         if trainer is not None:
             trainer.close()
 
 
-def _start(config: dict[str, Any], team: DistributedTeam) -> Trainer:
+def _start(config: dict[str, Any], group: DistributedGroup) -> Trainer:
     # Where the driver's folders exist on this node, its modules and relative paths work here too.
     sys.path.extend(entry for entry in config["path"] if entry not in sys.path)
     with contextlib.suppress(OSError):
@@ -68,7 +68,7 @@ def _start(config: dict[str, Any], team: DistributedTeam) -> Trainer:
     names.given.update(given)
     device = "cpu" if settings.device.lower() == "cpu" else str(ray.train.torch.get_device())
     settings = dataclasses.replace(settings, device=device, threads=settings.threads or 1)
-    trainer = Trainer(settings, team, spaces)
+    trainer = Trainer(settings, group, spaces)
     trainer.restore(unpack(config["state"]))
     trainer.refill(pickle.loads(config["buffers"]))
     return trainer

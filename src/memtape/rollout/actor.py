@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from memtape.ops.kernels.jit import Floats
+from memtape.kernels.jit import Floats
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.rollout.envs import Report
@@ -83,9 +83,9 @@ class Actor:
             else:
                 self._returns += report.rewards
                 rows = self._rows
-            streams.pay(paid, report.rewards)
+            streams.record_reward(paid, report.rewards)
             if recorder is not None:
-                recorder.pay(rows, report.rewards)
+                recorder.record_reward(rows, report.rewards)
         if report.unearned or report.unplayed:
             self._count_unearned(report)
         if len(report.terminated):

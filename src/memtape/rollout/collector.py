@@ -86,7 +86,7 @@ class Collector:
     def begin(self, seed: int | None) -> None:
         """Take the weights as they are now, and start episodes if none is running."""
         for actor in self.actors.values():
-            actor.streams.fuse()
+            actor.streams.compile()
         if not self.envs.running:
             self._take(self.envs.reset(seed))
 

@@ -16,7 +16,7 @@ from memtape.rollout.logs import FIELDS, part_of, spans_of
 from memtape.settings import names
 from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.spaces.paths import children_of
-from memtape.state.columns import BadRow, Columns, to_device
+from memtape.state.columns import BadRow, Columns, tree_to_device
 from memtape.tape.tape import Following, Tape
 
 _FORM = 'a list of dicts with "observations" and "actions", or a Minari dataset'
@@ -114,7 +114,7 @@ class Demonstrations:
         final = _by_step(episode["observations"], space, "observations")[count:]
         final = final or _by_step(after, space, "next_observations")[-1:]
         try:
-            inputs = to_device(policy.observations.from_list(final), policy.device)
+            inputs = tree_to_device(policy.observations.from_list(final), policy.device)
         except BadRow as bad:
             raise BadRow(count, str(bad)) from None
         legal = final_legal(policy, self._masks_of(episode, final, count, count))
@@ -143,7 +143,7 @@ class Demonstrations:
         return {
             "env": np.full(count, -1),
             "step": np.arange(count),
-            "inputs": to_device(inputs, policy.device),
+            "inputs": tree_to_device(inputs, policy.device),
             "choices": None,
             "action": actions,
             "legal": self._legal(episode, observations, actions),

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from memtape.policy.streams import Step
-from memtape.state.columns import Columns, to_device
+from memtape.state.columns import Columns, tree_to_device
 from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
 from memtape.tape.tape import Following, Tape
@@ -47,7 +47,7 @@ class Recorder:
         self._measured += new
         return self._measured, self._bytes
 
-    def pay(self, rows: Indices, rewards: Any) -> None:
+    def record_reward(self, rows: Indices, rewards: Any) -> None:
         self._rewards.append((rows, rewards))
 
     def snapshot(self, rows: Indices, state: Tree) -> None:
@@ -115,7 +115,7 @@ class Recorder:
         legal = chunk["legal"] if chunk["legal"].shape[1] else None
         rows = self.add(chunk["slot"], chunk["env"], chunk["episode"], legal, step)
         self._carried = len(rows)
-        self.pay(rows, rewards)
+        self.record_reward(rows, rewards)
         resumed = np.flatnonzero(chunk["step"])
         if len(resumed):
             self.snapshot(rows[resumed], select(state, resumed))
@@ -142,10 +142,10 @@ class Recorder:
             places = np.zeros(self.rows, np.int64)
             places[order] = np.arange(len(order))
             rows, inputs, *rest = concat(self._following)
-            following = Following(places[rows], to_device(inputs, self._device), *rest)
+            following = Following(places[rows], tree_to_device(inputs, self._device), *rest)
         del columns["slot"]
         columns, snapshot_of = select((columns, snapshot_of), order)
-        columns["inputs"] = to_device(columns["inputs"], self._device)
+        columns["inputs"] = tree_to_device(columns["inputs"], self._device)
         firsts = np.flatnonzero((snapshot_of >= 0) | (columns["step"] == 0))
         used = snapshot_of[snapshot_of >= 0]
         snapshots = select(states, used) if len(used) else None

@@ -13,7 +13,8 @@ import torch
 from memtape.agent.acting import acting_policy
 from memtape.agent.policies import Router, key_orders, require_same_spaces
 from memtape.errors import Error
-from memtape.ops.context import Isolation, plan_threads, using_threads
+from memtape.ops.context import RNGScope, using_threads
+from memtape.policy.compiled.parts import threads_for
 from memtape.rollout.actor import Actor
 from memtape.rollout.collector import Collector
 from memtape.rollout.envs import Envs, Report
@@ -91,7 +92,7 @@ def evaluate(
     def scored() -> list[Finished]:
         return [one for name in learning for one in played[name]]
 
-    with Isolation(seed, stream=MAKING).active(), pinning(pinned):
+    with RNGScope(seed, stream=MAKING).active(), pinning(pinned):
         envs = _open(settings, trials, wrap)
     try:
         orders = key_orders(checkpoint.spaces, checkpoint.state.records())
@@ -103,10 +104,10 @@ def evaluate(
         whole = dataclasses.replace(settings.rollout, steps="episode")
         collector = Collector(envs, actors, limit=Limits(whole, actors))
         with (
-            Isolation(int(generator.spawn(1)[0].integers(2**62))).active(),
+            RNGScope(int(generator.spawn(1)[0].integers(2**62))).active(),
             pinning(pinned),
             torch.no_grad(),
-            using_threads(*plan_threads(settings.threads, policies.values())),
+            using_threads(*threads_for(settings.threads, policies.values())),
             Progress(progress, 0, trials * trial, "episodes") as bar,
         ):
             for taken, done, finished in play(collector, trials, generator, longest, watcher):

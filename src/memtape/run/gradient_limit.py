@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from memtape.agent.sharing import has_users_parts
 from memtape.errors import Error
 from memtape.learn.learner import Learner
-from memtape.ops.context import Isolation
+from memtape.ops.context import RNGScope
 from memtape.settings.replay import ReplaySettings
 from memtape.state.tree import select
 from memtape.tape.buffer import Buffer
@@ -85,7 +85,7 @@ class GradientLimit:
 
         segments = Segments(np.array([rows]), batch.segments.starts, keep_state=False)
         with (
-            Isolation(0, policy.device).active(),
+            RNGScope(0, policy.device).active(),
             torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
         ):
             policy(select(batch.inputs, np.arange(rows)), segments, batch.state)

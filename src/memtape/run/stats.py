@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from memtape.learn.team import Team
+from memtape.learn.group import ProcessGroup
 from memtape.rollout.outcomes import Finished, mean_infos
 from memtape.run.names import Names
 from memtape.run.result import UNSCALED, Result
@@ -47,23 +47,27 @@ class Stats:
         self.evaluation: Result | None = None
 
     def add(
-        self, steps: int, episodes: int, finished: Mapping[str, Sequence[Finished]], team: Team
+        self,
+        steps: int,
+        episodes: int,
+        finished: Mapping[str, Sequence[Finished]],
+        group: ProcessGroup,
     ) -> None:
         latest = {name: finished.get(name, ())[-WINDOW:] for name in self.recent}
         infos = {name: [one.info for one in own] for name, own in latest.items()}
-        sizes, text = [0] * team.size, b""
-        if team.size > 1 and any(map(any, infos.values())):
-            sizes[team.rank] = len(text := json.dumps(infos).encode())
-        steps, episodes, *sizes = team.sum(torch.tensor([steps, episodes, *sizes])).tolist()
-        members = _gather(text, sizes, team) if team.size > 1 else [infos]
+        sizes, text = [0] * group.size, b""
+        if group.size > 1 and any(map(any, infos.values())):
+            sizes[group.rank] = len(text := json.dumps(infos).encode())
+        steps, episodes, *sizes = group.sum(torch.tensor([steps, episodes, *sizes])).tolist()
+        members = _gather(text, sizes, group) if group.size > 1 else [infos]
         self.iteration += 1
         self.steps += steps
         self.episodes += episodes
         for name, own in latest.items():
             # Each member fills its own column, so that the sum interleaves their latest episodes.
-            table, filled = np.zeros((WINDOW, team.size, 3)), [(*one[:2], 1) for one in own]
-            table[WINDOW - len(own) :, team.rank] = np.reshape(filled, (-1, 3))
-            table = team.sum(torch.from_numpy(table)).numpy() / self._trial
+            table, filled = np.zeros((WINDOW, group.size, 3)), [(*one[:2], 1) for one in own]
+            table[WINDOW - len(own) :, group.rank] = np.reshape(filled, (-1, 3))
+            table = group.sum(torch.from_numpy(table)).numpy() / self._trial
             rows, ranks = table[..., 2].nonzero()
             self.recent[name].extend(map(tuple, table[rows, ranks, :2].tolist()))
             self.infos[name].extend(
@@ -152,11 +156,11 @@ class Stats:
         return metrics
 
 
-def _gather(text: bytes, sizes: list[int], team: Team) -> list[Any]:
+def _gather(text: bytes, sizes: list[int], group: ProcessGroup) -> list[Any]:
     """What each member's JSON `text` holds, or None where it is empty."""
-    table = np.zeros((team.size, max(sizes)), np.uint8)
-    table[team.rank, : len(text)] = np.frombuffer(text, np.uint8)
-    rows = team.sum(torch.from_numpy(table)).numpy() if any(sizes) else table
+    table = np.zeros((group.size, max(sizes)), np.uint8)
+    table[group.rank, : len(text)] = np.frombuffer(text, np.uint8)
+    rows = group.sum(torch.from_numpy(table)).numpy() if any(sizes) else table
     return [json.loads(row[:n].tobytes() or "null") for row, n in zip(rows, sizes, strict=True)]
 
 

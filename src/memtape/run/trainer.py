@@ -23,10 +23,11 @@ from memtape.errors import Error
 from memtape.learn.adam import following
 from memtape.learn.algorithms import learner_class
 from memtape.learn.extra import measuring
-from memtape.learn.team import Team
+from memtape.learn.group import ProcessGroup
 from memtape.learn.traits import prune
-from memtape.ops.context import Isolation, plan_threads, using_precision, using_threads
+from memtape.ops.context import RNGScope, using_precision, using_threads
 from memtape.ops.switch import Switch, switches_in
+from memtape.policy.compiled.parts import threads_for
 from memtape.policy.contract import Spaces
 from memtape.policy.policy import Policy
 from memtape.rollout.actor import Actor
@@ -55,7 +56,7 @@ MAKING = 2
 
 
 class Training(Protocol):
-    """What the training loop drives: a `Trainer`, or something that drives a team of them.
+    """What the training loop drives: a `Trainer`, or something that drives a group of them.
 
     Attributes:
         settings: with `rollout.envs` filled in.
@@ -93,7 +94,7 @@ class Training(Protocol):
 
 
 class Trainer:
-    """Every member of a `team` starts from the same weights, and plays other episodes.
+    """Every member of a `group` starts from the same weights, and plays other episodes.
 
     `orders` are as `key_orders` gives them, for weights that are to be loaded.
     """
@@ -101,11 +102,11 @@ class Trainer:
     def __init__(
         self,
         settings: Settings,
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
         orders: Mapping[str, Spaces] | None = None,
     ) -> None:
         require_usable_sizes(settings)
-        self.team, self._pinned = team or Team(), dict[str, Any]()
+        self.group, self._pinned = group or ProcessGroup(), dict[str, Any]()
         device = find_device(settings.device)
         self.router, learner = Router(settings), learner_class(settings.algorithm)
         self.offline = learner.offline
@@ -119,30 +120,30 @@ class Trainer:
         self._collector: Collector | None = None
         rollout = dataclasses.replace(settings.rollout, envs=envs.count)
         self.settings = dataclasses.replace(settings, rollout=rollout)
-        self.isolation = Isolation(settings.seed, device)
+        self.rng_scope = RNGScope(settings.seed, device)
         try:
             self.spaces, self.agents = self.router.spaces(envs.spaces, orders), len(envs.spaces)
             _require_whole_trials(settings, envs)
             self._first_normalizers = envs.normalizers()
             # One thread, since the QR behind orthogonal weights rounds differently with more.
-            with self.isolation.active(), using_threads(1, 1), pinning(self._pinned):
+            with self.rng_scope.active(), using_threads(1, 1), pinning(self._pinned):
                 self.policies: dict[str, Policy] = {}
                 for name, spaces in self.spaces.items():
                     protect(policy := build_policy(settings, name, spaces))
                     self.policies[name] = policy.to(device)
                 self.learners = {
-                    name: learner(self.policies[name], settings, self.team)
+                    name: learner(self.policies[name], settings, self.group)
                     for name, own in policies_of(settings).items()
                     if not own.frozen
                 }
         except BaseException:
             self.close()
             raise
-        self.generator = np.random.default_rng([settings.seed, self.team.rank])
-        if self.team.rank:
+        self.generator = np.random.default_rng([settings.seed, self.group.rank])
+        if self.group.rank:
             self._derive_random(0)
         self.stats = Stats(list(self.policies), list(self.learners), settings.rollout.trial)
-        self.threads = plan_threads(settings.threads, self.policies.values())
+        self.threads = threads_for(settings.threads, self.policies.values())
         most = settings.rollout.tape_limit_bytes
         self._limits = {name: GradientLimit(own, most) for name, own in self.learners.items()}
         self._off: list[Switch] = []
@@ -152,7 +153,7 @@ class Trainer:
         """Environments that draw from the global generators are made the same each time."""
         in_use = InUse()
         with (
-            Isolation(settings.seed, stream=MAKING + self.team.rank).active(),
+            RNGScope(settings.seed, stream=MAKING + self.group.rank).active(),
             pinning(self._pinned),
         ):
             return open_envs(settings, None if settings.rollout.processes else in_use.add), in_use
@@ -207,7 +208,7 @@ class Trainer:
         """The run's generators, threads and precision, for collecting and learning."""
         precision = using_precision(self.settings.precision)
         with (
-            self.isolation.active(),
+            self.rng_scope.active(),
             using_threads(*self.threads),
             precision,
             pinning(self._pinned),
@@ -236,7 +237,7 @@ class Trainer:
             self._note_normalizers(self._envs.normalizers())
         learned = self.learn(rollout.tapes)
         self._off = [x for own in self.policies.values() for x in switches_in(own) if not x]
-        self.stats.add(rollout.steps, rollout.episodes, rollout.finished, self.team)
+        self.stats.add(rollout.steps, rollout.episodes, rollout.finished, self.group)
         return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
 
     def _require_known_scale(self) -> None:
@@ -272,13 +273,13 @@ class Trainer:
             learner.episodes.add(tape)
             self.keepers[name].see(tape)
             self._limits[name].check()
-            with following(learner), measuring(learner.losses, self.team) as losses:
+            with following(learner), measuring(learner.losses, self.group) as losses:
                 own = learner.update(self.stats.steps, self.generator)
             metrics |= {prefix + key: value for key, value in (own | losses).items()}
             learner.policy.update_statistics(
-                None if tape is None else tape.columns["inputs"], self.team.sum
+                None if tape is None else tape.columns["inputs"], self.group.sum
             )
-            prune(learner.policy, tape, self.team)
+            prune(learner.policy, tape, self.group)
         return metrics
 
     def state(self) -> State:
@@ -288,7 +289,7 @@ class Trainer:
             for prefix, module in self._modules().items()
             for key, value in module.state_dict().items()
         }
-        tensors |= {f"random.{key}": state for key, state in self.isolation.tensors().items()}
+        tensors |= {f"random.{key}": state for key, state in self.rng_scope.tensors().items()}
         data = {"tally": self.stats.state(), "generator": self.generator.bit_generator.state}
         for learner in self.learners.values():
             data |= learner.notes()
@@ -301,7 +302,7 @@ class Trainer:
         return Live(self._pinned, {name: own.code.edits() for name, own in self.keepers.items()})
 
     def restore(self, state: State) -> None:
-        """Go on from the `state` of a team of any size. Running episodes start anew."""
+        """Go on from the `state` of a group of any size. Running episodes start anew."""
         for prefix, module in self._modules().items():
             load_weights(module, state.tensors, prefix)
         for name, record in state.records().items():
@@ -311,11 +312,11 @@ class Trainer:
         self.stats.restore(state.data["tally"])
         if self._collector is not None:  # Its environments are in the middle of episodes.
             self.close()
-        if self.team.rank:
+        if self.group.rank:
             self._derive_random(self.stats.iteration)
             return
         self.generator.bit_generator.state = state.data["generator"]
-        self.isolation.load(under("random.", state.tensors))
+        self.rng_scope.load(under("random.", state.tensors))
 
     def buffers(self) -> Buffers:
         saved = self._buffers() if saves_buffers(self.settings) else {}
@@ -325,7 +326,7 @@ class Trainer:
         """Take this member's share. It follows `restore`."""
         for name, buffer in self._buffers().items():
             if name in buffers:
-                buffer.refill(buffers[name], self.team.rank, self.team.size)
+                buffer.refill(buffers[name], self.group.rank, self.group.size)
 
     def _buffers(self) -> dict[str, Buffer]:
         found = {name: learner.episodes for name, learner in self.learners.items()}
@@ -341,9 +342,9 @@ class Trainer:
 
     def _derive_random(self, iteration: int) -> None:
         """Only rank 0's random state is saved, so the others' follow from where the run stands."""
-        self.generator = np.random.default_rng([self.settings.seed, self.team.rank, iteration])
+        self.generator = np.random.default_rng([self.settings.seed, self.group.rank, iteration])
         seed = int(self.generator.integers(2**62))
-        self.isolation = Isolation(seed, find_device(self.settings.device))
+        self.rng_scope = RNGScope(seed, find_device(self.settings.device))
 
     def close(self) -> None:
         """Close the environments. The weights and counts stay."""

@@ -1,11 +1,8 @@
 """The settings of a memory, and which kind takes which."""
 
-import ast
 import dataclasses
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -13,23 +10,23 @@ import msgspec
 from memtape.errors import Error, suggest
 from memtape.settings.fields import Count, setting
 
-
-def _declared() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each built-in kind with its class and keys. Importing their files would load PyTorch."""
-    package = Path(__file__).parents[1]
-    for path in (package / "memory").rglob("*.py"):
-        text = path.read_text("utf-8")
-        for found in re.finditer(r"^    _kinds = (\{.*\}$|\{$(?s:.*?)^    \})", text, re.MULTILINE):
-            module = ".".join(path.relative_to(package.parent).with_suffix("").parts)
-            name = re.findall(r"^class (\w+)", text[: found.start()], re.MULTILINE)[-1]
-            for kind, keys in ast.literal_eval(found[1]).items():
-                yield kind, f"{module}:{name}", keys
-
-
-_DECLARED = sorted(_declared())
-#: Each kind's class, and the keys that it takes with their defaults.
-CLASSES = {kind: name for kind, name, _ in _DECLARED}
-KINDS = {kind: keys for kind, _, keys in _DECLARED}
+_RECURRENT = {"size": 64, "layers": 1, "learned_start": False}
+_GRAPH = {"edges": ["back:1", "back:2"], "aggregate": "sum", "metric": None, "features": None}
+#: Each built-in kind's class, which is imported only when it is used, and its keys' defaults.
+_TABLE: dict[str, tuple[str, dict[str, Any]]] = {
+    "attention": ("attention:Attention", {"size": 64, "layers": 1, "heads": 2, "window": 16}),
+    "ffm": ("ffm:FFM", {"size": 64}),
+    "graph": ("graph.memory:Graph", {"size": 64, "layers": 2} | _GRAPH),
+    "gru": ("recurrent:Recurrent", _RECURRENT),
+    "hybrid": ("hybrid:Hybrid", {"size": 64, "heads": 4, "window": 512}),
+    "lru": ("lru:LRU", {"size": 64, "layers": 1}),
+    "lstm": ("recurrent:Recurrent", _RECURRENT),
+    "mingru": ("mingru:MinGRU", {"size": 64, "layers": 1}),
+    "none": ("identity:Identity", {}),
+    "stack": ("identity:Identity", {"frames": 4, "pad": "first"}),
+}
+CLASSES = {kind: f"memtape.memory.{name}" for kind, (name, _) in _TABLE.items()}
+KINDS = {kind: keys for kind, (_, keys) in _TABLE.items()}
 _CUSTOM = {"size": None, "args": None}
 
 

@@ -7,7 +7,7 @@ import optree
 import torch
 
 from memtape.errors import Error
-from memtape.state.indexing import send
+from memtape.state.indexing import to_device
 from memtape.state.ragged import Ragged
 
 Columns = dict[str, Any]
@@ -21,12 +21,12 @@ class BadRow(Error):
         self.index = index
 
 
-def to_device(columns: Any, device: torch.device) -> Any:
+def tree_to_device(columns: Any, device: torch.device) -> Any:
     """A tree of arrays, tensors and `Ragged`s as tensors on `device`."""
 
     def move(rows: Any) -> Any:
         if isinstance(rows, np.ndarray):
-            return send(rows, device)
+            return to_device(rows, device)
         if isinstance(rows, Ragged):
             return Ragged(move(rows.values), rows.lengths)
         # A copy to the CPU that does not block would be read before it has arrived.

@@ -32,7 +32,7 @@ def any_of(flags: NDArray[np.bool_]) -> bool:
     return 1 in flags.tobytes()
 
 
-def owners(lengths: Indices) -> Indices:
+def segment_ids(lengths: Indices) -> Indices:
     """The run that each row belongs to."""
     return np.arange(len(lengths)).repeat(lengths)
 
@@ -43,7 +43,7 @@ def ranges(starts: Indices, lengths: Indices) -> Indices:
     return (starts - offsets[:-1]).repeat(lengths) + np.arange(offsets[-1])
 
 
-def send(array: NDArray[Any], device: torch.device) -> Tensor:
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """`array` on `device`, without waiting for the device."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
@@ -58,4 +58,4 @@ def take(rows: Tensor, index: Indices) -> Tensor:
     """`rows[index]`."""
     if has_array(rows):
         return torch.from_numpy(rows.numpy().take(index, 0))
-    return rows.index_select(0, send(index, rows.device))
+    return rows.index_select(0, to_device(index, rows.device))

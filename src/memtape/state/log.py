@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.ops.kernels.jit import bounded
+from memtape.kernels.jit import bounded
 from memtape.state.indexing import (
     Indices,
     as_indices,
     offsets_of,
-    owners,
     ranges,
-    send,
+    segment_ids,
     take,
+    to_device,
 )
 from memtape.state.leaf import Leaf
 from memtape.state.pool import Pool, extend, reserve, row_bytes
@@ -116,12 +116,12 @@ class Log(Leaf):
             np.where(new, episodes[old], episodes), np.where(new, positions[old], positions)
         )
         fresh = take(self._pending, starts[episodes[at]] + ahead[at])
-        return rows.index_copy_(0, send(at, rows.device), fresh)
+        return rows.index_copy_(0, to_device(at, rows.device), fresh)
 
     def rows(self) -> Ragged:
         """Every row that can still be read, a run for each episode."""
         counts = self.lengths - self.first
-        return Ragged(self.read(owners(counts), ranges(self.first, counts)), counts)
+        return Ragged(self.read(segment_ids(counts), ranges(self.first, counts)), counts)
 
     def storage(self) -> tuple[Tensor, Indices] | None:
         """A tensor and `origins`, with row `p` of episode `i` at `origins[i] + p`; None if empty.
@@ -249,7 +249,7 @@ class Log(Leaf):
     def _contents(self) -> Any:
         first = self._next_first()
         counts = self.lengths - first
-        rows = self.read(owners(counts), ranges(first, counts)) if counts.any() else None
+        rows = self.read(segment_ids(counts), ranges(first, counts)) if counts.any() else None
         return {
             "rows": rows,
             "first": first.tolist(),

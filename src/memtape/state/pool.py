@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memtape.compiler import kernel
-from memtape.state.indexing import Indices, has_array, offsets_of, ranges, send, take
+from memtape.kernels.build import kernel
+from memtape.state.indexing import Indices, has_array, offsets_of, ranges, take, to_device
 
 _CHUNK = 1 << 16  # Rows copied at a time, which bounds the temporary memory.
 #: With few episodes, doubling alone would run out of numbers or of rows at every other block.
@@ -67,7 +67,7 @@ class Pool:
 
     def write(self, index: Indices, rows: Tensor) -> None:
         if self._quick is self.rows:
-            self.rows.index_copy_(0, send(index, rows.device), rows)
+            self.rows.index_copy_(0, to_device(index, rows.device), rows)
         else:
             self._quick[index] = rows.numpy()
 

@@ -7,7 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.state.indexing import Indices, as_indices, offsets_of, owners, ranges, send, take
+from memtape.state.indexing import (
+    Indices,
+    as_indices,
+    offsets_of,
+    ranges,
+    segment_ids,
+    take,
+    to_device,
+)
 from memtape.state.leaf import Leaf
 
 
@@ -45,11 +53,11 @@ class Ragged(Leaf):
     def sum(self) -> Tensor:
         """Each run's sum; zeros for an empty run."""
         sums = self.values.new_zeros(len(self), *self.values.shape[1:])
-        return sums.index_add(0, send(owners(self.lengths), sums.device), self.values)
+        return sums.index_add(0, to_device(segment_ids(self.lengths), sums.device), self.values)
 
     def mean(self) -> Tensor:
         """Each run's mean; zeros for an empty run."""
-        counts = send(np.maximum(self.lengths, 1), self.values.device)
+        counts = to_device(np.maximum(self.lengths, 1), self.values.device)
         return self.sum() / counts.view(-1, *[1] * (self.values.ndim - 1))
 
     def _select(self, episodes: Indices) -> Self:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.state.indexing import Indices, as_indices, owners
+from memtape.state.indexing import Indices, as_indices, segment_ids
 from memtape.state.leaf import Leaf
 from memtape.state.log import Log
 
@@ -74,7 +74,7 @@ class Sparse(Leaf):
             self.values.append(values, lengths),
         )
         grown = np.maximum(self.shapes, 0 if shapes is None else as_indices(shapes))
-        np.maximum.at(grown, owners(lengths), places + 1)
+        np.maximum.at(grown, segment_ids(lengths), places + 1)
         return self._of(*logs, grown)
 
     def to_torch(self, episode: int) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memtape.errors import ContractError
-from memtape.state.indexing import Indices, send, take
+from memtape.state.indexing import Indices, take, to_device
 from memtape.state.leaf import Leaf
 
 #: Nested dicts, lists and tuples of tensors and `Leaf`s.
@@ -21,23 +21,40 @@ class PerEpisode(Leaf):
     """A tree of its own for each episode, of any shapes: the state of a `Cell`."""
 
     def __init__(self, trees: Sequence[Any]) -> None:
-        self.trees = list(trees)
+        self._trees = list(trees)
+        self._stacked: Tree = None
+
+    @classmethod
+    def over(cls, stacked: Tree, count: int) -> Self:
+        """Of tensors `[count, ...]` that a kernel keeps writing to. Reading it gives copies."""
+        found = cls([None] * count)
+        found._stacked = stacked
+        return found
+
+    @property
+    def trees(self) -> list[Any]:
+        return self._trees if self._stacked is None else self._select(np.arange(len(self)))._trees
 
     def __len__(self) -> int:
-        return len(self.trees)
+        return len(self._trees)
 
     def __repr__(self) -> str:
         return f"PerEpisode({self.trees})"
 
     def _select(self, episodes: Indices) -> Self:
-        return type(self)([self.trees[i] for i in episodes.tolist()])
+        if self._stacked is None:
+            return type(self)([self._trees[i] for i in episodes.tolist()])
+        leaves, form = optree.tree_flatten(self._stacked)
+        return type(self)(
+            [form.unflatten([x[i].clone() for x in leaves]) for i in episodes.tolist()]
+        )
 
     @classmethod
     def _concat(cls, parts: Sequence[Self]) -> Self:
         return cls([tree for part in parts for tree in part.trees])
 
     def _bytes(self) -> int:
-        return count_bytes(self.trees)
+        return count_bytes([self._trees, self._stacked])
 
     def _contents(self) -> Any:
         return self.trees
@@ -45,6 +62,17 @@ class PerEpisode(Leaf):
     @classmethod
     def _from_contents(cls, contents: Any) -> Self:
         return cls(contents)
+
+
+def stacked(tree: Tree) -> Tree:
+    """With the trees of each `PerEpisode` as one, of tensors `[episodes, ...]`."""
+
+    def stack(leaf: Any) -> Any:
+        if not isinstance(leaf, PerEpisode):
+            return leaf
+        return optree.tree_map(lambda *rows: torch.stack(rows), *leaf.trees)
+
+    return optree.tree_map(stack, tree)
 
 
 def select(tree: Tree, episodes: Indices) -> Tree:
@@ -74,7 +102,7 @@ def put(tree: Tree, episodes: Indices, new: Tree) -> Tree:
 
     def put_leaf(leaf: Any, rows: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf.index_copy(0, send(episodes, leaf.device), rows)
+            return leaf.index_copy(0, to_device(episodes, leaf.device), rows)
         return leaf._put(episodes, rows)
 
     return optree.tree_map(put_leaf, tree, new)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from memtape.errors import Error
-from memtape.state.columns import Columns, to_device
+from memtape.state.columns import Columns, tree_to_device
 from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import Tree, concat, count_bytes, fingerprint, map_contents, select
 from memtape.tape.episodes import Batch, Episodes
@@ -206,7 +206,7 @@ class Buffer(Episodes):
         size = rows.nbytes
         if names := self._records.ragged:
             runs = select({name: inputs[name] for name in names}, np.arange(first, end))
-            own.ragged.append(to_device(runs, torch.device("cpu")))
+            own.ragged.append(tree_to_device(runs, torch.device("cpu")))
             size += count_bytes(own.ragged[-1])
         own.size += size
         self.bytes += size
@@ -279,7 +279,7 @@ class Buffer(Episodes):
         states += [initial_state(count - len(resumed))] if len(resumed) < count else []
         columns = self._records.unpack(records) | {"step": segments.steps}
         columns["inputs"] |= ragged | self._previous(columns, segments.offsets[:-1], resumed)
-        inputs = columns["inputs"] = to_device(columns["inputs"], self._device)
+        inputs = columns["inputs"] = tree_to_device(columns["inputs"], self._device)
         steps = sizes - follows
         rows = ranges(segments.offsets[1:] - sizes, steps)
         following = rows + ~columns["terminated"][rows]
@@ -331,7 +331,7 @@ class Buffer(Episodes):
         }
 
     def refill(self, shares: Sequence[dict[str, Any]], rank: int = 0, members: int = 1) -> None:
-        """Hold every `members`-th episode of `shares`, the `contents` of a team of any size."""
+        """Hold every `members`-th episode of `shares`, the `contents` of a group of any size."""
         if any(share["masked"] for share in shares):
             self._hold_masks()
         readers = [self._records.reader(share["layout"], share["masked"]) for share in shares]

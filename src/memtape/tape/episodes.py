@@ -114,6 +114,7 @@ class Episodes:
         rows, scored = encoded, None
         if whole is not self.tape or len(encoded) > lengths.sum():
             rows = ranges(self.tape.offsets[chosen], lengths)
+        if len(encoded) > len(rows):
             scored = ranges(segments.offsets[:-1] + spans - lengths, lengths)
         recorded = whole.columns["inputs"], whole.columns["choices"]
         inputs, segments._recorded = select(recorded, encoded)

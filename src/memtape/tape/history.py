@@ -8,7 +8,7 @@ import torch
 
 from memtape.spaces.observations import Observations
 from memtape.state.columns import Columns
-from memtape.state.indexing import Indices, offsets_of, owners, ranges, send
+from memtape.state.indexing import Indices, offsets_of, ranges, segment_ids, to_device
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree, map_contents, select
@@ -55,7 +55,7 @@ class Frames(NamedTuple):
             steps, *frames = self.group
             return RaggedFrames(rows, np.full(steps, frames[0])) if frames else rows
         if self.blank is not None:
-            rows = rows.index_fill(0, send(self.blank, rows.device), 0)
+            rows = rows.index_fill(0, to_device(self.blank, rows.device), 0)
         if isinstance(self.group, tuple):
             return rows.view(*self.group, *rows.shape[1:])
         return Ragged(rows, self.group)
@@ -101,7 +101,7 @@ class History:
         blank = None
         if view._shifts is None:
             group = steps + 1 - lag
-            rows, positions = owners(group), ranges(np.full_like(steps, lag), group)
+            rows, positions = segment_ids(group), ranges(np.full_like(steps, lag), group)
         else:
             places = steps[:, None] + (view._shifts + lag)
             inside = places >= lag

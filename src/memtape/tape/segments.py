@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from memtape.errors import ContractError
-from memtape.state.indexing import Indices, as_indices, offsets_of, owners, ranges
+from memtape.state.indexing import Indices, as_indices, offsets_of, ranges, segment_ids
 from memtape.state.ragged import Ragged
 
 Choice = TypeVar("Choice", Tensor, Ragged)
@@ -84,7 +84,7 @@ class Segments:
     @functools.cached_property
     def index(self) -> Indices:
         """`[N]`, each row's segment."""
-        return owners(self.lengths)
+        return segment_ids(self.lengths)
 
     def add_reads(self, rows: Any, steps: Any, weights: Tensor) -> None:
         """Tell whoever is watching that `rows[e]` read `steps[e]` with the weight `weights[e]`."""

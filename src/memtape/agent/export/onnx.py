@@ -17,8 +17,8 @@ from memtape.agent.export.step import blank_inputs, step
 from memtape.agent.export.verify import dtype_of, verify
 from memtape.envs import MASK_KEY
 from memtape.errors import Error
+from memtape.kernels.jit import eager
 from memtape.memory.export.carry import Carry, refusal
-from memtape.ops.kernels.jit import plain
 from memtape.policy.policy import Policy
 from memtape.store.atomic import write_whole
 
@@ -63,7 +63,7 @@ def export(policy: Policy, path: Path, *, mask: bool = False, noise: bool = Fals
         mask or bool(policy.masks) or (isinstance(space, spaces.Dict) and MASK_KEY in space.spaces)
     )
     inputs = blank_inputs(policy, mask and policy.actions.logits > 0, noise)
-    with plain():
+    with eager():
         state: dict[str, Tensor] = {}
         starts: dict[str, Any] = {}
         for _ in range(_EXAMPLE_STEPS):

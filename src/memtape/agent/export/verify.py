@@ -53,7 +53,7 @@ def _episode(session: Any, policy: Policy, length: int, generator: np.random.Gen
             columns |= part.convert([feed[part.name]])
         if "reward" in feed and step:
             feed["reward"] = np.array(generator.standard_normal(), np.float32)
-            streams.pay(slot, feed["reward"])
+            streams.record_reward(slot, feed["reward"])
         wanted = streams.act(slot, columns).outputs["parameters"][0]
         outputs = dict(zip(names, session.run(None, feed), strict=True))
         gaps.append(np.abs(outputs["parameters"] - wanted).max() / max(np.abs(wanted).max(), 1))

@@ -1,17 +1,17 @@
 """Parameters, bytes, and the code that does the work."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from torch import nn
 
 from memtape.analysis.explain.shapes import growth
 from memtape.analysis.explain.text import Section, size
 from memtape.analysis.explain.watch import Seen
-from memtape.ops.kernels.jit import on_kernels
+from memtape.kernels.jit import on_kernels
 from memtape.ops.switch import switches_in
-from memtape.policy.fused.policy import FusedPolicy
-from memtape.policy.fused.step import FusedStep
+from memtape.policy.compiled.parts import parts_of
+from memtape.policy.compiled.step import CompiledStep
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.trainer import Trainer
 from memtape.state.tree import count_bytes
@@ -64,18 +64,17 @@ def memory(trainer: Trainer, seen: Mapping[str, Seen]) -> Section:
 
 def fast_paths(trainer: Trainer) -> Section:
     settings, first = trainer.settings, next(iter(trainer.policies.values()))
-    kernels = on_kernels(first.scaler.empty)
-    layers = [layer for own in trainer._modules().values() for layer in own.modules()]
-    rows = [list(row) for row in dict.fromkeys(_layer_paths(layers, kernels, first.device.type))]
-    rows.append(["loss", "Numba: its terms and their gradient" if kernels else "plain PyTorch"])
+    kernels, rows = on_kernels(first.scaler.empty), []
     for name, policy in trainer.policies.items():
         whose = f" of {name}" if len(trainer.policies) > 1 else ""
+        if any(trunk.embedders for trunk in policy.trunks().values()):
+            rows.append([f"embedders{whose}", "eager: images, sets and graphs run on PyTorch"])
+        for role, part in parts_of(policy).items() if kernels else ():
+            rows.append([role + whose, f"eager: {part.broken}" if part.broken else "compiled"])
         if off := [switch.name for switch in switches_in(policy) if not switch]:
             rows.append([f"pruned{whose}", f"{', '.join(off)}: not needed here; see model.prune"])
-        if kernels and FusedStep(policy).traced:
-            rows.append([f"acting{whose}", "Numba: the memory's step and the heads as one kernel"])
-        if name in trainer.learners and getattr(FusedPolicy.of(policy), "trunks", None):
-            rows.append([f"trunk{whose}", "Numba: learning with no PyTorch between the kernels"])
+        if kernels and CompiledStep.of(policy):
+            rows.append([f"acting{whose}", "one kernel for all that is compiled"])
     envs = "stepped one by one in this process"
     if isinstance(trainer.collector.envs, VectorEnvs):
         envs = "stepped together as one vector environment"
@@ -86,22 +85,3 @@ def fast_paths(trainer: Trainer) -> Section:
     if not kernels and first.device.type == "cpu":
         return ["MEMTAPE_KERNELS=0 has turned the Numba kernels off.", rows]
     return [rows]
-
-
-def _layer_paths(layers: list[nn.Module], kernels: bool, device: str) -> Iterator[tuple[str, str]]:
-    library = "cuDNN's" if device == "cuda" else "PyTorch's"
-    for layer in layers:
-        kind = type(layer)
-        if work := vars(kind).get("_work") if kind.__module__.startswith("memtape.") else None:
-            name, ours, theirs = work
-            text = f"Numba: {ours}" if kernels else theirs
-            yield name, text.format(kind=getattr(layer, "kind", "").upper(), library=library)
-        elif isinstance(layer, nn.Conv2d):
-            yield "images", f"{library} convolutions"
-        elif kind.__module__.partition(".")[0] not in ("memtape", "torch"):
-            how = {
-                None: "",
-                True: ", called for each time step",
-                False: ", called for each step of each episode; `batched = True` is faster",
-            }
-            yield kind.__name__, "plain PyTorch" + how[getattr(layer, "batched", None)]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.learn.group import ProcessGroup
 from memtape.learn.returns import Doubles
-from memtape.learn.team import Team
-from memtape.policy.distribution import score
+from memtape.policy.distribution import log_prob_entropy
 from memtape.policy.policy import Policy
 from memtape.policy.streams import evenly
 from memtape.tape.tape import Tape
@@ -30,7 +30,7 @@ _LUCK, _RARE = 4.0, 3.0
 
 
 class Blend(nn.Module):
-    """Every member of a team holds the same one.
+    """Every member of a group holds the same one.
 
     Attributes:
         gammas: rising.
@@ -50,7 +50,7 @@ class Blend(nn.Module):
         features: np.ndarray,
         policy: Policy,
         acted: dict[str, Tensor],
-        team: Team,
+        group: ProcessGroup,
         delay: float = 0.0,
     ) -> Doubles:
         """The blend `[N]` of `advantages: [K, N]`, which are in the rewards' own unit.
@@ -58,13 +58,13 @@ class Blend(nn.Module):
         `delay` is the least weight of all terms but the last.
         """
         terms = np.diff(advantages, axis=0, prepend=0)
-        mean, variance = team_moments(terms, team)
+        mean, variance = group_moments(terms, group)
         unit = np.sqrt(variance.sum()) + 1e-30
         terms = (terms - mean[:, None]) / unit
-        slopes = np.zeros((0, 1 + policy.actions.parameter_size), np.float32)
+        grads = np.zeros((0, 1 + policy.actions.parameter_size), np.float32)
         if acted:
-            slopes = _slopes(policy, acted["parameters"], acted["action"])
-        parts = team.sum(_gradients(terms.T.astype(np.float32), slopes, features))
+            grads = _grads(policy, acted["old_parameters"], acted["action"])
+        parts = group.sum(_gradients(terms.T.astype(np.float32), grads, features))
         deviations = np.sqrt(variance) / unit
         weights, bound = self.weigh(parts, deviations, delay), _RARE * deviations[-1]
         # A rare surprise adds little noise, and may be the only sign of a late reward.
@@ -107,33 +107,33 @@ class Blend(nn.Module):
         }
 
 
-def team_moments(rows: Doubles, team: Team) -> tuple[Doubles, Doubles]:
-    """The mean and variance of each row, over the whole team."""
+def group_moments(rows: Doubles, group: ProcessGroup) -> tuple[Doubles, Doubles]:
+    """The mean and variance of each row, over the whole group."""
     sums = np.stack([np.full(len(rows), rows.shape[1]), rows.sum(1), np.square(rows).sum(1)])
-    count, first, second = team.sum(torch.from_numpy(sums)).numpy()
+    count, first, second = group.sum(torch.from_numpy(sums)).numpy()
     mean = first / np.maximum(count, 1)
     return mean, np.maximum(second / np.maximum(count, 1) - mean**2, 0)
 
 
-def features_of(tape: Tape | None, policy: Policy, team: Team) -> np.ndarray:
+def features_of(tape: Tape | None, policy: Policy, group: ProcessGroup) -> np.ndarray:
     """The memory's recorded outputs for each step, standardised, and a constant."""
     none = np.zeros((0, policy.actor.memory.output_size), np.float32)
     recalled = evenly(none, FEATURES) if tape is None else tape.columns["outputs"]["recalled"]
-    mean, variance = team_moments(recalled.T.astype(np.float64), team)
+    mean, variance = group_moments(recalled.T.astype(np.float64), group)
     rows = np.ones((len(recalled), len(mean) + 1), np.float32)
     rows[:, :-1] = (recalled - mean) / (np.sqrt(variance) + 1e-3)
     return rows
 
 
-def _slopes(policy: Policy, parameters: Tensor, actions: Tensor) -> np.ndarray:
+def _grads(policy: Policy, parameters: Tensor, actions: Tensor) -> np.ndarray:
     """Of each action's log-probability: in the policy's confidence, and in each head output."""
     parameters = parameters.detach().requires_grad_()
-    log_prob, entropy = score(policy.actions, parameters, actions)
-    (slopes,) = torch.autograd.grad(log_prob.sum(), parameters)
-    return torch.cat([(log_prob + entropy).detach()[:, None], slopes], 1).cpu().numpy()
+    log_prob, entropy = log_prob_entropy(policy.actions, parameters, actions)
+    (grads,) = torch.autograd.grad(log_prob.sum(), parameters)
+    return torch.cat([(log_prob + entropy).detach()[:, None], grads], 1).cpu().numpy()
 
 
-def _gradients(terms: np.ndarray, slopes: np.ndarray, features: np.ndarray) -> Tensor:
+def _gradients(terms: np.ndarray, grads: np.ndarray, features: np.ndarray) -> Tensor:
     """Each term's policy gradient in each part of the rollout, as `[K, parts, 1 + P × F]`.
 
     The first column is in the confidence, and the rest in a linear head over the `features`.
@@ -146,11 +146,11 @@ def _gradients(terms: np.ndarray, slopes: np.ndarray, features: np.ndarray) -> T
         parts[held] = rows
         return torch.from_numpy(parts)
 
-    slope, feature = by_part(slopes), by_part(features)
-    found = slope.new_empty(terms.shape[1], _PARTS, 1 + (slopes.shape[1] - 1) * features.shape[1])
+    grad, feature = by_part(grads), by_part(features)
+    found = grad.new_empty(terms.shape[1], _PARTS, 1 + (grads.shape[1] - 1) * features.shape[1])
     for term, own in zip(by_part(terms).split(1, 2), found, strict=True):
-        own[:, 0] = (term * slope[..., :1]).sum((1, 2))
-        own[:, 1:] = (slope[..., 1:].mT @ (term * feature)).flatten(1)
+        own[:, 0] = (term * grad[..., :1]).sum((1, 2))
+        own[:, 1:] = (grad[..., 1:].mT @ (term * feature)).flatten(1)
     return found
 
 

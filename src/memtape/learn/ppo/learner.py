@@ -9,18 +9,17 @@ import torch
 from torch import nn
 
 from memtape.errors import counted
+from memtape.learn.group import ProcessGroup
 from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, Trends, scheduled
 from memtape.learn.minibatches import plan
 from memtape.learn.novelty import Novelty
-from memtape.learn.ppo.fused import FusedObjective
 from memtape.learn.ppo.horizons import FEATURES, Blend
-from memtape.learn.ppo.loss import MEASURES, Weights
+from memtape.learn.ppo.loss import MEASURES, PPOLoss
 from memtape.learn.ppo.objective import Objective
-from memtape.learn.ppo.targets import TimeLimit, prepare
+from memtape.learn.ppo.targets import TimeLimit, compute_advantages
 from memtape.learn.ppo.trends import PPOTrends
 from memtape.learn.returns import ReturnScale
-from memtape.learn.team import Team
 from memtape.policy.heads import FIRST_LOG_DEVIATION
 from memtape.policy.policy import Policy
 from memtape.settings.sections import Settings
@@ -39,12 +38,12 @@ class PPO(Learner):
     def heads(settings: Settings, actions: Actions) -> dict[str, int]:
         return {"value": 1 + len(settings.ppo.horizons)}
 
-    def __init__(self, policy: Policy, settings: Settings, team: Team) -> None:
-        super().__init__(policy, settings, team)
+    def __init__(self, policy: Policy, settings: Settings, group: ProcessGroup) -> None:
+        super().__init__(policy, settings, group)
         ppo = self.ppo = settings.ppo
         self.episodes = Episodes(math.inf if ppo.context == "episode" else ppo.context)
         self.segment_steps, self._rollout_steps = ppo.bptt_steps, settings.rollout.steps
-        self.return_scale = ReturnScale()
+        self.loss, self.return_scale = PPOLoss(policy.actions, ppo).to(policy.device), ReturnScale()
         self.shorter_scales: Any = nn.ModuleList(ReturnScale() for _ in ppo.horizons)
         self.blend = Blend([*ppo.horizons, ppo.gamma]) if ppo.horizons else None
         self.time_limit = TimeLimit() if ppo.time_limit == "auto" else None
@@ -59,30 +58,20 @@ class PPO(Learner):
         return bool(self.ppo.kl_target) and not self.ppo.kl_penalty
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
-        ppo, team, episodes = self.ppo, self.team, self.episodes
+        ppo, group, episodes = self.ppo, self.group, self.episodes
         lr = scheduled(ppo.lr, steps) * (float(self.pace) if self._is_paced else 1)
         scales = self._scales()
-        kl_weight, barrier = float(self.kl_weight), scheduled(ppo.barrier, steps)
+        novelty = self.novelty.share(episodes.tape, group) if self.novelty else 0.0
+        helpers = self.blend, self.time_limit, self.novelty
+        columns, shares, explained = compute_advantages(
+            episodes, self.policy, ppo, scales, group, *helpers, novelty
+        )
+        clip, entropy, barrier = (scheduled(x, steps) for x in (ppo.clip, ppo.entropy, ppo.barrier))
         widening = _WIDENING * barrier if barrier and self._has_narrowed() else 0.0
-        weights = Weights(
-            scheduled(ppo.clip, steps), ppo.value_weight, scheduled(ppo.entropy, steps)
-        )
-        novelty = self.novelty.share(episodes.tape, team) if self.novelty else 0.0
-        targets, explained = prepare(
-            episodes,
-            self.policy,
-            ppo,
-            scales,
-            team,
-            self.blend,
-            self.time_limit,
-            self.novelty,
-            novelty,
-        )
-        fused = not kl_weight and FusedObjective.fits(self)
-        objective = (FusedObjective if fused else Objective)(
-            self, targets, weights, kl_weight, barrier, widening
-        )
+        coefficients = [clip, entropy, barrier, widening, float(self.kl_weight)]
+        self.loss.coefficients.copy_(torch.tensor(coefficients))
+        self.loss.value_weights.copy_(torch.from_numpy(ppo.value_weight * shares))
+        objective = Objective(self, self.loss, columns)
 
         metrics = {"lr": lr, "explained_variance": explained, "return_scale": scales[0]}
         metrics |= self.blend.metrics() if self.blend else {}
@@ -90,14 +79,18 @@ class PPO(Learner):
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
         count = len(self.adam.weights)
         for chosen, size in plan(
-            episodes.lengths, self._minibatches(episodes.lengths.sum()), ppo.epochs, generator, team
+            episodes.lengths,
+            self._minibatches(episodes.lengths.sum()),
+            ppo.epochs,
+            generator,
+            group,
         ):
-            # `size` counts the whole team's steps, so each weighs the same wherever it ran.
-            result = team.sum(objective.gradient(chosen, size, first=not seen))
+            # `size` counts the whole group's steps, so each weighs the same wherever it ran.
+            result = group.sum(objective.gradient(chosen, size, first=not seen))
             if not seen:
-                error = replay_error(objective.gaps, ppo.replay_limit, team, self.algorithm)
+                error = replay_error(objective.log_ratios, ppo.replay_limit, group, self.algorithm)
                 metrics["replay_error"] = error
-            gradient, (*measures, loss) = result[:count], result[count:].tolist()
+            gradient, (loss, *measures, _) = result[:count], result[count:].tolist()
             if not math.isfinite(loss):
                 raise not_finite("loss", objective.terms(), self.algorithm)
             totals, seen = totals + measures, seen + size
@@ -123,21 +116,21 @@ class PPO(Learner):
             return False
         logs = [] if tape is None else tape.columns["outputs"]["parameters"][:, -actions.values :]
         excess = np.subtract(logs, FIRST_LOG_DEVIATION).sum()
-        return bool(self.team.sum(torch.tensor(float(excess))) < 0)
+        return bool(self.group.sum(torch.tensor(float(excess))) < 0)
 
     def _scales(self) -> list[float]:
         """The unit of each of the value head's outputs, after taking in the new tape."""
         ppo, scales = self.ppo, [self.return_scale, *self.shorter_scales]
         if ppo.scale_returns:
             for scale, gamma in zip(scales, [ppo.gamma, *ppo.horizons], strict=True):
-                scale.update(self.episodes.tape, gamma, self.team)
+                scale.update(self.episodes.tape, gamma, self.group)
         return [scale.value() for scale in scales]
 
     def _minibatches(self, steps: int) -> int:
         if self.ppo.minibatch_steps is None:
             return self.ppo.minibatches
-        steps = int(self.team.sum(torch.tensor(steps)))
-        return max(round(steps / self.team.size / self.ppo.minibatch_steps), 1)
+        steps = int(self.group.sum(torch.tensor(steps)))
+        return max(round(steps / self.group.size / self.ppo.minibatch_steps), 1)
 
     def _hold_divergence(self, kl: float) -> dict[str, float]:
         target = self.ppo.kl_target

@@ -1,86 +1,62 @@
 """PPO's clipped objective (Schulman et al. 2017, arXiv 1707.06347)."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch import Tensor, nn
 
-from memtape.compiler import inline, kernel
-from memtape.compiler.arrays import empty, zeros
-from memtape.ops.kernels.jit import Floats, host, on_kernels
+from memtape.policy.distribution import barrier, divergence, log_prob_entropy, masked
+from memtape.settings.ppo import PPOSettings
+from memtape.spaces.actions import Actions
 
-#: What `ppo_loss` measures, each summed over the steps.
 MEASURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction")
+COEFFICIENTS = ("clip", "entropy", "barrier", "widening", "kl")
 
 
-class Weights(NamedTuple):
-    clip: float
-    value: float
-    entropy: float
+class PPOLoss(nn.Module):
+    """What follows a schedule is in a tensor, so that it is compiled only once.
 
+    Attributes:
+        coefficients: as `COEFFICIENTS`. The widening is an entropy bonus on continuous actions.
+        value_weights: of each value's squared error.
+    """
 
-def ppo_loss(
-    log_prob: Tensor, entropy: Tensor, values: Tensor, batch: Mapping[str, Tensor], weights: Weights
-) -> tuple[Tensor, Tensor]:
-    """The loss summed over the steps, and the `MEASURES`. Every input is `[N]`."""
-    old, advantage, target = batch["log_prob"], batch["advantage"], batch["target"]
-    if on_kernels(log_prob):
-        return _Loss.apply(log_prob, entropy, values, (old, advantage, target), weights)
-    log_ratio = log_prob - old
-    ratio = log_ratio.exp()
-    clipped = ratio.clamp(1 - weights.clip, 1 + weights.clip)
-    policy_loss = -torch.minimum(ratio * advantage, clipped * advantage)
-    value_loss = (values - target).square()
-    loss = policy_loss + weights.value * value_loss - weights.entropy * entropy
-    measures = policy_loss, value_loss, entropy, ratio - 1 - log_ratio, (clipped != ratio).float()
-    return loss.sum(), torch.stack(measures).detach().sum(1)
+    terms = ("loss", *MEASURES, "log_ratio")
 
-
-class _Loss(torch.autograd.Function):
-    """The same, with its gradient, in one pass."""
-
-    @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        *inputs, recorded, weights = args
-        sums, ctx.slopes = _fused_loss(
-            tuple(map(host, (*inputs, *recorded))), tuple(map(float, weights))
+    def __init__(self, actions: Actions, ppo: PPOSettings) -> None:
+        super().__init__()
+        self.actions, self.has_barrier, self.has_penalty = (
+            actions,
+            bool(ppo.barrier),
+            bool(ppo.kl_penalty),
         )
-        measures = torch.from_numpy(sums[:-1].astype(np.float32))
-        ctx.mark_non_differentiable(measures)
-        return torch.from_numpy(np.array(sums[-1], np.float32)), measures
+        self.coefficients = nn.Buffer(torch.zeros(len(COEFFICIENTS)), persistent=False)
+        self.value_weights = nn.Buffer(torch.zeros(1 + len(ppo.horizons)), persistent=False)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dloss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *map(torch.from_numpy, ctx.slopes * dloss.item()), None, None
+    def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
+        """Each of `terms` for each step, from the heads' outputs and what acting recorded."""
+        actions, weight = (
+            self.actions,
+            dict(zip(COEFFICIENTS, self.coefficients.unbind(), strict=True)),
+        )
+        parameters, advantage = batch["parameters"], batch["advantage"]
+        if "legal" in batch:
+            parameters = masked(actions, parameters, batch["legal"])
+        log_prob, entropy = log_prob_entropy(actions, parameters, batch["action"])
 
+        log_ratio = log_prob - batch["log_prob"]
+        ratio = log_ratio.exp()
+        clipped = ratio.clamp(1 - weight["clip"], 1 + weight["clip"])
+        is_held = (ratio - clipped) * advantage > 0
+        policy_loss = -torch.where(is_held, clipped, ratio) * advantage
+        errors = (batch["value"] - batch["targets"]).square()
+        loss = policy_loss + (self.value_weights * errors).sum(1) - weight["entropy"] * entropy
 
-@kernel
-def _fused_loss(rows: Any, weights: Any) -> Any:
-    return clipped_loss(rows, weights)
-
-
-@inline
-def clipped_loss(rows: tuple[Floats, ...], weights: tuple[float, ...]) -> Any:
-    """The measures and then the loss, and its slopes `[3, N]` in the first three of `rows`."""
-    log_prob, entropy, values, old, advantage, target = rows
-    clip, value_weight, entropy_weight = weights
-    sums, slopes = zeros(6, np.float64), empty((3, len(old)))
-    for n in range(len(old)):
-        log_ratio, error = log_prob[n] - old[n], values[n] - target[n]
-        ratio = np.exp(log_ratio)
-        clipped = min(max(ratio, 1 - clip), 1 + clip)
-        held = (ratio - clipped) * advantage[n] > 0
-        sums[0] -= (clipped if held else ratio) * advantage[n]
-        sums[1] += error * error
-        sums[2] += entropy[n]
-        sums[3] += ratio - 1 - log_ratio
-        sums[4] += clipped != ratio
-        slopes[0, n] = 0 if held else -ratio * advantage[n]
-        slopes[1, n] = -entropy_weight
-        slopes[2, n] = 2 * value_weight * error
-    sums[5] = sums[0] + value_weight * sums[1] - entropy_weight * sums[2]
-    return sums, slopes
+        if self.has_barrier and actions.choices:
+            loss = loss + weight["barrier"] * barrier(actions, parameters)
+        if self.has_barrier and actions.values:
+            loss = loss - weight["widening"] * parameters[:, -actions.values :].sum(1)
+        if self.has_penalty:
+            loss = loss + weight["kl"] * divergence(actions, batch["old_parameters"], parameters)
+        kl = ratio - 1 - log_ratio
+        return loss, policy_loss, errors[:, 0], entropy, kl, (clipped != ratio).float(), log_ratio

@@ -1,103 +1,97 @@
-"""The loss of a minibatch and its gradient, through autograd."""
+"""The gradient of each minibatch of one update, and what the first shows."""
 
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.kernels.jit import Floats
 from memtape.learn.extra import extra_loss
-from memtape.learn.learner import Learner, flatten
-from memtape.learn.ppo.loss import MEASURES, Weights, ppo_loss
-from memtape.ops.kernels.jit import Floats
-from memtape.policy.distribution import barrier, divergence, score
+from memtape.learn.gathered import Gathered
+from memtape.learn.gradient import Differentiator, Minibatch
+from memtape.learn.learner import Learner
+from memtape.learn.ppo.loss import PPOLoss
+from memtape.policy.distribution import log_prob_entropy, masked
 from memtape.policy.policy import Output
 from memtape.state.indexing import Indices, take
+from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 
 
-@dataclass
 class Objective:
-    """What one update minimises. `targets` are from `prepare`."""
+    """`columns` are what the loss reads for each step of the tape."""
 
-    learner: Learner
-    targets: dict[str, Tensor]
-    weights: Weights
-    kl_weight: float
-    barrier: float
-    #: The weight of an entropy bonus on the continuous actions alone.
-    widening: float
-
-    def __post_init__(self) -> None:
-        self.policy = self.learner.policy
-        #: What the first minibatch showed: metrics, and its gaps in log-probability.
+    def __init__(self, learner: Learner, loss: PPOLoss, columns: dict[str, Tensor]) -> None:
+        self._learner, self._policy, self._columns = learner, learner.policy, columns
+        self._differentiate = Differentiator(learner, loss)
+        self._gathered = Gathered.of(self._differentiate, columns) if columns else None
+        #: What the first minibatch showed: metrics, and its log-ratios.
         self.metrics: dict[str, float] = {}
-        self.gaps: tuple[Batch, Floats] | None = None
+        self.log_ratios: tuple[Batch, Floats] | None = None
         self._chosen = np.zeros(0, np.int64)
 
     def gradient(self, chosen: Indices, steps: int, first: bool) -> Tensor:
-        """The flat gradient of the loss over `steps`, followed by the measures and the loss."""
-        self._chosen = chosen
+        """The flat gradient of the loss over `steps`, followed by the sum of each of its terms."""
+        self._chosen, gathered, compiled = chosen, self._gathered, self._differentiate.compiled
         if not len(chosen):
-            return self.learner.flat_gradient(None, [], len(MEASURES) + 1)
-        return self._gradient(steps, first)
+            return self._learner.flat_gradient(None, [], len(PPOLoss.terms))
+        if gathered is None:
+            return self._through(self._batch(), None, steps, first)
+        if gathered.has_modules:
+            batch = gathered.pick(chosen)
+            return self._through(batch, compiled.run(gathered.inputs(chosen, batch)), steps, first)
+        flat = gathered.gradient(chosen, steps)
+        if first:  # The heads run again, for what the kernel does not keep.
+            self._through(gathered.pick(chosen), compiled.finish(gathered.recalled()), steps, first)
+        return flat
 
     def _batch(self, context: bool = True) -> Batch:
-        return self.learner.episodes.batch(self._chosen, self.policy.initial_state, context=context)
+        start = self._policy.initial_state
+        return self._learner.episodes.batch(self._chosen, start, context=context)
 
-    def _gradient(self, steps: int, first: bool) -> Tensor:
-        batch = self._batch()
-        if first and batch.scored is not None:
-            self._gaps_without_context()
-        output, own, log_prob, entropy = self._score(batch)
-        if self.gaps is None:
-            self.gaps = batch, (log_prob.detach() - own["log_prob"]).cpu().numpy()
-        blended = "value_shares" in own
-        weights = self.weights._replace(value=0.0) if blended else self.weights
-        loss, measures = ppo_loss(log_prob, entropy, output.values, own, weights)
-        if blended:
-            errors = (output.heads["value"] - own["targets"]).square()
-            loss = loss + self.weights.value * (own["value_shares"] * errors).sum()
-        if self.barrier and self.policy.actions.choices:
-            loss = loss + self.barrier * barrier(self.policy.actions, output.parameters).sum()
-        if self.widening:
-            loss = loss - self.widening * output.parameters[:, -self.policy.actions.values :].sum()
-        if self.kl_weight:
-            kl = divergence(self.policy.actions, own["parameters"], output.parameters)
-            loss = loss + self.kl_weight * kl.sum()
-        if self.learner.losses:
-            given = {"advantages": own["advantage"], "targets": own["target"]}
-            loss = loss + extra_loss(self.learner.losses, self.policy, batch, output, **given)
-        shared = first and self.policy.critic is None and output.recalled.requires_grad
-        watched = [output.recalled, output.critic_input] if shared and batch.scored is None else []
-        wanted = [*self.learner.adam.trained, *watched]
-        parts = torch.autograd.grad(loss / steps, wanted, materialize_grads=True)
-        if watched:
-            parts, (both, value) = parts[:-2], parts[-2:]
-            self._weigh_pulls(value, both - value)
-        return flatten([*parts, measures, loss])
+    def _through(self, batch: Batch, forward: Any, steps: int, first: bool) -> Tensor:
+        policy, own = self._policy, select(self._columns, batch.rows)
 
-    @torch.no_grad()
-    def _gaps_without_context(self) -> None:
-        """Context is encoded with newer weights than it was acted on, so it would show a gap."""
-        bare = self._batch(context=False)
-        _, own, log_prob, _ = self._score(bare)
-        self.gaps = bare, (log_prob - own["log_prob"]).cpu().numpy()
+        def extra(output: Output) -> Tensor:
+            if "legal" in own:
+                output = output._replace(
+                    parameters=masked(policy.actions, output.parameters, own["legal"])
+                )
+            given = {"advantages": own["advantage"], "targets": own["targets"][:, 0]}
+            return extra_loss(self._learner.losses, policy, batch, output, **given)
 
-    def _score(self, batch: Batch) -> tuple[Output, dict[str, Tensor], Tensor, Tensor]:
-        """The output, the batch's own targets, the log-probability and the entropy."""
-        own = {name: take(column, batch.rows) for name, column in self.targets.items()}
-        output = self.policy.replay(batch)
-        return output, own, *score(self.policy.actions, output.parameters, own["action"])
+        is_shared = (
+            policy.critic is None and any(x.requires_grad for x in policy.actor.parameters())
+            if first
+            else False
+        )
+        minibatch = Minibatch(batch, batch.scored, lambda _: own, steps, extra)
+        found = self._differentiate(minibatch, is_shared and batch.scored is None, forward)
+        if found.pulls:  # How much harder the value head pulls on the shared layers than the rest.
+            value, both = found.pulls
+            self.metrics["value_gradient_ratio"] = float(
+                value.norm() / ((both - value).norm() + 1e-12)
+            )
+        if first and batch.scored is None:
+            self.log_ratios = batch, found.terms[PPOLoss.terms.index("log_ratio")]
+        elif first:  # Context is encoded with newer weights than it was acted on.
+            with torch.no_grad():
+                bare, log_ratio, _ = self._score(context=False)
+            self.log_ratios = bare, log_ratio.numpy(force=True)
+        return found.flat
+
+    def _score(self, context: bool) -> tuple[Batch, Tensor, Output]:
+        batch, policy = self._batch(context), self._policy
+        output, action, old = (
+            policy.replay(batch),
+            *(take(self._columns[k], batch.rows) for k in ("action", "log_prob")),
+        )
+        return batch, log_prob_entropy(policy.actions, output.parameters, action)[0] - old, output
 
     def terms(self) -> tuple[Batch, Tensor] | None:
         """The latest batch, and for each step a number that is finite if the step is sound."""
         if not len(self._chosen):
             return None
-        batch = self._batch()
-        output, own, log_prob, _ = self._score(batch)
-        return batch, log_prob + output.values + own["advantage"]
-
-    def _weigh_pulls(self, value: Tensor, rest: Tensor) -> None:
-        """How much harder the value head pulls on the shared layers than everything else does."""
-        self.metrics["value_gradient_ratio"] = float(value.norm() / (rest.norm() + 1e-12))
+        batch, log_ratio, output = self._score(context=True)
+        return batch, log_ratio + output.values + take(self._columns["advantage"], batch.rows)

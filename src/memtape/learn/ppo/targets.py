@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.learn.group import ProcessGroup
 from memtape.learn.novelty import Novelty
-from memtape.learn.ppo.horizons import Blend, features_of, team_moments
+from memtape.learn.ppo.horizons import Blend, features_of, group_moments
 from memtape.learn.returns import Doubles
 from memtape.learn.returns import advantages as estimate
-from memtape.learn.team import Team
 from memtape.learn.traits import traits_of
-from memtape.policy.distribution import score
-from memtape.policy.fused.policy import FusedPolicy
+from memtape.policy.compiled.policy import CompiledPolicy
+from memtape.policy.distribution import log_prob_entropy
 from memtape.policy.policy import Policy
 from memtape.settings.ppo import PPOSettings
-from memtape.state.indexing import send
+from memtape.state.indexing import to_device
 from memtape.tape.episodes import Episodes
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape
@@ -25,24 +25,24 @@ from memtape.tape.tape import Tape
 _LEAST_ERROR = 0.02
 
 
-def prepare(
+def compute_advantages(
     episodes: Episodes,
     policy: Policy,
     ppo: PPOSettings,
     scales: list[float],
-    team: Team,
+    group: ProcessGroup,
     blend: Blend | None,
     limit: "TimeLimit | None",
     novelty: Novelty | None = None,
     share: float = 0.0,
-) -> tuple[dict[str, Tensor], float]:
-    """What the loss reads for each step, and the values' explained variance.
+) -> tuple[dict[str, Tensor], Doubles, float]:
+    """What the loss reads for each step, each value's share in it, and the explained variance.
 
     The values and their `scales` are for `ppo.gamma`, and then for each of `ppo.horizons`.
     `share` is that of `novelty` in the advantage.
     """
     tape, gammas, found = episodes.tape, [ppo.gamma, *ppo.horizons], {}
-    ends = None if limit is None else limit.update(tape, team)
+    ends = None if limit is None else limit.update(tape, group)
     advantages, targets, errors = np.zeros((3, len(gammas), 0 if tape is None else len(tape)))
     if tape is not None:
         values, after = tape.columns["outputs"]["value"], bootstraps(tape, policy)
@@ -54,37 +54,45 @@ def prepare(
             targets[k] = advantages[k] + values[:, k]
             if blend is not None and k == 0:  # The others are judged by it, so it has no bias.
                 advantages[k] = estimate(*given, 1.0)
-        arrays = {"action": tape.columns["action"], "target": targets[0]}
-        arrays |= {"parameters": tape.columns["outputs"]["parameters"]}
-        arrays |= {"targets": targets.T} if ppo.horizons else {}
-        found = {name: send(x.astype(np.float32), policy.device) for name, x in arrays.items()}
-        found["log_prob"] = score(policy.actions, found["parameters"], found["action"])[0]
-    mean, variance = team_moments(np.stack([errors[0], targets[0]]), team)
+        arrays = {"action": tape.columns["action"], "targets": targets.T}
+        arrays |= {"old_parameters": tape.columns["outputs"]["parameters"]}
+        found = {
+            k: to_device(x.astype(np.float32, order="C"), policy.device) for k, x in arrays.items()
+        }
+        found["log_prob"] = log_prob_entropy(
+            policy.actions, found["old_parameters"], found["action"]
+        )[0]
+        if tape.columns["legal"].size:
+            found["legal"] = to_device(tape.columns["legal"], policy.device)
+    mean, variance = group_moments(np.stack([errors[0], targets[0]]), group)
     explained = float(1 - variance[0] / variance[1]) if variance[1] > 0 else 0.0
-    advantage = advantages[0]
-    features: Any = features_of(tape, policy, team) if blend or share else None
+    advantage, shares = advantages[0], np.ones(1)
+    features: Any = features_of(tape, policy, group) if blend or share else None
     if blend is not None:
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
         delay = novelty.delay(policy.actions.logits) if novelty else 0.0
         # Where things move by degrees, an action shows in the rewards only after many steps.
-        if delay < 1 and traits_of(tape, policy.observations.parts, team).is_smooth:
+        if delay < 1 and traits_of(tape, policy.observations.parts, group).is_smooth:
             delay = 1.0
-        advantage = blend.update(rising, features, policy, found, team, delay)
-        mean, variance = team_moments(errors, team)
+        advantage = blend.update(rising, features, policy, found, group, delay)
+        mean, variance = group_moments(errors, group)
         # Like the advantage, each value's error is standardised. Where returns are large and
         # steady, what sets actions apart would otherwise hardly pull on the shared layers.
         sizes = np.sqrt(variance + mean**2) + _LEAST_ERROR
-        shares = np.tile(1 / (len(sizes) * sizes), (len(advantage), 1)).astype(np.float32)
-        found["value_shares"] = send(shares, policy.device)
-    advantage = _standardised(advantage, team)
+        shares = 1 / (len(sizes) * sizes)
+    advantage = _standardised(advantage, group)
     if novelty and share:
-        sought = novelty.advantages(tape, features, team)
-        advantage = _standardised((1 - share) * advantage + share * sought, team)
-    return found | {"advantage": send(advantage.astype(np.float32), policy.device)}, explained
+        sought = novelty.advantages(tape, features, group)
+        advantage = _standardised((1 - share) * advantage + share * sought, group)
+    if tape is not None:
+        found["advantage"] = to_device(advantage.astype(np.float32), policy.device)
+    if not ppo.kl_penalty:
+        found.pop("old_parameters", None)
+    return found, shares, explained
 
 
-def _standardised(advantage: Doubles, team: Team) -> Doubles:
-    (mean,), (variance,) = team_moments(advantage[None], team)
+def _standardised(advantage: Doubles, group: ProcessGroup) -> Doubles:
+    (mean,), (variance,) = group_moments(advantage[None], group)
     return (advantage - mean) / (variance**0.5 + 1e-8)
 
 
@@ -95,10 +103,10 @@ def bootstraps(tape: Tape, policy: Policy) -> np.ndarray:
     if tape.following is not None:
         rows, inputs, state, _ = tape.following
         segments = Segments(np.ones_like(rows), tape.columns["step"][rows] + 1, keep_state=False)
-        if (fused := FusedPolicy.of(policy)) is None:
+        if (compiled := CompiledPolicy.of(policy)) is None:
             values[rows] = policy(inputs, segments, state).heads["value"].cpu().numpy()
         else:  # The modules' own kernel then need not be compiled.
-            values[rows] = fused.outputs(policy.recall(inputs, segments, state)[0])["value"]
+            values[rows] = compiled.outputs(policy.recall(inputs, segments, state)[0])["value"]
     return values
 
 
@@ -114,10 +122,10 @@ class TimeLimit(nn.Module):
         #: The latest step that any episode has taken.
         self.longest = nn.Buffer(torch.zeros((), dtype=torch.int64))
 
-    def update(self, tape: Tape | None, team: Team) -> np.ndarray | None:
-        latest = torch.zeros(team.size, dtype=torch.int64)
-        latest[team.rank] = 0 if tape is None else int(tape.columns["step"].max())
-        longest = int(self.longest.clamp_(min=int(team.sum(latest).max())))
+    def update(self, tape: Tape | None, group: ProcessGroup) -> np.ndarray | None:
+        latest = torch.zeros(group.size, dtype=torch.int64)
+        latest[group.rank] = 0 if tape is None else int(tape.columns["step"].max())
+        longest = int(self.longest.clamp_(min=int(group.sum(latest).max())))
         if tape is None:
             return None
         return tape.columns["truncated"] & (tape.columns["step"] >= longest)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from memtape.compiler import kernel
 from memtape.errors import Error
+from memtape.kernels.build import kernel
+from memtape.kernels.jit import bounded
 from memtape.memory.graph.rule import Edges, Nodes, Rule, edges_of
-from memtape.ops.kernels.jit import bounded
-from memtape.state.indexing import Indices, owners, ranges
+from memtape.state.indexing import Indices, ranges, segment_ids
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
 
@@ -53,7 +53,7 @@ class All(Rule):
         return self.edges(nodes.segments.steps), state
 
     def edges(self, steps: Indices) -> Edges:
-        return Edges(owners(steps), ranges(np.zeros_like(steps), steps))
+        return Edges(segment_ids(steps), ranges(np.zeros_like(steps), steps))
 
 
 class Function(Rule):

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.compiler import kernel
-from memtape.compiler.arrays import empty
+from memtape.kernels.build import kernel
+from memtape.kernels.build.arrays import empty
+from memtape.kernels.dense import Dense
+from memtape.kernels.jit import Floats
 from memtape.memory.graph.rule import Edges, Nodes, Rule, best, edges_of, scored_blocks
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.jit import Floats
-from memtape.state.indexing import Indices, ranges, send, take
+from memtape.state.indexing import Indices, ranges, take, to_device
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
@@ -24,7 +24,7 @@ from memtape.tape.segments import Segments
 
 def _weighted(chosen: Ragged, edges: Edges, scores: Tensor, count: int) -> Edges:
     """`edges` with a softmax of `scores` over the at most `count` edges of each row."""
-    places = send(ranges(np.arange(len(chosen)) * count, chosen.lengths), scores.device)
+    places = to_device(ranges(np.arange(len(chosen)) * count, chosen.lengths), scores.device)
     table = scores.new_full((len(chosen) * count,), -1e30).index_copy(0, places, scores)
     return edges._replace(weights=table.view(-1, count).softmax(1).flatten()[places])
 
@@ -82,7 +82,7 @@ class Salient(Rule):
         found = _run_sets(scores, segments.steps, segments.offsets, steps, kept)
         filled = found >= 0
         chosen = Ragged(torch.from_numpy(found[filled]), filled.sum(1))
-        return chosen, {"steps": send(steps, x.device), "scores": send(kept, x.device)}
+        return chosen, {"steps": to_device(steps, x.device), "scores": to_device(kept, x.device)}
 
 
 @kernel

@@ -15,6 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.compile.record import StandIn, is_tracing, operation
+from memtape.kernels.dense import Dense
+from memtape.kernels.edges import join_neighbours
+from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
 from memtape.memory.export.carry import Carry, Views
 from memtape.memory.graph.distance import pick_features
@@ -22,11 +26,8 @@ from memtape.memory.graph.export import step_graph
 from memtape.memory.graph.fixed import All, Hops
 from memtape.memory.graph.parse import parse_rules
 from memtape.memory.graph.rule import Edges, Nodes
-from memtape.ops.kernels.dense import Dense
-from memtape.ops.kernels.edges import join_neighbours
-from memtape.ops.kernels.jit import no_autocast
-from memtape.ops.trace import Rows, per_step
-from memtape.state.indexing import Indices, send
+from memtape.ops.steps import per_step
+from memtape.state.indexing import Indices, to_device
 from memtape.state.log import Log
 from memtape.state.tree import Tree, concat
 from memtape.tape.segments import Reads, Segments
@@ -37,18 +38,6 @@ _VIEW = "graph.observation"
 
 class Graph(Memory):
     """The state holds a `Log` of each layer's inputs, as long as the rules can reach."""
-
-    _kinds = {
-        "graph": {
-            "size": 64,
-            "layers": 2,
-            "edges": ["back:1", "back:2"],
-            "aggregate": "sum",
-            "metric": None,
-            "features": None,
-        }
-    }
-    _work = "graph", "sums along sparse edges", "PyTorch's index_add"
 
     def __init__(
         self,
@@ -81,7 +70,7 @@ class Graph(Memory):
 
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        if isinstance(x, Rows):
+        if is_tracing() and self.hops:
             return self._trace(x, segments, state)
         features = state["features"]
         if features is not None:
@@ -116,14 +105,14 @@ class Graph(Memory):
         rows, sources, weights = self._unite([rule.edges(steps) for rule in self.rules], ones)
         return Reads(rows, sources, ones.expand(len(rows)) if weights is None else weights)
 
-    def _trace(self, x: Any, trace: Any, state: Tree) -> tuple[Tensor, Tree]:
+    def _trace(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         """Along `hops`."""
         rule, logs, share = self.hops, [], None
         hops = np.array([(k, k + rule.first) for k in rule._hops.tolist()] + [(0, 1)] * rule.first)
         if self.aggregate == "mean":
-            share = per_step(functools.partial(_shares, hops[:, 1]), trace)
+            share = per_step(functools.partial(_shares, hops[:, 1]), segments)
         for layer, log in zip(self.layers, state["nodes"], strict=True):
-            both, after = trace.neighbours(x, log, hops)
+            both, after = neighbours(x, segments, log, hops)
             logs.append(after)
             x = layer(both if share is None else torch.cat([x, both.chunk(2, 1)[1] * share], 1))
         return x, state | {"nodes": logs}
@@ -143,8 +132,16 @@ class Graph(Memory):
             weights = (
                 1 / np.bincount(rows)[rows] if self.aggregate == "mean" else np.ones(len(rows))
             )
-            fixed = [Edges(rows, steps, send(weights, x.device).to(x.dtype))]
+            fixed = [Edges(rows, steps, to_device(weights, x.device).to(x.dtype))]
         return concat(fixed + learned)
+
+
+def _like_neighbours(x: Tensor, segments: Any, log: Any, hops: Indices) -> Any:
+    return x.repeat(1, 2), StandIn("a log", window=log.window)
+
+
+#: `x` beside the sum of the rows that `hops` reach. Outside a trace, `join_neighbours` does that.
+neighbours = operation(_like_neighbours, "neighbours")(_like_neighbours)
 
 
 def _shares(least: Indices, steps: Indices) -> Tensor:

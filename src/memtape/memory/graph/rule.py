@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.state.indexing import Indices, owners, ranges, send
+from memtape.state.indexing import Indices, ranges, segment_ids, to_device
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
@@ -49,7 +49,7 @@ class Rule(nn.Module):
 
 def edges_of(chosen: Ragged) -> Edges:
     """The edges of a recorded choice: the earlier steps that each row reads."""
-    return Edges(owners(chosen.lengths), chosen.values.cpu().numpy())
+    return Edges(segment_ids(chosen.lengths), chosen.values.cpu().numpy())
 
 
 def scored_blocks(
@@ -78,7 +78,7 @@ def scored_blocks(
         history = log.read(episodes.repeat(width), places.ravel()).detach()
         history = history.view(len(episodes), width, -1)
         for steps in blocks:
-            at = send(steps, history.device)[..., None]
+            at = to_device(steps, history.device)[..., None]
             scores = score(history.take_along_dim(at, 1), history)
             future = torch.arange(width, device=history.device) >= at
             yield steps.ravel(), scores.masked_fill(future, -torch.inf).flatten(0, 1)

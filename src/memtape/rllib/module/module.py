@@ -22,7 +22,7 @@ from memtape.policy.policy import Output, Policy
 from memtape.rllib.actions import ActionLayout
 from memtape.rllib.module.steps import Entry, Segment, Step, gather, replay
 from memtape.settings import names
-from memtape.state.columns import to_device
+from memtape.state.columns import tree_to_device
 from memtape.state.indexing import take
 from memtape.state.tree import Tree, select
 from memtape.tape.segments import Segments
@@ -99,7 +99,12 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
                     previous["previous_action"][i] = self._layout.features(before.action)
         inputs |= {name: previous[name] for name in sorted(policy.extras)}
         segments, state = Segments._single(numbers), self._state_after([b.step for b in befores])
-        return policy(to_device(inputs, policy.device), segments, state), inputs, segments, state
+        return (
+            policy(tree_to_device(inputs, policy.device), segments, state),
+            inputs,
+            segments,
+            state,
+        )
 
     def _state_after(self, steps: Sequence[Step | None]) -> Tree:
         entries: dict[int, Entry] = {}

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from memtape.policy.policy import Output, Policy
-from memtape.state.columns import to_device
+from memtape.state.columns import tree_to_device
 from memtape.state.tree import Tree, concat, map_contents, select
 from memtape.tape.segments import Segments
 
@@ -86,7 +86,7 @@ def replay(policy: Policy, lasts: Sequence[Step], keep_state: bool) -> tuple[Out
         keep_state=keep_state,
     )
     rows = [select(step.segment.rows(), np.arange(step.place + 1)) for step in lasts]
-    inputs, segments._recorded = to_device(concat(rows), policy.device)
+    inputs, segments._recorded = tree_to_device(concat(rows), policy.device)
     first = policy.initial_state(len(lasts))
     states = [
         (first, i) if step.segment.state is None else (_on(policy.device, step.segment), 0)

@@ -1,0 +1,138 @@
+"""What a loss reads, found once for a whole tape, so that a minibatch only picks rows."""
+
+import functools
+from typing import Any, Self
+
+import numpy as np
+import optree
+import torch
+
+from memtape.compile.passes import Inputs
+from memtape.kernels import threads
+from memtape.kernels.jit import Floats, as_floats
+from memtape.learn.gradient import Columns, Differentiator
+from memtape.learn.share import Share
+from memtape.policy.compiled.trunk import CompiledTrunk
+from memtape.policy.trunk import Trunk
+from memtape.state.indexing import Indices, offsets_of, ranges
+from memtape.state.tree import select, stacked
+from memtape.tape.episodes import Batch
+from memtape.tape.segments import Segments
+
+#: Each segment has its own copy of its context, so this bounds the rows for each step of the tape.
+_MOST_ROWS = 4
+
+
+class Gathered:
+    """`batch` has every segment of the tape, and `columns` a row for each of its steps."""
+
+    def __init__(self, differentiator: Differentiator, batch: Batch, columns: Columns) -> None:
+        self._batch, self._differentiator = batch, differentiator
+        compiled, policy = differentiator.compiled, differentiator.policy
+        self._passes = compiled.passes
+        self._given = [
+            own._replace(rows=[*map(as_floats, own.rows)], states=[*map(as_floats, own.states)])
+            for own in compiled.take(batch, CompiledTrunk.gather)
+        ]
+        trunks = enumerate(zip(compiled.trunks.values(), policy.trunks().values(), strict=True))
+        #: The trunks whose encoders are called as modules, by their number.
+        self._called = {k: trunk for k, (own, trunk) in trunks if not own.encodes}
+        self._has_losses = bool(differentiator.learner.losses)
+        #: Whether a minibatch calls any, and so cannot be one kernel call.
+        self.has_modules = self._has_losses or bool(self._called)
+        #: Where each of the tape's segments is in the batch.
+        self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
+        spans = batch.segments.offsets[:-1], batch.segments.lengths
+        #: As `Share` takes them. A row of context weighs nothing.
+        self._layout = np.stack([*(x[self._places] for x in spans), self._places], 1)
+        rows, weights = np.zeros((2, batch.segments.offsets[-1]), np.int64)
+        scored = slice(None) if batch.scored is None else batch.scored
+        rows[scored], weights[scored] = batch.rows, 1
+        own = (*(as_floats(x).take(rows, 0) for x in columns.values()), weights.astype(np.float32))
+        self._columns = Inputs(own, batch.segments.offsets, batch.segments.starts)
+        #: Each thread's, and the rows that each has last taken.
+        self._shares: dict[int, Share] = {}
+        self._rows: list[int] = []
+
+    @classmethod
+    def of(cls, differentiator: Differentiator, columns: Columns) -> Self | None:
+        """None if an update changes more of what the trunks read than their encoders' outputs."""
+        episodes, policy = differentiator.learner.episodes, differentiator.policy
+        trunks = differentiator.compiled and differentiator.compiled.trunks
+        if not trunks or not all(map(_is_fixed, policy.trunks().values(), trunks.values())):
+            return None
+        heads = {name: torch.zeros(0, size) for name, (_, size) in policy.every_head().items()}
+        if differentiator.loss_pass(heads | dict(columns)) is None:
+            return None
+        if episodes.context and episodes.encoded_steps() > _MOST_ROWS * episodes.lengths.sum():
+            return None
+        every = np.arange(len(episodes.lengths))
+        return cls(differentiator, episodes.batch(every, policy.initial_state), columns)
+
+    def gradient(self, chosen: Indices, size: int) -> torch.Tensor:
+        """`Gradient.flat` for the segments `chosen`, unless it `has_modules`."""
+        derived, offsets = (
+            [x.derive_all() for x in self._passes],
+            offsets_of(self._layout[chosen, 1]),
+        )
+        own, jobs = self._differentiator, []
+        # A backward pass takes twice a forward one.
+        parts = threads.split(offsets, 3 * own.compiled.work * offsets.item(-1))
+        self._rows = [offsets.item(part.stop) - offsets.item(part.start) for part in parts]
+        for k, (part, rows) in enumerate(zip(parts, self._rows, strict=True)):
+            share, segments = self._shares.get(k), chosen[part]
+            if share is None or share.segments < len(segments) or share.rows < rows:
+                # Minibatches have about equal steps, so this room mostly serves them all.
+                room = 2 * len(segments), rows + rows // 8
+                share = self._shares[k] = Share(
+                    own, [*self._given, self._columns], self._layout, *room
+                )
+            jobs.append(functools.partial(share.gradient, segments, derived, size))
+        first, *others = threads.run(jobs)
+        flat, ends = sum(others, first) if others else first.copy(), list[Any]()
+        for one, places, values in zip(self._passes, own.places, derived, strict=True):
+            ends += zip(values, one.derived_in(flat, places), strict=True)
+        return own.finish(flat, ends)
+
+    def recalled(self) -> list[Floats]:
+        """Each trunk's output in the latest `gradient`."""
+        parts = [[x[:n] for x in self._shares[k].recalled] for k, n in enumerate(self._rows)]
+        return list(map(np.concatenate, zip(*parts, strict=True)))
+
+    def inputs(self, chosen: Indices, batch: Batch) -> list[Inputs]:
+        """What each trunk reads of the segments `chosen`, whose `batch` is from `pick`."""
+        places, encoded, offsets = self._rows_of(chosen)
+        pairs = zip(self._given, self._passes, strict=False)
+        given = [own.select(places, encoded, offsets, one.derive_all()) for own, one in pairs]
+        for k, trunk in self._called.items():
+            read: Any = given[k].rows
+            read[0] = trunk.apply_encoder(torch.from_numpy(read[0]), batch.inputs, {})
+        return given
+
+    def _rows_of(self, chosen: Indices) -> tuple[Indices, Indices, Indices]:
+        firsts, counts, places = self._layout[chosen].T
+        return places, ranges(firsts, counts), offsets_of(counts)
+
+    def pick(self, chosen: Indices) -> Batch:
+        """It has no state. It has inputs and segments only if a module is to see them."""
+        whole, (places, encoded, offsets) = self._batch, self._rows_of(chosen)
+        inputs: Any = select(whole.inputs, encoded) if self.has_modules else None
+        segments: Any = None
+        if self._has_losses:
+            segments = Segments(np.diff(offsets), whole.segments.starts[places], keep_state=False)
+        lengths, scored = whole.lengths[places], None
+        if whole.scored is None:
+            rows = whole.rows[encoded]
+        else:
+            rows = ranges(whole.tape.offsets[chosen], lengths)
+            scored = ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None
+        return Batch(inputs, segments, None, whole.tape, rows, lengths, scored)
+
+
+def _is_fixed(trunk: Trunk, compiled: CompiledTrunk) -> bool:
+    starts = optree.tree_leaves(stacked(trunk.memory.initial_state(1)))
+    if trunk.embedders or any(getattr(leaf, "requires_grad", False) for leaf in starts):
+        return False
+    return compiled.encodes or not (
+        trunk.stack is not None or getattr(trunk.encoder, "views", None)
+    )

@@ -1,0 +1,235 @@
+"""The value and the gradient of a learner's loss, which is plain PyTorch.
+
+A loss is a module. From a dict with each head's output and the learner's own columns, it gives each
+of its `terms` for each step. The first is minimised. Where the heads are compiled, so is the loss,
+and the passes go backward one by one, since autograd would cost a small model up to a third.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import optree
+import torch
+from torch import Tensor
+
+from memtape.compile.passes import Inputs
+from memtape.kernels.jit import Floats, Indices, as_floats, tensors
+from memtape.learn.learner import Learner, flatten
+from memtape.memory.compiled import Part, form_of
+from memtape.policy.compiled.policy import CompiledPolicy, Forward
+from memtape.policy.policy import Output
+from memtape.state.indexing import take, to_device
+from memtape.tape.episodes import Batch
+
+Columns = Mapping[Any, Any]
+
+
+class Minibatch(NamedTuple):
+    """Attributes:
+    scored: the rows of `batch` to learn from, or None for all.
+    columns: the learner's own for those. It may ask for the heads' outputs at every row.
+    size: the steps that the loss is a mean of.
+    extra: users' terms, on the scale of a sum, from the output at the scored rows.
+    """
+
+    batch: Batch
+    scored: Indices | None
+    columns: Callable[[Callable[[], Columns]], Columns]
+    size: float
+    extra: Callable[[Output], Tensor]
+
+
+class Gradient(NamedTuple):
+    """Attributes:
+    flat: the gradient, and then the sum of each term, users' included in the first.
+    pulls: if asked for, the gradients of the memory's output from the value head, and in all.
+    """
+
+    flat: Tensor
+    terms: Floats
+    pulls: Any = None
+
+
+class Differentiator:
+    """For one update, during which the model's Python stays as it is."""
+
+    def __init__(self, learner: Learner, loss: Any) -> None:
+        self.learner, self.policy, self.loss = learner, learner.policy, loss
+        learner.adam.gather()
+        self.compiled: Any = CompiledPolicy.of(self.policy)
+        if self.compiled and learner.losses and not self.compiled.trunks:
+            self.compiled = None  # A user's term and memory may share a graph.
+        weights = learner.adam.trained
+        self._part: Any = None
+        ends = [0, *itertools.accumulate(map(Tensor.numel, weights))]
+        self._starts = dict(zip(map(id, weights), ends, strict=False))
+        #: Where the terms' sums begin, where they end, and the room that the passes need.
+        self.count, self.end = ends[-1], ends[-1] + len(loss.terms)
+        self.room, self.places = self.end, []
+        for one in self.compiled.passes if self.compiled else ():
+            places, self.room = one.lay_out(self._starts, self.room)
+            self.places.append(places)
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch) -> dict[str, Floats]:
+        """Each head's, at every row."""
+        if self.compiled:
+            return dict(
+                zip(self.policy.every_head(), self.compiled.forward(batch).outputs, strict=True)
+            )
+        return _arrays(self.policy(batch.inputs, batch.segments, batch.state))
+
+    def loss_pass(self, rows: Columns) -> Any:
+        """For inputs like `rows`; None if the loss has a break."""
+        if self._part is None:
+            part = self._part = Part.of(self.loss, _call_loss, form_of(rows), losses=1)
+            if part.graph:
+                self._loss_places, self.room = part.alone.traced.lay_out(self._starts, self.room)
+                self._derived = part.alone.traced.derive_all()
+        return self._part.alone.traced if self._part.graph else None
+
+    def loss_inputs(self, rows: Columns, offsets: Indices) -> tuple[Inputs, Indices]:
+        """What `loss_pass` reads, and the places of its gradients."""
+        return Inputs(list(rows.values()), offsets, derived=self._derived), self._loss_places
+
+    def __call__(self, minibatch: Minibatch, pulls: bool = False, forward: Any = None) -> Gradient:
+        """`forward` is that of the compiled policy on the batch, if it has run."""
+        if not self.compiled:
+            return self._by_autograd(minibatch, pulls)
+        return self._by_passes(minibatch, forward or self.compiled.forward(minibatch.batch), pulls)
+
+    def _by_autograd(self, minibatch: Minibatch, pulls: bool) -> Gradient:
+        batch, scored, device = minibatch.batch, minibatch.scored, self.policy.device
+        output = whole = self.policy(batch.inputs, batch.segments, batch.state)
+        if scored is not None:
+            output = optree.tree_map(lambda x: take(x, scored), output._replace(state=None))
+        columns = minibatch.columns(functools.partial(_arrays, whole))
+        rows = {"parameters": output.parameters, **output.heads}
+        rows |= {
+            k: x if isinstance(x, Tensor) else to_device(x, device) for k, x in columns.items()
+        }
+        terms = torch.stack(self.loss(rows))
+        sums = terms.sum(1)
+        total = sums[0] + minibatch.extra(output) if self.learner.losses else sums[0]
+        watched = [whole.critic_input, whole.recalled] if pulls else []
+        wanted = [*self.learner.adam.trained, *watched]
+        parts = torch.autograd.grad(total / minibatch.size, wanted, materialize_grads=True)
+        flat = flatten([*parts[: len(wanted) - len(watched)], total, sums[1:]])
+        return Gradient(flat, terms.numpy(force=True), parts[-2:] if pulls else None)
+
+    def _by_passes(self, minibatch: Minibatch, forward: Forward, pulls: bool) -> Gradient:
+        names, scored, passes = (
+            list(self.policy.every_head()),
+            minibatch.scored,
+            self.compiled.passes,
+        )
+        outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
+        columns = minibatch.columns(lambda: dict(zip(names, forward.outputs, strict=True)))
+        rows = {**dict(zip(names, outputs, strict=True)), **columns}
+        if (traced := self.loss_pass(rows)) is None:
+            self.compiled = None
+            return self._by_autograd(minibatch, pulls)
+        given, places = self.loss_inputs(rows, np.array([0, len(outputs[0])]))
+        (terms, frame), flat = traced.forward(given), np.zeros(self.room, np.float32)
+        wants = (True,) * len(outputs) + (False,) * len(columns)
+        shares = [np.full(len(outputs[0]), 1 / minibatch.size, np.float32)]
+        grads: list[Any] = [
+            *traced.backward(frame, shares, wants, flat, places)[: len(outputs)],
+            None,
+        ]
+        found = np.stack(terms)
+        flat[self.count : self.end] = found.sum(1)
+        if self.learner.losses:
+            recalled = as_floats(forward.recalled)
+            seen = [*outputs, recalled if scored is None else recalled[scored]]
+            grads = self._with_extra(minibatch, names, seen, grads, flat)
+        if scored is not None:
+            grads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in grads]
+        dheads, drecalled = grads[:-1], grads[-1]
+
+        def pull(own: list[Any], total: Floats) -> list[Floats]:
+            wants = (True,) * len(forward.given[-1].rows)
+            return passes[-1].backward(forward.frames[-1], own, wants, total, self.places[-1])
+
+        value = pull([0 * dheads[0], *map(np.copy, dheads[1:])], flat.copy())[0] if pulls else None
+        grads = pull(dheads, flat)
+        if drecalled is not None:
+            grads[0] += drecalled
+        both = None if value is None else tensors(value, grads[0].copy())
+        ends = list(zip(forward.given[-1].rows, grads, strict=True))
+        ends += zip(
+            forward.given[-1].derived, passes[-1].derived_in(flat, self.places[-1]), strict=True
+        )
+        for k, (own, grad) in enumerate(zip(forward.given[:-1], grads, strict=False)):
+            wants = tuple(map(_wants, (*own.rows, *own.states)))
+            more = passes[k].backward(forward.frames[k], [grad], wants, flat, self.places[k])
+            ends += zip((*own.rows, *own.states, *own.derived), more, strict=True)
+        return Gradient(self.finish(flat, ends), found, both)
+
+    def _with_extra(
+        self,
+        minibatch: Minibatch,
+        names: list[str],
+        seen: list[Floats],
+        grads: list[Any],
+        flat: Floats,
+    ) -> list[Any]:
+        """Add users' terms to the `grads` of the heads' and the memory's outputs, and to `flat`."""
+        parameters, *heads, recalled = leaves = [x.requires_grad_() for x in tensors(*seen)]
+        output = Output(
+            parameters, dict(zip(names[1:], heads, strict=True)), recalled, recalled, None
+        )
+        loss = minibatch.extra(output)
+        flat[self.count] += loss.item()
+        if not loss.requires_grad:
+            return grads
+        # A term may share a graph with a user's encoder, which is still to be passed through.
+        found = self._add_gradients(loss / minibatch.size, flat, leaves, retain_graph=True)
+        pairs = zip(grads, found, strict=True)
+        return [
+            x if more is None else more.numpy().copy() if x is None else x + more.numpy()
+            for x, more in pairs
+        ]
+
+    def finish(self, flat: Floats, ends: Sequence[tuple[Any, Floats]]) -> Tensor:
+        """Autograd goes on from those of `ends` that it made. Each comes with its gradient."""
+        own = [(x.flatten(), torch.from_numpy(grad).flatten()) for x, grad in ends if _wants(x)]
+        if own:  # As one number, since checking the shapes of gradients would import SymPy.
+            first, *others = (torch.dot(x.float(), grad) for x, grad in own)
+            self._add_gradients(sum(others, first), flat)
+        return torch.from_numpy(flat[: self.end])
+
+    def _add_gradients(
+        self, total: Tensor, flat: Floats, others: Sequence[Tensor] = (), **how: Any
+    ) -> Any:
+        """Add those of the weights to `flat`, and give those of `others`."""
+        weights = self.learner.adam.trained
+        found = torch.autograd.grad(total, [*weights, *others], allow_unused=True, **how)
+        for weight, more in zip(weights, found, strict=False):
+            if more is not None:
+                flat[self._starts[id(weight)] :][: weight.numel()] += (
+                    more.to_dense().numpy().ravel()
+                )
+        return found[len(weights) :]
+
+
+def _arrays(output: Output) -> dict[str, Floats]:
+    heads = {"parameters": output.parameters, **output.heads}
+    return {name: x.numpy(force=True) for name, x in heads.items()}
+
+
+def _call_loss(loss: Any, rows: Columns, segments: Any, state: None) -> Any:
+    return loss(rows), None
+
+
+def _wants(x: Any) -> bool:
+    return getattr(x, "requires_grad", False)
+
+
+def _spread(x: Floats, places: Indices, count: int) -> Floats:
+    rows = np.zeros((count, x.shape[1]), np.float32)
+    rows[places] = x
+    return rows

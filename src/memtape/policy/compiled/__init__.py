@@ -1,0 +1,1 @@
+"""A policy on the kernels, as far as its parts are compiled."""

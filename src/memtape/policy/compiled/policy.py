@@ -1,0 +1,102 @@
+"""A policy's passes one after the other, without autograd."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from torch import Tensor
+
+from memtape.compile.passes import Inputs, Pass
+from memtape.compile.sequence import SequenceTrace
+from memtape.kernels.jit import Floats, on_kernels
+from memtape.kernels.stages import Frame
+from memtape.memory.compiled import Part, cached
+from memtape.policy.compiled.parts import heads_of, hooked
+from memtape.policy.compiled.trunk import CompiledTrunk
+from memtape.policy.policy import Policy
+from memtape.tape.episodes import Batch
+
+
+class Forward(NamedTuple):
+    #: Each head's output, in the order of `Policy.every_head`.
+    outputs: list[Floats]
+    #: What each trunk's pass read and found, and then the heads' pass.
+    given: list[Inputs]
+    frames: list[Frame]
+
+    @property
+    def recalled(self) -> Any:
+        return self.given[-1].rows[0]
+
+
+class CompiledPolicy:
+    """Attributes:
+    trunks: by their key in the policy's state; none if they have to be called as modules.
+    """
+
+    def __init__(self, policy: Policy, trunks: dict[str, CompiledTrunk], heads: Pass) -> None:
+        self._policy, self.trunks, self._heads = policy, trunks, heads
+        self.passes = [*(trunk.traced for trunk in trunks.values()), heads]
+        self.work = sum(one.work for one in self.passes)
+
+    @classmethod
+    def of(cls, policy: Policy) -> Self | None:
+        """None unless the heads are compiled."""
+        if hooked(policy) or not on_kernels(policy.scaler.empty):
+            return None
+        heads = list(heads_of(policy).values())
+        if not all(graphs := [head.graph for head in heads]):
+            return None
+        widths = [trunk.memory.output_size for trunk in policy.trunks().values()]
+        traced = cached(policy, "heads", [*graphs, *widths], lambda: _side_by_side(heads, widths))
+        trunks: Any = {
+            key: None if hooked(trunk) else CompiledTrunk.of(trunk, policy.scaler)
+            for key, trunk in policy.trunks().items()
+        }
+        return cls(policy, trunks if all(trunks.values()) else {}, traced)
+
+    def outputs(self, recalled: Sequence[Tensor]) -> dict[str, Floats]:
+        """Each head's, from each trunk's."""
+        given = self._for_heads(recalled)
+        names = "parameters", *self._policy.heads
+        return dict(zip(names, self._heads.forward(given, keep=False)[0], strict=True))
+
+    def _for_heads(self, recalled: Any) -> Inputs:
+        return Inputs(recalled, np.array([0, len(recalled[0])]), derived=self._heads.derive_all())
+
+    def take(self, batch: Batch, take: Any = CompiledTrunk.take) -> list[Inputs]:
+        """What each compiled trunk reads, or else what it gathers."""
+        policy, segments, found = self._policy, batch.segments, []
+        read, _ = policy.reader(batch.inputs, segments, batch.state)
+        for (key, trunk), own in zip(policy.trunks().items(), self.trunks.values(), strict=True):
+            inputs = trunk.read_views(batch.inputs, segments, policy.scaler, read)
+            found.append(take(own, trunk, inputs, segments, batch.state[key], policy.scaler))
+        return found
+
+    def forward(self, batch: Batch) -> Forward:
+        if self.trunks:
+            return self.run(self.take(batch))
+        recalled, _ = self._policy.recall(batch.inputs, batch.segments, batch.state)
+        return self.finish(recalled)
+
+    def run(self, given: list[Inputs]) -> Forward:
+        """As `forward`, from what `take` gives."""
+        found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
+        recalled, frames = [results[0] for results, _ in found], [own for _, own in found]
+        return self.finish(recalled, given, frames)
+
+    def finish(
+        self, recalled: Any, given: Sequence[Inputs] = (), frames: Sequence[Frame] = ()
+    ) -> Forward:
+        """As `forward`, from each trunk's output."""
+        last = self._for_heads(recalled)
+        outputs, own = self._heads.forward(last)
+        return Forward(outputs, [*given, last], [*frames, own])
+
+
+def _side_by_side(heads: list[Part], widths: list[int]) -> Pass:
+    """The first head reads the first trunk, and the others the last."""
+    trace = SequenceTrace()
+    recalled = [trace.input((width,)) for width in widths]
+    outputs = [head.lower(trace, {None: recalled[-1 if k else 0]}) for k, head in enumerate(heads)]
+    return Pass(trace, [y for (y,), _ in outputs])

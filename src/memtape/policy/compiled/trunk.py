@@ -1,0 +1,52 @@
+"""An encoder and a memory as one pass."""
+
+import contextlib
+from typing import Any, Self
+
+from memtape.compile.graph import GraphBreak
+from memtape.compile.passes import Inputs
+from memtape.kernels.jit import on_kernels
+from memtape.memory.compiled import Sequenced, cached, other_state
+from memtape.policy.compiled.parts import encoder_of, memory_of
+from memtape.policy.scaler import Scaler
+from memtape.state.columns import Columns
+from memtape.state.tree import Tree
+from memtape.tape.segments import Segments
+
+
+class CompiledTrunk:
+    """Unless it `encodes`, the encoder is called as a module before the pass."""
+
+    def __init__(self, encoder: Any, memory: Any) -> None:
+        self._parts, self.encodes = memory.alone, False
+        if encoder.graph:
+            with contextlib.suppress(GraphBreak):  # Together they may be too long.
+                self._parts, self.encodes = Sequenced([encoder, memory]), True
+        self.traced = self._parts.traced
+
+    @classmethod
+    def of(cls, trunk: Any, scaler: Scaler) -> Self | None:
+        """None unless the memory is compiled."""
+        if not (on_kernels(scaler.empty) and (memory := memory_of(trunk)).graph):
+            return None
+        encoder = encoder_of(trunk)
+        return cached(trunk, "pass", [encoder.graph, memory.graph], lambda: cls(encoder, memory))
+
+    def take(
+        self, trunk: Any, inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
+    ) -> Inputs:
+        """What the pass reads, as tensors. Autograd has whatever made them."""
+        given = self.gather(trunk, inputs, segments, state, scaler)
+        if not self.encodes:
+            x = trunk.apply_encoder(given.rows[0], inputs, segments.views)
+            given = given._replace(rows=[x, *given.rows[1:]])
+        if not self.traced.fits(given):
+            raise other_state(segments)
+        return given
+
+    def gather(
+        self, trunk: Any, inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
+    ) -> Inputs:
+        """As `take`, but the first rows are the encoder's input whether or not it is compiled."""
+        rows = {None: trunk.encoder_input(inputs, scaler)} | dict[Any, Any](segments.views)
+        return self._parts.given(rows, segments, state)
