@@ -116,7 +116,7 @@ def _view_speed() -> dict[str, Any]:
     sources, found = turns.sources(turns.LATEST_RELEASE), {}
     with turns.serving(sources["now"]) as now, turns.serving(sources["release"]) as released:
         for learner in ("Auto", "PPO"):
-            ratios = [now(f"view {learner}") / released(f"view {learner}") for _ in range(18)][2:]
+            ratios = [now(f"view {learner}") / released(f"view {learner}") for _ in range(42)][2:]
             found[learner] = _summary(ratios)
     return found
 

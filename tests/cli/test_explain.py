@@ -58,7 +58,7 @@ def test_it_shows_a_real_rollout_and_what_follows_from_it(explain):
             ],
         ),
         ("--memory support.runs:Chain", ["links sparse float32 [5, 5]"]),
-        ("--memory support.runs:Viewer", ["view.actions float32 [4, 3, 4]", "memory eager: "]),
+        ("--memory support.runs:Viewer", ["view.actions float32 [4, 3, 4]", "memory compiled"]),
         (
             "--model.critic separate --model.critic-memory gru",
             ["critic's memory gru", "critic's memory compiled"],

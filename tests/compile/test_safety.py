@@ -187,6 +187,7 @@ BREAKS = {
     "changes CALLS": lambda self, x: CALLS.append(1) or x,
     "add changes a tensor": lambda self, x: x + 0 * self.total.add_(1),
     "set changes a tensor": lambda self, x: setattr(self.total, "data", self.total + 1) or x,
+    "pow changes a tensor": lambda self, x: x + 0 * self.total.__ipow__(0),
     "item hands": lambda self, x: x * self.linear.bias[0].item(),
     "value to Python": lambda self, x: x if x.sum() > -99 else -x,
     "numpy hands": lambda self, x: x + torch.from_numpy(x.detach().numpy()),
@@ -276,3 +277,16 @@ def test_a_run_and_its_agent_follow_changes_as_they_do_without_kernels(monkeypat
         return found
 
     assert values() == pytest.approx(jit.eager()(values)(), rel=1e-3, abs=1e-4)
+
+
+def test_an_agent_whose_code_changes_at_every_step_comes_to_act_eagerly(monkeypatch):
+    def values():
+        agent, found = mt.PPO("CartPole-v1", memory=Scaled).agent(critic=True), []
+        for step in range(12):
+            monkeypatch.setitem(globals(), "GAIN", 1.0 + step)
+            agent.act(np.ones(4, np.float32))
+            found.append(agent.value())
+        assert not agent._streams.is_traced
+        return found
+
+    assert values() == pytest.approx(jit.eager()(values)(), rel=1e-4, abs=1e-5)

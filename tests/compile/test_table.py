@@ -45,7 +45,9 @@ COMPILED = {
     "clamps": lambda a, b, m: (
         a.clamp(-0.5, 0.7) + b.clamp(min=a) + b.clamp_min(0.1) + a.clamp_max(1)
     ),
-    "extremes": lambda a, b, m: torch.maximum(a, b) * torch.minimum(a.relu(), b.relu()),
+    "extremes": lambda a, b, m: (
+        torch.max(a, b) * torch.minimum(a.relu(), b.relu()) + functional.hardtanh(a)
+    ),
     "masks": lambda a, b, m: (
         torch.where((a > 0) & ~(b <= a), a, b) + a.masked_fill((b < 0) | (a >= 1), 2.0)
     ),
@@ -102,6 +104,7 @@ BROKEN = {
     "has no kernel": lambda a, b, m: a.sort(-1)[0] + b,
     "value": lambda a, b, m: a if m.gain.sum() > 0 else b,
     "only float32": lambda a, b, m: (a.to(torch.float64) * b).float(),
+    "max: only float32": lambda a, b, m: a * b.max(-1, True)[0],
     "the power": lambda a, b, m: (a.abs() + 1) ** 0.3,
 }
 #: These are no memories, so they are compared on one call.

@@ -50,11 +50,21 @@ def test_a_marked_cell_shows_alike_anywhere_and_its_centre_says_where():
     policy = run_on(spaces.Box(0, 3, (9, 9), np.uint8)).policy
     boards = torch.zeros(2, 9, 9, dtype=torch.uint8)
     boards[0, 0, 8] = boards[1, 4, 2] = 2
-    planes = policy.actor.boards[0].features(boards, policy.scaler)[:, : 4 * 103].view(2, 4, -1)
-    assert planes[:, 1:, -2].tolist() == [[0, 1, 0]] * 2
+    planes = policy.actor.boards[0].features(boards, policy.scaler)[:, -3 * 103 :].view(2, 3, -1)
+    assert planes[:, :, -2].tolist() == [[0, 1, 0]] * 2
     torch.testing.assert_close(
-        planes[:, 2, -4:-2], torch.tensor([[-8.0, 8], [0, -4]]), atol=0.01, rtol=0
+        planes[:, 1, -4:-2], torch.tensor([[-8.0, 8], [0, -4]]), atol=0.01, rtol=0
     )
+
+
+@pytest.mark.parametrize("memory", ["gru", "stack+gru"])
+def test_the_encoders_input_grows_as_planes_are_taken(memory):
+    run = run_on(spaces.Box(0, 255, (7, 7, 3), np.uint8), memory=memory)
+    trunk, sizes = run.policy.actor, []
+    for _ in range(2):
+        sizes.append(trunk.input_size)
+        assert run.iterate()["replay_error"] < 1e-4
+    assert sizes[0] < sizes[1] <= trunk.encoder[0].in_features
 
 
 def test_a_pair_of_marks_shows_alike_anywhere():

@@ -250,7 +250,7 @@ class Guards:
             try:
                 undo = functools.partial(setattr, cell, "cell_contents", get())
             except ValueError:
-                raise GraphBreak(f"it reads {key}, which is not set", where)
+                raise GraphBreak(f"it reads {key}, which is not set", where) from None
             self._visit(self._guard(self._same, get, key, where, undo), key, where)
         self._code(code, space)
 

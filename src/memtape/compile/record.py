@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -22,7 +23,8 @@ _recorder: contextvars.ContextVar["_Recorder | None"] = contextvars.ContextVar(
 )
 
 
-_WRITES = "__iand__", "__ior__", "__setitem__", "__set__", "__delete__"
+#: The names of the calls that change their first argument.
+_WRITES = re.compile(r"[^_].*_|__(i(?!n|ter).*|set.*|delete)__")
 
 
 class StandIn:
@@ -128,8 +130,7 @@ class _Recorder(TorchFunctionMode):
         return self._values.setdefault(id(x), value)
 
     def record(self, function: Any, name: str, args: Any, named: Any, is_ours: bool = False) -> Any:
-        in_place = name[-1] == "_" != name[0] or name in _WRITES
-        in_place |= named.get("inplace") is True
+        in_place = bool(_WRITES.fullmatch(name)) or named.get("inplace") is True
         arguments = optree.tree_map(self.value_of, (args, named))
         node = Node(function, name.strip("_"), arguments, _place(), in_place)
         operands = node.operands[: 1 if node.name in LENDS_FORM else None]

@@ -70,7 +70,10 @@ class Gathered:
         return cls(differentiator, episodes.batch(every, policy.initial_state), columns)
 
     def gradient(self, chosen: Indices, size: int) -> torch.Tensor:
-        """`Gradient.flat` for the segments `chosen`, unless it `has_modules`."""
+        """`Gradient.flat` for the segments `chosen`, unless it `has_modules`.
+
+        The next call may write over it.
+        """
         derived, offsets = (
             [x.derive_all() for x in self._passes],
             offsets_of(self._layout[chosen, 1]),
@@ -89,7 +92,7 @@ class Gathered:
                 )
             jobs.append(functools.partial(share.gradient, segments, derived, size))
         first, *others = threads.run(jobs)
-        flat, ends = sum(others, first) if others else first.copy(), list[Any]()
+        flat, ends = sum(others, first), list[Any]()
         for one, places, values in zip(self._passes, own.places, derived, strict=True):
             ends += zip(values, one.derived_in(flat, places), strict=True)
         return own.finish(flat, ends)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from memtape.kernels.build import inline, kernel
 from memtape.kernels.build.arrays import address, at, zeros
+from memtape.kernels.dense import Dense, apply_dense
 from memtape.kernels.jit import Floats, Indices, to_numpy
 from memtape.kernels.matmul import dot
 from memtape.kernels.simd import WIDTH, load, store
@@ -64,9 +65,17 @@ class Board(nn.Module):
         self.size = frames * ((channels + self._planes) * plane + channels * len(_NEAR) + relations)
         self.is_small = max(self._sides) <= _LONGEST_SIDE and self.size <= _MOST_FEATURES
 
+    @property
+    def unused(self) -> int:
+        """The last so many features are of planes that no code has yet, and so are zeros."""
+        return (self._planes - self._taken()) * (math.prod(self._sides) + sum(self._sides) + 4)
+
+    def _taken(self) -> int:
+        return int(np.count_nonzero(self.places.numpy(force=True) >= 0))
+
     def update(self, x: Tensor | None, combine: Callable[[Tensor], Tensor]) -> None:
         """Give free planes to the new codes in `x`. `combine` adds up sums over all workers."""
-        if (taken := int((self.places >= 0).sum())) == self._planes:
+        if (taken := self._taken()) == self._planes:
             return
         seen, places = np.zeros(self.places.shape, np.int64), self.places.view(-1)
         if x is not None:
@@ -108,9 +117,10 @@ class Board(nn.Module):
         sizes = scaled.square().sum((-1, -2))[..., None] + _EMPTY
         shape = _REACH * torch.stack(pairs, -1) / sizes
         found = torch.cat([cells, rows, columns, *centres, *extremes], -1)
-        parts = [found, shape]
+        parts = [found[:, :, : len(self.places)], shape]
         if self._related > 1:
             parts.append(_relations(marked if self._planes else self._by_channel(x).float()))
+        parts.append(found[:, :, len(self.places) :])
         return torch.cat([part.flatten(2) for part in parts], 2).flatten(1)
 
     def _by_channel(self, x: Tensor) -> Tensor:
@@ -120,8 +130,16 @@ class Board(nn.Module):
 
     def arguments(self, scaler: Scaler) -> tuple[Any, ...]:
         """The last ones of `write_board`."""
-        form = (*self._sides, int(self._last), self._planes, int(self._first), self._related)
+        planes = self._planes, self._taken(), self._related
+        form = (*self._sides, int(self._last), int(self._first), *planes)
         return form, self.places.numpy(), *scaler.affine(self.name)
+
+
+class Leading(Dense):
+    """A first layer whose input may leave out a board's unused features, which come last."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return apply_dense(x, self.weight[:, : x.shape[1]], self.bias, self.code)
 
 
 def _relations(marks: Tensor) -> Tensor:
@@ -148,13 +166,14 @@ def _note_codes(x: Any, first: int, seen: Indices) -> None:
 def write_board(
     x: Any, out: Floats, start: int, form: Any, places: Indices, mean: Any, gain: Any, limit: float
 ) -> None:
-    """As `Board.features`, into zeros."""
-    height, width, last, marked, first, related = form
+    """As `Board.features`, into zeros. There need be no room for the unused ones."""
+    height, width, last, first, marked, taken, related = form
     (channels, codes), cells = places.shape, height * width
     size = cells + height + width + 4
-    shapes = (channels + marked) * size
+    shapes = channels * size
     relations = shapes + channels * len(_NEAR)
-    whole = relations + related * (related - 1) // 2 * len(_AROUND)
+    planes = relations + related * (related - 1) // 2 * len(_AROUND)
+    whole = planes + marked * size
     # Each cell's marks lie together, inside a border of empty cells.
     marks = zeros((height + 4, width + 4, related + 1))
     padded = zeros((1, (height + 3) * (width + 2) + WIDTH))
@@ -174,18 +193,18 @@ def write_board(
                         code = int(value) - first
                         if not codes:
                             marks[row + 2, column + 2, channel] = value
-                        elif 0 <= code < codes and places[channel, np.uint64(code)] >= 0:
-                            place = channels + places[channel, np.uint64(code)]
-                            _mark(own, place * size, row, column, height, width)
+                        elif 0 <= code < codes and 0 <= places[channel, np.uint64(code)] < taken:
+                            place = places[channel, np.uint64(code)]
+                            _mark(own, planes + place * size, row, column, height, width)
                 mass = _summarise(plane, height, width)
                 shape = own[shapes + channel * len(_NEAR) :]
                 _correlate(plane, height, width, padded, shape, _REACH / (mass + _EMPTY))
-            for place in range(channels, channels + marked):
-                if own[(place + 1) * size - 1]:
-                    _summarise_marks(own[place * size :], height, width)
+            for place in range(taken):
+                if own[planes + (place + 1) * size - 1]:
+                    _summarise_marks(own[planes + place * size :], height, width)
             for place in range(related if codes else 0):
                 for cell in range(cells):
-                    mark = own[(channels + place) * size + cell]
+                    mark = own[planes + place * size + cell]
                     marks[cell // width + 2, cell % width + 2, place] = mark
             _relate(marks, own[relations:], related)
 

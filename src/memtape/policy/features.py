@@ -42,7 +42,7 @@ def _one_hot(part: Part, x: Tensor) -> Tensor:
 
 
 class FeatureKernel:
-    """As one array: `flat_features` of `parts`, `boards`, and `extras` of the given widths."""
+    """As one array: `flat_features` of `parts`, `extras` of given widths, and `boards`."""
 
     def __init__(
         self,
@@ -53,21 +53,26 @@ class FeatureKernel:
     ) -> None:
         #: Each column's name, its first feature, and the offsets of its categories.
         self._columns: list[tuple[str, int, Any]] = []
-        self.size = 0
+        #: With the unused features of the last board, which `size` leaves out.
+        self.whole = 0
         for part in parts:
             if part.kind in FLAT:
                 sizes = np.tile(part.sizes.ravel(), frames) if part.kind == "category" else None
                 self._add(part.name, frames * part.columns[part.name], sizes)
-        self._boards = []
-        for board in boards:
-            self._boards.append((board, self.size))
-            self.size += board.size
         for name, width in extras.items():
             self._add(name, width, None)
+        self._boards = []
+        for board in boards:
+            self._boards.append((board, self.whole))
+            self.whole += board.size
+
+    @property
+    def size(self) -> int:
+        return self.whole - (self._boards[-1][0].unused if self._boards else 0)
 
     def _add(self, name: str, width: int, sizes: Any) -> None:
-        self._columns.append((name, self.size, None if sizes is None else offsets_of(sizes)))
-        self.size += width
+        self._columns.append((name, self.whole, None if sizes is None else offsets_of(sizes)))
+        self.whole += width
 
     def __call__(self, columns: Columns, scaler: Scaler, rows: int) -> Floats:
         """`columns` are arrays, or tensors on the CPU that need no gradient."""

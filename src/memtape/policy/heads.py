@@ -31,11 +31,13 @@ class Head(nn.Module, ABC):
         """`[N, output_size]` for `x: [N, input_size]`."""
 
 
-def hidden_layers(input_size: int, widths: Sequence[int], activation: Any) -> list[nn.Module]:
+def hidden_layers(
+    input_size: int, widths: Sequence[int], activation: Any, kind: type[Dense] = Dense
+) -> list[nn.Module]:
     sizes = pairwise([input_size, *widths])
     if activation not in _ACTIVATIONS:
-        return [Dense(a, b, activation) for a, b in sizes]
-    return [layer for a, b in sizes for layer in (Dense(a, b), _ACTIVATIONS[activation]())]
+        return [kind(a, b, activation) for a, b in sizes]
+    return [layer for a, b in sizes for layer in (kind(a, b), _ACTIVATIONS[activation]())]
 
 
 class AppendDeviations(nn.Module):

@@ -59,11 +59,13 @@ class Statistics(nn.Module):
 
     def _sums(self, x: Tensor) -> Tensor:
         mean, sums = self.moments[1], torch.zeros_like(self.moments)
+        # Broadcasting along a short last axis is slow.
+        row = mean.expand(x.shape[1:]).contiguous() if x.ndim > 1 else mean
         for chunk in x.split(max(_CHUNK // max(x.shape[1:].numel(), 1), 1)):
-            centred = chunk - mean
+            centred = chunk - row
             sums[0] += chunk.numel() // max(mean.numel(), 1)
             sums[1] += centred.sum(0).sum_to_size(mean.shape)
-            sums[2] += centred.square().sum(0).sum_to_size(mean.shape)
+            sums[2] += centred.square_().sum(0).sum_to_size(mean.shape)
         return sums
 
     def _deviation(self) -> Tensor:

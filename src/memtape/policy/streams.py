@@ -20,6 +20,7 @@ from memtape.tape.segments import Reads, Segments
 _ALL = slice(None)
 #: NumPy takes longer to convert a Python number than to add a few.
 _ONE = np.array(1, np.int64)
+_MOST_CHANGES = 8
 
 
 class Step(NamedTuple):
@@ -63,7 +64,7 @@ class Streams:
         #: What those were made from, and the guards of the users' code in that.
         self._sources: list[Any] = []
         self._guards: list[Any] = []
-        self._is_compiled = False
+        self._is_compiled, self._changes = False, 0
         #: The policy head's latest output, before any gain or mask.
         self.unmasked: Any = None
 
@@ -109,7 +110,7 @@ class Streams:
 
         The leaves of `state` may change in place from now on, so whoever keeps one has to copy it.
         """
-        policy, self._is_compiled = self.policy, True
+        policy, self._is_compiled, self._changes = self.policy, True, 0
         parts = list(parts_of(policy).values()) if on_kernels(policy.scaler.empty) else []
         sources = [hooked(policy, *policy.trunks().values()), *(x.graph or x.module for x in parts)]
         if sources != self._sources:
@@ -118,6 +119,14 @@ class Streams:
         self._guards = [x.guards for x in parts if x.graph and x.guards.has_users_code]
         if self._step:
             self._step.refresh()
+
+    def _follow(self) -> None:
+        """A user's code reads something new. If that keeps happening, eager steps are quicker."""
+        if (changes := self._changes + 1) < _MOST_CHANGES:
+            self.compile()
+        else:
+            self._step, self._heads, self._sources, self._guards = None, None, [], []
+        self._changes = changes
 
     @property
     def is_traced(self) -> bool:
@@ -158,7 +167,7 @@ class Streams:
         To `forget` is to show the model every step as a first one.
         """
         if self._guards and any(guards.changed() for guards in self._guards):
-            self.compile()
+            self._follow()
         policy, index = self.policy, self.index(slots)
         inputs = self.inputs(slots, observations) if policy.extras else observations
         steps = self.steps if index is _ALL else self.steps[slots]

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.kernels.dense import Dense
 from memtape.kernels.jit import on_kernels
 from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import call
-from memtape.policy.boards import Board
+from memtape.policy.boards import Board, Leading
 from memtape.policy.compiled.trunk import CompiledTrunk
 from memtape.policy.counts import ActionCounts, PastCounts
 from memtape.policy.embed import EMBEDDERS
@@ -66,7 +67,7 @@ class Trunk(nn.Module):
         boards = boards_in(observations, model, frames)
         self.boards: Any = nn.ModuleList(boards)
         self.features = FeatureKernel(observations.parts, frames, widths, boards)
-        size = self.features.size
+        size = self.features.whole
         self.embedders: Any = nn.ModuleList()
         self.encoder: Any
         if isinstance(model.encoder, str):
@@ -83,9 +84,12 @@ class Trunk(nn.Module):
             embedders = [EMBEDDERS[part.kind](part, frames) for part in parts]
             self.embedders.extend(embedders)
             size += sum(embedder.output_size for embedder in embedders)
-            self.encoder = nn.Sequential(*hidden_layers(size, model.encoder, model.activation))
+            layers = hidden_layers(
+                size, model.encoder, model.activation, Leading if boards else Dense
+            )
+            self.encoder = nn.Sequential(*layers)
             self.encoded_size = [size, *model.encoder][-1]
-        self.input_size = size
+        self._embedded = size - self.features.whole
         self.memory = build_memory(memory, self.encoded_size, self._offer)
         if has_phases(model.phases, observations, memory.has("hybrid")):
             phases = Phases(flat_size(observations))
@@ -110,6 +114,11 @@ class Trunk(nn.Module):
             self.memory = InSequence([self.memory, counts])
         self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
         self._offer(self.views)  # Refuses a view that cannot be flat.
+
+    @property
+    def input_size(self) -> int:
+        """The encoder's. It grows as a board meets new codes."""
+        return self.features.size + self._embedded
 
     def head(self, model: ModelSettings, size: int, is_policy: bool = False) -> nn.Module:
         """A new head of `size` outputs that reads this trunk."""
@@ -163,9 +172,11 @@ class Trunk(nn.Module):
         if not plain and on_kernels(scaler.empty):
             return torch.from_numpy(self.features(inputs, scaler, rows))
         parts = flat_features(self.observations, inputs, scaler)
-        parts += [board.features(inputs[board.name], scaler) for board in self.boards]
         parts += [embedder(inputs, scaler) for embedder in self.embedders]
         parts += [scaler.scale(name, inputs[name]) for name in self.extras]
+        if self.boards:
+            parts += [board.features(inputs[board.name], scaler) for board in self.boards]
+            return torch.cat(parts, 1)[:, : self.input_size]
         if len(parts) == 1:
             return parts[0]
         return torch.cat(parts, 1) if parts else scaler.empty.expand(rows, 0)
