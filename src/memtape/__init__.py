@@ -29,14 +29,10 @@ if TYPE_CHECKING:
     from memtape.run.result import Result
     from memtape.run.run import Run
     from memtape.settings.memory import MemorySettings
+    from memtape.settings.model import ModelSettings
+    from memtape.settings.ppo import PPOSettings
     from memtape.settings.presets import preset
-    from memtape.settings.sections import (
-        EvalSettings,
-        ModelSettings,
-        PolicySettings,
-        PPOSettings,
-        RolloutSettings,
-    )
+    from memtape.settings.sections import EvalSettings, PolicySettings, RolloutSettings
     from memtape.state.log import Log
     from memtape.state.ragged import Ragged
     from memtape.state.sparse import Sparse
@@ -91,12 +87,11 @@ register_tasks()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        with loading():
-            return importlib.import_module("memtape.ops")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'memtape' has no attribute {name!r}")
     with loading():
+        if name == "ops":
+            return importlib.import_module("memtape.ops")
         value = getattr(importlib.import_module(f"memtape.{_HOMES[name]}"), name)
     globals()[name] = value
     return value

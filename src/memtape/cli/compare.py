@@ -13,7 +13,7 @@ from typing import Any
 
 from memtape.analysis.intervals import mean_and_margin
 from memtape.cli.flags import add_config, add_settings, given_settings
-from memtape.cli.output import add_output_flags, reporting, say, table
+from memtape.cli.output import add_output_flags, if_stopped, reporting, say, table
 from memtape.errors import Error
 from memtape.settings.saved import merge
 from memtape.settings.variants import resolve_variants
@@ -23,14 +23,11 @@ from memtape.store.layout import slug
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [CONFIG] [--memories KIND ...] [--seeds N] [--SETTING VALUE ...]"
     add_config(parser)
-    parser.add_argument(
-        "--memories", nargs="+", default=[], metavar="KIND", help="a variant for each"
-    )
-    parser.add_argument(
-        "--seeds", type=int, default=3, metavar="N", help="how many, from --seed up (default: 3)"
-    )
-    parser.add_argument("--jobs", type=int, metavar="N", help="runs at a time (default: the cores)")
-    parser.add_argument("--out", metavar="DIR", help="the folder (default: runs/compare-ENV)")
+    add = parser.add_argument
+    add("--memories", nargs="+", default=[], metavar="KIND", help="a variant for each")
+    add("--seeds", type=int, default=3, metavar="N", help="how many, from --seed up (default: 3)")
+    add("--jobs", type=int, metavar="N", help="runs at a time (default: the cores)")
+    add("--out", metavar="DIR", help="the folder (default: runs/compare-ENV)")
     add_output_flags(parser)
     add_settings(parser, listed=False)
 
@@ -56,38 +53,30 @@ def run(args: argparse.Namespace) -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     processes = min(args.jobs or max((cores or 1) // (jobs[0].settings.threads or 1), 1), len(jobs))
     say(f"Training {len(jobs)} runs on {', '.join(envs)}, {processes} at a time, in {out}")
-    try:
+    with if_stopped("The runs are saved. The same command goes on from there."):
         outcomes = run_jobs(jobs, processes, not args.quiet)
-    except BaseException as stop:
-        if not isinstance(stop, Exception):
-            stop.add_note("The runs are saved. The same command goes on from there.")
-        raise
+    groups: dict[str, list[Any]] = {}
     for job, outcome in zip(jobs, outcomes, strict=True):
         for message in outcome.messages:
             say(f"{job.variant}, seed {job.settings.seed}: {message}")
-    finished = [pair for pair in zip(jobs, outcomes, strict=True) if pair[1].result]
-    _report(args, out, finished, ", ".join(envs))
+        if outcome.result:
+            groups.setdefault(job.variant, []).append((job, outcome))
+    if groups:
+        _report(args, out, groups, ", ".join(envs))
     if failed := sum(outcome.result is None for outcome in outcomes):
-        raise Error(
-            f"{failed} of {len(jobs)} runs failed; mend the cause above, and run this again"
-        )
+        fix = "mend the cause above, and run this again"
+        raise Error(f"{failed} of {len(jobs)} runs failed; {fix}")
 
 
-def _report(args: argparse.Namespace, out: Path, finished: Sequence[Any], title: str) -> None:
+def _report(args: argparse.Namespace, out: Path, groups: dict[str, list[Any]], title: str) -> None:
     from memtape.analysis.plots.curves import plot_curves
 
-    if not finished:
-        return
-    groups: dict[str, list[Any]] = {}
-    for job, outcome in finished:
-        groups.setdefault(job.variant, []).append((job, outcome))
     data = {name: _summarise(pairs) for name, pairs in groups.items()}
     evaluated = any(own["eval_return"] is not None for own in data.values())
     keys = ["mean_return", *["eval_return"] * evaluated, "steps", "seconds"]
     rows = [["variant", "seeds", *(key.replace("_", " ") for key in keys)]]
     for name, own in data.items():
-        cells = [_interval(own, key) for key in keys]
-        rows.append([name, str(len(own["seeds"])), *cells])
+        rows.append([name, str(len(own["seeds"])), *(_interval(own, key) for key in keys)])
     targets = [pairs[0][0].settings.until_return for pairs in groups.values()]
     if set(targets) != {None}:
         rows[0].append(f"reached {targets[0]:g}" if len(set(targets)) == 1 else "reached")
@@ -114,9 +103,8 @@ def _summarise(pairs: Sequence[Any]) -> dict[str, Any]:
     }
     for key in ("mean_return", "eval_return", "steps", "seconds"):
         values = [getattr(one if key == "eval_return" else one.result, key) for _, one in pairs]
-        data[key], data[f"{key}_margin"] = (
-            (None, None) if None in values else mean_and_margin(values)
-        )
+        mean, margin = (None, None) if None in values else mean_and_margin(values)
+        data |= {key: mean, f"{key}_margin": margin}
     return data
 
 

@@ -22,22 +22,18 @@ _FOR_VIDEO = {"reads": False, "policy": None, "video_episodes": 1, "frames": 100
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or a checkpoint file")
     parser.add_argument("--episodes", type=int, default=100, metavar="N", help="(default: 100)")
-    parser.add_argument(
-        "--forget",
-        action="store_true",
-        help="clear the memory at every step, to show how much the policy relies on it",
-    )
+    text = "clear the memory at every step, to show how much the policy relies on it"
+    parser.add_argument("--forget", action="store_true", help=text)
     add_playing(parser)
     add_output_flags(parser)
     group = parser.add_argument_group("video", "The environment has to render rgb_array.")
-    group.add_argument("--video", type=Path, metavar="FILE", help="film it too, as .mp4 or .gif")
-    group.add_argument(
-        "--reads", action="store_true", help="show beside each frame what the memory read"
-    )
-    group.add_argument("--policy", metavar="NAME", help="whose reads, if the run has several")
-    group.add_argument("--video-episodes", type=int, metavar="N", help="(default: 1)")
-    group.add_argument("--frames", type=int, metavar="N", help="the most frames (default: 1000)")
-    group.add_argument("--fps", type=float, metavar="X", help="(default: the environment's, or 30)")
+    add = group.add_argument
+    add("--video", type=Path, metavar="FILE", help="film it too, as .mp4 or .gif")
+    add("--reads", action="store_true", help="show beside each frame what the memory read")
+    add("--policy", metavar="NAME", help="whose reads, if the run has several")
+    add("--video-episodes", type=int, metavar="N", help="(default: 1)")
+    add("--frames", type=int, metavar="N", help="the most frames (default: 1000)")
+    add("--fps", type=float, metavar="X", help="(default: the environment's, or 30)")
     parser.set_defaults(**_FOR_VIDEO)
 
 
@@ -51,14 +47,8 @@ def run(args: argparse.Namespace) -> None:
 
         saved = to_play(args.run, args)
         filmed = {} if args.video is None else _film(saved, args)
-        result = evaluate(
-            saved,
-            args.episodes,
-            greedy=args.greedy,
-            forget=args.forget,
-            seed=saved.settings.seed,
-            progress=not args.quiet,
-        )
+        how = {"greedy": args.greedy, "forget": args.forget, "seed": saved.settings.seed}
+        result = evaluate(saved, args.episodes, progress=not args.quiet, **how)
         report(*summary(result, **filmed))
 
 

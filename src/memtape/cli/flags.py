@@ -1,6 +1,7 @@
 """Settings as flags."""
 
 import argparse
+import contextlib
 import difflib
 import json
 import re
@@ -11,6 +12,7 @@ from typing import Any
 from memtape.errors import Error
 from memtape.settings.catalogue import entries, locate
 from memtape.settings.convert import options
+from memtape.settings.fields import nested
 from memtape.settings.files import read_settings
 from memtape.settings.memory import MemorySettings
 from memtape.settings.presets import overlay, preset
@@ -24,19 +26,12 @@ class _Set(argparse.Action):
 
     def __call__(self, parser: Any, args: Any, words: Any, flag: str | None = None) -> None:
         path, kinds = locate(str(flag).removeprefix("--").split("."))
-        value = _value(words, kinds, str(flag))
-        for key in reversed(path):
-            value = {key: value}
-        args.settings = merge(args.settings, value)
+        args.settings = merge(args.settings, nested(path, _value(words, kinds, str(flag))))
 
 
 def add_config(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config",
-        nargs="?",
-        metavar="CONFIG",
-        help="a TOML, YAML or JSON file, or a preset's name; auto, unless there is an --algorithm",
-    )
+    text = "a TOML, YAML or JSON file, or a preset's name; auto, unless there is an --algorithm"
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help=text)
 
 
 def add_settings(parser: argparse.ArgumentParser, listed: bool = True) -> None:
@@ -124,8 +119,6 @@ def _scalar(text: str, is_flag: bool) -> Any:
     if text.lower() in words or text == "None":
         return words.get(text.lower())
     for parse in (int, float, json.loads):
-        try:
+        with contextlib.suppress(ValueError):
             return parse(text)
-        except ValueError:
-            continue
     return text

@@ -15,24 +15,14 @@ from memtape.store.atomic import write_whole
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config",
-        metavar="FILE",
-        help="an experiment or a config in YAML or JSON, or module:name of a config",
-    )
-    parser.add_argument(
-        "--out", type=Path, help="a .yaml or .json file to write; standard output if not set"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace that file")
-    parser.add_argument("--experiment", metavar="NAME", help="which one, if the file has several")
-    parser.add_argument(
-        "--ignore",
-        metavar="KEY",
-        nargs="+",
-        action="extend",
-        default=[],
-        help="unsupported keys to do without",
-    )
+    add = parser.add_argument
+    text = "an experiment or a config in YAML or JSON, or module:name of a config"
+    add("config", metavar="FILE", help=text)
+    add("--out", type=Path, help="a .yaml or .json file to write; standard output if not set")
+    add("--overwrite", action="store_true", help="replace that file")
+    add("--experiment", metavar="NAME", help="which one, if the file has several")
+    text = "unsupported keys to do without"
+    add("--ignore", metavar="KEY", nargs="+", action="extend", default=[], help=text)
 
 
 def run(args: argparse.Namespace) -> None:

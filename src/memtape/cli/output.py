@@ -44,6 +44,17 @@ def reporting(args: argparse.Namespace) -> Iterator[Callable[[Any, str], None]]:
         yield report
 
 
+@contextlib.contextmanager
+def if_stopped(note: str) -> Iterator[None]:
+    """`note` is said if Ctrl-C or a signal ends the block."""
+    try:
+        yield
+    except BaseException as stop:
+        if not isinstance(stop, Exception):
+            stop.add_note(note)
+        raise
+
+
 def summary(result: Result, **extra: Any) -> tuple[dict[str, Any], str]:
     """An evaluation also gives its interval, and in JSON each of its episodes."""
     keys = ["steps", "episodes", "mean_return", "seconds"]
@@ -60,10 +71,8 @@ def summary(result: Result, **extra: Any) -> tuple[dict[str, Any], str]:
         keys += ["interval", "episode_returns", "episode_lengths"]
         if result.interval:
             lines["95% interval"] = " to ".join(map(number, result.interval))
-            for title, own in (
-                ("returns", result.episode_returns),
-                ("lengths", result.episode_lengths),
-            ):
+            for title in ("returns", "lengths"):
+                own = getattr(result, f"episode_{title}")
                 low, middle, high = (number(f(own)) for f in (min, statistics.median, max))
                 lines[title] = f"{low} to {high}, median {middle}"
     if UNSCALED in result.info:

@@ -12,19 +12,14 @@ _FOR_READS = {"first": 1000, "policy": None, "greedy": None, "checkpoint": "late
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="run folders, or a comparison's")
-    parser.add_argument("--out", metavar="FILE", help="a .png, .svg or .pdf (default: in RUN)")
-    parser.add_argument(
-        "--metric", help="keys of metrics.jsonl, as in entropy,'info/*' (default: mean_return)"
-    )
-    parser.add_argument(
-        "--between", type=float, nargs=2, metavar=("FROM", "TO"), help="a range of the x axis"
-    )
-    parser.add_argument("--x", choices=["steps", "seconds"], help="the x axis (default: steps)")
-    parser.add_argument(
-        "--reads", action="store_true", help="draw what a graph or attention read at each step"
-    )
-    parser.add_argument("--first", type=int, metavar="N", help="most steps drawn (default: 1000)")
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="RUN", help="run folders, or a comparison's")
+    add("--out", metavar="FILE", help="a .png, .svg or .pdf (default: in RUN)")
+    add("--metric", help="keys of metrics.jsonl, as in entropy,'info/*' (default: mean_return)")
+    add("--between", type=float, nargs=2, metavar=("FROM", "TO"), help="a range of the x axis")
+    add("--x", choices=["steps", "seconds"], help="the x axis (default: steps)")
+    add("--reads", action="store_true", help="draw what a graph or attention read at each step")
+    add("--first", type=int, metavar="N", help="most steps drawn (default: 1000)")
     add_policy(parser)
     add_playing(parser)
     add_output_flags(parser, progress=False)

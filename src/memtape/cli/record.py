@@ -27,9 +27,7 @@ def run(args: argparse.Namespace) -> None:
         from memtape.run.record import record
 
         out = Path(args.out or Path(args.run if Path(args.run).is_dir() else "", "dataset"))
-        options = {"overwrite": args.overwrite, "progress": not args.quiet}
-        result = record(
-            to_play(args.run, args), out, args.episodes, greedy=bool(args.greedy), **options
-        )
+        how = {"greedy": bool(args.greedy), "overwrite": args.overwrite, "progress": not args.quiet}
+        result = record(to_play(args.run, args), out, args.episodes, **how)
         data, text = summary(result, dataset=str(out))
         report(data, f"Wrote {out}: {text}")

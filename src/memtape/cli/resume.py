@@ -29,9 +29,8 @@ def run(args: argparse.Namespace) -> None:
         with warnings.catch_warnings(action="ignore"):  # Resuming gives them.
             saved = read_to_resume(args.run, args.trust, args.settings)
         say(f"Environment: {args.settings.get('env', saved.settings.env)}")
-        with Run.resume(
-            args.run, trust=args.trust, verify=args.verify, **args.settings
-        ) as training:
+        training = Run.resume(args.run, trust=args.trust, verify=args.verify, **args.settings)
+        with training:
             data, text = train(training, args.run, args)
             if not training.metrics:
                 more = "--steps" if data["steps"] >= training.settings.steps else "--until-return"

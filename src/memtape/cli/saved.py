@@ -22,15 +22,10 @@ _USED |= {"rollout.trial", "rollout.state_limit_bytes", "rollout.episode_limit_s
 
 
 def add_trust(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--trust", action="store_true", help="let the run name any code, that in its folder too"
-    )
-    parser.add_argument(
-        "--no-verify",
-        action="store_false",
-        dest="verify",
-        help="take the weights even if the model's code has changed since they were trained",
-    )
+    add = parser.add_argument
+    add("--trust", action="store_true", help="let the run name any code, that in its folder too")
+    text = "take the weights even if the model's code has changed since they were trained"
+    add("--no-verify", action="store_false", dest="verify", help=text)
 
 
 def add_checkpoint(parser: argparse.ArgumentParser) -> None:
@@ -56,11 +51,8 @@ def output_path(given: str | None, runs: Sequence[str], name: str, suffixes: lis
 
 def add_playing(parser: argparse.ArgumentParser, greedy: str = "the run's eval.greedy") -> None:
     add_checkpoint(parser)
-    parser.add_argument(
-        "--greedy",
-        action=argparse.BooleanOptionalAction,
-        help=f"take the likeliest action, or sample (default: {greedy})",
-    )
+    text = f"take the likeliest action, or sample (default: {greedy})"
+    parser.add_argument("--greedy", action=argparse.BooleanOptionalAction, help=text)
     add_settings(parser, listed=False)
 
 

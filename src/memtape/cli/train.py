@@ -4,6 +4,7 @@ Ctrl-C saves it first, and `memtape resume` goes on from there.
 """
 
 import argparse
+import contextlib
 import itertools
 import re
 import shlex
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from memtape.cli.flags import add_config, add_settings, given_settings
-from memtape.cli.output import add_output_flags, reporting, say, summary
+from memtape.cli.output import add_output_flags, if_stopped, reporting, say, summary
 from memtape.errors import Error
 from memtape.settings.resolve import resolve
 from memtape.settings.sections import Settings
@@ -48,13 +49,10 @@ def run(args: argparse.Namespace) -> None:
 def train(training: Any, folder: Any, args: argparse.Namespace, **options: Any) -> tuple[Any, str]:
     from memtape.run.advice import Advice
 
-    try:
-        with warnings.catch_warnings(action="ignore", category=Advice):  # It is said below.
-            result = training.train(progress=not args.quiet, **options)
-    except BaseException as stop:
-        if not isinstance(stop, Exception):
-            stop.add_note(f"Go on with: memtape resume {shlex.quote(str(folder))}")
-        raise
+    note = f"Go on with: memtape resume {shlex.quote(str(folder))}"
+    # The advice is said below.
+    with if_stopped(note), warnings.catch_warnings(action="ignore", category=Advice):
+        result = training.train(progress=not args.quiet, **options)
     target = training.settings.until_return
     if target is not None and result.stopped == "steps":
         say(f"The steps ran out before the weights earned {target:g}.")
@@ -68,11 +66,7 @@ def _new_folder(settings: Settings) -> Path:
     name = slug(f"{re.split('[/:]', settings.env)[-1]}-{settings.memory.kind}")
     for count in itertools.count(1):
         path = Path("runs", f"{name}-{count}")
-        with writing(path):
-            if not path.exists():
-                try:
-                    path.mkdir(parents=True)
-                except FileExistsError:
-                    continue
-                break
+        with writing(path), contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
     return path

@@ -18,10 +18,11 @@ from typing import TYPE_CHECKING, Any
 
 from memtape.analysis.intervals import mean_and_margin
 from memtape.cli.flags import add_config, add_settings, given_settings
-from memtape.cli.output import add_output_flags, reporting, say, table
+from memtape.cli.output import add_output_flags, if_stopped, reporting, say, table
 from memtape.errors import Error, counted
 from memtape.run.progress import number
-from memtape.settings.ranges import Range, Span, leaves, parse_ranges, usual_ranges
+from memtape.settings.fields import leaves
+from memtape.settings.ranges import Range, Span, parse_ranges, usual_ranges
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import to_json
 from memtape.store.atomic import write_whole
@@ -36,13 +37,8 @@ _SHOWN = 5
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [CONFIG] [--range KEY=RANGE ...] [--trials N] [--SETTING VALUE ...]"
     add_config(parser)
-    parser.add_argument(
-        "--range",
-        action="append",
-        default=[],
-        metavar="KEY=RANGE",
-        help="a setting to search, as in ppo.lr=1e-4..1e-2 or memory=gru,attention; repeat it",
-    )
+    text = "a setting to search, as in ppo.lr=1e-4..1e-2 or memory=gru,attention; repeat it"
+    parser.add_argument("--range", action="append", default=[], metavar="KEY=RANGE", help=text)
     for flag, default, text in (
         ("--trials", 24, "how many settings to try"),
         ("--episodes", 50, "episodes in each evaluation"),
@@ -75,12 +71,8 @@ def run(args: argparse.Namespace) -> None:
         size = f"{counted(args.trials, 'trial')} of {settings.steps:,} steps"
         say(f"{size} on {settings.env}, {processes} at a time, in {out}")
         say(table([[key, _shown(own)] for key, own in ranges.items()], "  "))
-        try:
+        with if_stopped("The finished trials are saved. The same command goes on from there."):
             report(*_search(search, processes, args))
-        except BaseException as stop:
-            if not isinstance(stop, Exception):
-                stop.add_note("The finished trials are saved. The same command goes on from there.")
-            raise
 
 
 def _ranges(args: argparse.Namespace, values: dict[str, Any]) -> dict[str, Range]:
@@ -137,12 +129,10 @@ def _search(search: "Search", processes: int, args: argparse.Namespace) -> tuple
         f"On {counted(args.seeds, 'fresh seed')}, ± a 95% interval:",
         table([[name, _interval(scores)] for name, scores in check.items()], "  "),
     ]
-    if len(check["tuned"]) < args.seeds:
+    tuned, untuned = check["tuned"], check["untuned"]
+    if len(tuned) < args.seeds:
         lines.append("The winner failed on a fresh seed, so do not rely on it.")
-    elif (
-        check["untuned"]
-        and mean_and_margin(check["tuned"])[0] <= mean_and_margin(check["untuned"])[0]
-    ):
+    elif untuned and mean_and_margin(tuned)[0] <= mean_and_margin(untuned)[0]:
         lines.append("The winner did no better there than the settings that you gave.")
     lines.append(f"Wrote {file}; train with: memtape train {shlex.quote(str(file))}")
     data = {"file": str(file), "best": search.choices(best), "score": best.value, "check": check}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from memtape.errors import Error
+from memtape.settings.fields import value_in
 from memtape.settings.replay import ReplaySettings
 from memtape.settings.sections import ALGORITHMS, Settings, algorithm_in
 
@@ -49,34 +50,26 @@ def with_defaults(values: Any) -> Any:
         own = own | {"model": own["model"] | {"action_counts": False, "phases": False}}
 
     def filled(given: Any, section: str) -> Any:
-        return (
-            {**own.get(section, {}), **(given or {})}
-            if isinstance(given, Mapping | None)
-            else given
-        )
+        is_open = isinstance(given, Mapping | None)
+        return {**own.get(section, {}), **(given or {})} if is_open else given
 
     values = {**values, "rollout": filled(values.get("rollout"), "rollout")}
-    shared, policies = True, values.get("policies")
+    policies = values.get("policies")
     if policies and isinstance(policies, Mapping):
-        models = {
-            name: p.get("model") if isinstance(p, Mapping) else getattr(p, "model", None)
-            for name, p in policies.items()
-        }
-        shared = None in models.values()
-        values["policies"] = {
-            name: {**p, "model": filled(models[name], "model")}
-            if isinstance(p, Mapping) and models[name] is not None
-            else p
-            for name, p in policies.items()
-        }
-    return values | {"model": filled(values.get("model"), "model")} if shared else values
+        values["policies"] = dict(policies)
+        for name, policy in policies.items():
+            if isinstance(policy, Mapping) and policy.get("model") is not None:
+                values["policies"][name] = {**policy, "model": filled(policy["model"], "model")}
+        if all(value_in(policy, "model") is not None for policy in policies.values()):
+            return values
+    return values | {"model": filled(values.get("model"), "model")}
 
 
 def _leaves_kind_open(values: Mapping[str, Any]) -> bool:
     """Whether some policy has the run's memory, of which at most the size is set."""
     memory, policies = values.get("memory") or {}, values.get("policies")
     own = policies.values() if policies and isinstance(policies, Mapping) else [{}]
-    kinds = (p.get("memory") if isinstance(p, Mapping) else getattr(p, "memory", None) for p in own)
+    kinds = (value_in(policy, "memory") for policy in own)
     return isinstance(memory, Mapping) and memory.keys() <= {"size"} and not all(kinds)
 
 
@@ -84,7 +77,7 @@ def for_algorithm(settings: Settings, values: Any) -> Settings:
     """`settings`, made from `values`, with its algorithm's defaults. What it ignores is refused."""
     algorithm, defaults = settings.algorithm, Settings()
     for other in ALGORITHMS:
-        given = values.get(other) if isinstance(values, Mapping) else None
+        given = value_in(values, other)
         keys = list(given) if isinstance(given, Mapping) else []
         if other != algorithm and (keys or getattr(settings, other) != getattr(defaults, other)):
             raise Error(

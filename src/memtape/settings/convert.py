@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from memtape.errors import Error
-from memtape.settings.fields import as_word
+from memtape.settings.fields import as_word, nested
 from memtape.settings.hints import hint
 from memtape.settings.memory import MemorySettings
 from memtape.settings.names import name_of
@@ -42,10 +42,8 @@ def convert(values: Any, section: type[T], path: str) -> T:
 
 def _accepts(setting: str, value: Any) -> bool:
     """Whether the `setting` of this dotted name could have `value`."""
-    for key in reversed(setting.split(".")):
-        value = {key: value}
     try:
-        convert(value, Settings, "")
+        convert(nested(setting.split("."), value), Settings, "")
     except Error:
         return False
     return True
@@ -66,18 +64,13 @@ def options(kind: Any) -> Iterator[Any]:
 def _help(section: Any, place: str) -> str:
     text = ""
     for key in re.findall(r"\w+", place):
-        fields = {field.name: field for field in dataclasses.fields(section)}
-        if key not in fields:
+        if (field := getattr(section, "__dataclass_fields__", {}).get(key)) is None:
             break
-        text = f". It sets: {fields[key].metadata['help']}"
-        kinds = list(options(fields[key].type))
-        words = [
-            word for k in kinds if typing.get_origin(k) is Literal for word in typing.get_args(k)
-        ]
-        text += f" (words: {', '.join(words)})" if words else ""
+        kinds = list(options(field.type))
+        literals = (kind for kind in kinds if typing.get_origin(kind) is Literal)
+        words = ", ".join(word for kind in literals for word in typing.get_args(kind))
+        text = f". It sets: {field.metadata['help']}" + (f" (words: {words})" if words else "")
         section = next(filter(dataclasses.is_dataclass, kinds), None)
-        if section is None:
-            break
     return text
 
 
@@ -95,15 +88,12 @@ def _plain(value: Any, kind: Any, path: str) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise Error(f"{path} is {'NaN' if math.isnan(value) else 'infinite'}; give a finite number")
     section = next(filter(dataclasses.is_dataclass, kinds), None)
+    is_table = section or typing.get_origin(kind) is dict
     if type(None) in kinds:
         # TOML has no other way to write it. For a memory, it is a kind.
         if section is None and isinstance(value, str) and as_word(value) == "none":
             return None
-    elif (
-        value is None
-        and section is not MemorySettings
-        and (section or typing.get_origin(kind) is dict)
-    ):
+    elif value is None and is_table and section is not MemorySettings:
         value = {}  # A YAML heading with nothing under it.
     if section is not None and value is not None:
         return _plain_section(value, section, path)

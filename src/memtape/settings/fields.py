@@ -1,6 +1,7 @@
-"""Building blocks for declaring settings."""
+"""Building blocks for declaring settings, and for reading them before they are validated."""
 
 import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -24,3 +25,24 @@ def setting(default: Any, help: str) -> Any:
     if callable(default):
         return dataclasses.field(default_factory=default, metadata={"help": help})
     return dataclasses.field(default=default, metadata={"help": help})
+
+
+def value_in(section: Any, key: str) -> Any:
+    """What `section`, a dict or a dataclass, has for `key`, or None."""
+    return section.get(key) if isinstance(section, Mapping) else getattr(section, key, None)
+
+
+def nested(keys: Sequence[str], value: Any) -> Any:
+    """`value` inside a section for each of `keys`."""
+    for key in reversed(keys):
+        value = {key: value}
+    return value
+
+
+def leaves(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value in nested sections, by its dotted name."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

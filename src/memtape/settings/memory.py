@@ -105,12 +105,13 @@ def resolve_memory(memory: MemorySettings, path: str) -> MemorySettings:
             f"{path}.kind is {memory.kind!r}, but a stack is taken before the encoder; put it "
             "first and alone, as in stack+lstm"
         )
-    _require_used(path, memory._own(), kinds)
+    shared = memory._own()
+    _require_used(path, shared, kinds)
     for kind, values in (memory.parts or {}).items():
         if kind not in kinds or len(kinds) == 1:
             raise Error(f"{path}.parts.{kind} would be ignored: {memory.kind!r} has no such part")
         _require_used(f"{path}.parts.{kind}", values, [kind])
-    for key in memory._own():
+    for key in shared:
         takers = [kind for kind in kinds if key in KINDS.get(kind, _CUSTOM)]
         if all(key in (memory.parts or {}).get(kind, {}) for kind in takers):
             raise Error(f"{path}.{key} would be ignored: {path}.parts sets it for every part")
@@ -122,15 +123,11 @@ def resolve_memory(memory: MemorySettings, path: str) -> MemorySettings:
         _require_distance_rule(path, parts["graph"])
     if len(kinds) == 1:
         return parts[kinds[0]]
-    shared = memory._own()
-    return dataclasses.replace(
-        memory,
-        kind="+".join("|".join(stage) for stage in stages),
-        parts={
-            kind: {key: value for key, value in part._own().items() if shared.get(key) != value}
-            for kind, part in parts.items()
-        },
-    )
+    own = {
+        kind: {key: value for key, value in part._own().items() if shared.get(key) != value}
+        for kind, part in parts.items()
+    }
+    return dataclasses.replace(memory, kind="+".join(map("|".join, stages)), parts=own)
 
 
 def _require_used(path: str, values: dict[str, Any], kinds: list[str]) -> None:
@@ -154,6 +151,5 @@ def _require_distance_rule(path: str, graph: MemorySettings) -> None:
 
 def is_function_rule(rule: str) -> bool:
     """Whether an edge rule names a user's function, where a built-in one has a number."""
-    return re.match(r"[\w.]+:[A-Za-z_<]", rule) is not None and not re.match(
-        r"(back|nearest|radius|topk|salient):", rule, re.IGNORECASE
-    )
+    built_in = re.match(r"(back|nearest|radius|topk|salient):", rule, re.IGNORECASE)
+    return not built_in and re.match(r"[\w.]+:[A-Za-z_<]", rule) is not None

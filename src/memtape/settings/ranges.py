@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from memtape.errors import Error, suggest
 from memtape.settings.catalogue import entries, locate
+from memtape.settings.fields import nested
 from memtape.settings.hints import meant
 from memtape.settings.memory import keys_taken
 from memtape.settings.presets import overlay
@@ -41,15 +42,6 @@ class Span(NamedTuple):
 
 
 Range = Span | list[Any]
-
-
-def leaves(values: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value in nested sections, by its dotted name."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def usual_ranges(settings: Settings, fixed: Collection[str]) -> dict[str, Any]:
@@ -100,10 +92,8 @@ def _parse(name: str, given: Any, algorithm: str) -> tuple[str, Range]:
             f"the range of {key} is {given!r}; give LOW..HIGH with LOW below HIGH, as in "
             "1e-4..1e-2, or a list of choices"
         )
-    whole = float not in kinds and (
-        int in kinds or not re.search(r"[.eE]", given.replace("..", ""))
-    )
-    whole = whole and low % 1 == high % 1 == 0
+    looks_whole = int in kinds or not re.search(r"[.eE]", given.replace("..", ""))
+    whole = float not in kinds and looks_whole and low % 1 == high % 1 == 0
     return key, Span(int(low), int(high), True) if whole else Span(low, high, False)
 
 
@@ -113,9 +103,7 @@ def with_choices(
     """`values` under a trial's `choices`. A memory gets only the keys that its kind takes."""
     changes: dict[str, Any] = {}
     for key, value in choices.items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        changes = merge(changes, value)
+        changes = merge(changes, nested(key.split("."), value))
     values = overlay(values, changes)
     if "memory.kind" in choices:
         taken = {"kind", *keys_taken(str(choices["memory.kind"]))}

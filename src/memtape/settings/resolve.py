@@ -10,6 +10,7 @@ from memtape.errors import Error
 from memtape.settings.algorithms import for_algorithm, with_defaults
 from memtape.settings.convert import convert
 from memtape.settings.data import name_data
+from memtape.settings.fields import value_in
 from memtape.settings.memory import MemorySettings, resolve_memory
 from memtape.settings.ppo import PPOSettings
 from memtape.settings.sections import ModelSettings, PolicySettings, Settings
@@ -34,16 +35,14 @@ def resolve(values: Mapping[str, Any] | Settings) -> Settings:
         )
         for name, policy in settings.policies.items()
     }
-    return dataclasses.replace(
-        settings,
-        memory=resolve_memory(settings.memory, "memory"),
-        model=_resolve_model(settings.model, "model"),
-        policies=policies,
-    )
+    memory = resolve_memory(settings.memory, "memory")
+    model = _resolve_model(settings.model, "model")
+    return dataclasses.replace(settings, memory=memory, model=model, policies=policies)
 
 
 def policies_of(settings: Settings) -> dict[str, PolicySettings]:
     """The run's policies, each with its agents, memory and model filled in."""
+    policies = settings.policies or {DEFAULT_POLICY: PolicySettings(agents=["*"])}
     return {
         name: dataclasses.replace(
             policy,
@@ -52,23 +51,14 @@ def policies_of(settings: Settings) -> dict[str, PolicySettings]:
             model=policy.model or settings.model,
             weights=policy.weights or settings.weights,
         )
-        for name, policy in (
-            settings.policies or {DEFAULT_POLICY: PolicySettings(agents=["*"])}
-        ).items()
+        for name, policy in policies.items()
     }
 
 
 def _with_runs_critic(values: Any) -> Any:
     """A policy's own `model` gets a separate critic for the run's `critic_keys`, unless it says."""
-    model, policies = (
-        values.get(k) if isinstance(values, Mapping) else None for k in ("model", "policies")
-    )
-    keys = (
-        model.get("critic_keys")
-        if isinstance(model, Mapping)
-        else getattr(model, "critic_keys", None)
-    )
-    if not (keys and isinstance(policies, Mapping)):
+    policies = values.get("policies") if isinstance(values, Mapping) else None
+    if not (isinstance(policies, Mapping) and value_in(values.get("model"), "critic_keys")):
         return values
     filled = {
         name: {**own, "model": {"critic": "separate", **own["model"]}}
@@ -108,18 +98,15 @@ def _refuse_ignored(settings: Settings) -> None:
     ppo, policies = settings.ppo, settings.policies.values()
     if ppo.minibatch_steps is not None and ppo.minibatches != PPOSettings.minibatches:
         raise Error("ppo.minibatches would be ignored; remove it or ppo.minibatch_steps")
-    if ppo.context and settings.rollout.steps == "episode":
-        raise Error('ppo.context would be ignored, as rollout.steps = "episode" cuts no episode')
+    for key, value in ("ppo.context", ppo.context), ("rollout.overrun", settings.rollout.overrun):
+        if value and settings.rollout.steps == "episode":
+            raise Error(f'{key} would be ignored, as rollout.steps = "episode" cuts no episode')
     if ppo.context and ppo.bptt_steps is not None:
         raise Error("ppo.context lengthens the gradient and ppo.bptt_steps shortens it; keep one")
     if (np.diff([*ppo.horizons, ppo.gamma]) <= 0).any():
         raise Error(
             f"ppo.horizons must rise and stay below ppo.gamma, but are {ppo.horizons} with a gamma "
             f"of {ppo.gamma}; change either"
-        )
-    if settings.rollout.overrun and settings.rollout.steps == "episode":
-        raise Error(
-            'rollout.overrun would be ignored, as rollout.steps = "episode" cuts no episode'
         )
     if settings.ray_address is not None and not settings.workers:
         raise Error("ray_address would be ignored; set workers to 1 or more")

@@ -1,16 +1,15 @@
 """The variants of a comparison: named changes to the settings that they share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from memtape.errors import Error
 from memtape.settings.convert import convert
+from memtape.settings.fields import leaves
 from memtape.settings.memory import keys_taken
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge
 from memtape.settings.sections import ALGORITHMS, Settings
-
-Path = tuple[str, ...]
 
 
 def resolve_variants(values: Mapping[str, Any], kinds: Sequence[str]) -> dict[str, Settings]:
@@ -23,17 +22,16 @@ def resolve_variants(values: Mapping[str, Any], kinds: Sequence[str]) -> dict[st
     shared["memory"] = shared["memory"] or {}
     convert(shared, Settings, "")
     variants = _named(values.get("variants"), kinds)
-    resolved, used = {}, set[Path]()
+    resolved, used = {}, set[str]()
     for name, changes in variants.items():
         try:
             own = _for_variant(shared, convert(merge(shared, changes), Settings, ""))
             resolved[name] = resolve(merge(own, changes))
         except Error as error:
             raise Error(f"in the variant {name}: {error}") from None
-        used |= set(_leaves(own)) - set(_leaves(changes))
-    for path in sorted(set(_leaves(shared)) - used):
-        key, names = ".".join(path), ", ".join(variants)
-        raise Error(f"{key} would be ignored by every one of {names}; remove it")
+        used |= _keys_set(own) - _keys_set(changes)
+    for key in sorted(_keys_set(shared) - used):
+        raise Error(f"{key} would be ignored by every one of {', '.join(variants)}; remove it")
     return resolved
 
 
@@ -61,9 +59,5 @@ def _for_variant(shared: dict[str, Any], variant: Settings) -> dict[str, Any]:
     return own | {"memory": {k: v for k, v in shared["memory"].items() if k in taken}}
 
 
-def _leaves(values: Any, path: Path = ()) -> Iterator[Path]:
-    if isinstance(values, Mapping):
-        for key, value in values.items():
-            yield from _leaves(value, (*path, str(key)))
-    elif values is not None:
-        yield path
+def _keys_set(values: Any) -> set[str]:
+    return {key for key, value in leaves(values) if value is not None}

@@ -70,12 +70,11 @@ def parse_yaml(text: str) -> Any:
         if "nesting depth" in str(error.problem):  # The scanner reads ahead of our own count.
             raise Error(TOO_DEEP) from None
         mark = error.problem_mark
-        if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1])[: mark.column + 1]:
-            raise Error(
-                f"line {mark.line + 1} has a tab among spaces; indent with spaces"
-            ) from None
-        line = f"line {mark.line + 1}: " if mark else ""
-        raise Error(line + " ".join(filter(None, [error.context, error.problem]))) from None
+        line = mark.line + 1 if mark else 0
+        if mark and "\t" in "".join(text.split("\n")[line - 1 : line])[: mark.column + 1]:
+            raise Error(f"line {line} has a tab among spaces; indent with spaces") from None
+        problem = " ".join(filter(None, [error.context, error.problem]))
+        raise Error(f"line {line}: {problem}" if mark else problem) from None
     except yaml.YAMLError as error:
         raise Error(str(error)) from None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from memtape.errors import Error, suggest
-from memtape.settings.fields import as_word
+from memtape.settings.fields import as_word, value_in
 from memtape.settings.files import read_settings
 from memtape.settings.saved import merge
 
@@ -44,13 +44,10 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     if "horizons" in ppo and isinstance(gamma := _given(changes, "ppo", "gamma"), numbers.Real):
         ppo["horizons"] = [lower for lower in ppo["horizons"] if lower < gamma]
     steps, last = changes.get("steps"), values.get("steps", 0)
+    is_longer = isinstance(steps, int | float) and last < steps
     for key in ("lr", "entropy"):  # After a rate has reached 0, steps would teach nothing.
         points = ppo.get(key)
-        if (
-            isinstance(points, list)
-            and isinstance(steps, int | float)
-            and points[-1][0] == last < steps
-        ):
+        if is_longer and isinstance(points, list) and points[-1][0] == last:
             ppo[key] = [[int(at * steps // last), value] for at, value in points]
     if changes.get("weights") and not changes.get("weights_parts"):  # Their run has its own.
         values.pop("model", None)
@@ -65,7 +62,6 @@ def overlay(values: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def _given(changes: Mapping[str, Any], section: str, key: str) -> Any:
-    own = changes.get(section)
-    value = own.get(key) if isinstance(own, Mapping) else getattr(own, key, None)
+    value = as_word(value_in(changes.get(section), key))
     # "none" unsets a setting, but is a kind of memory.
-    return None if as_word(value) == "none" and key != "memory" else as_word(value)
+    return None if value == "none" and key != "memory" else value
