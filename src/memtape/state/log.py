@@ -250,12 +250,8 @@ class Log(Leaf):
         first = self._next_first()
         counts = self.lengths - first
         rows = self.read(segment_ids(counts), ranges(first, counts)) if counts.any() else None
-        return {
-            "rows": rows,
-            "first": first.tolist(),
-            "lengths": self.lengths.tolist(),
-            "window": self.window,
-        }
+        positions = {"first": first.tolist(), "lengths": self.lengths.tolist()}
+        return {"rows": rows, **positions, "window": self.window}
 
     @classmethod
     def _from_contents(cls, contents: Any) -> Self:

@@ -69,13 +69,11 @@ class Sparse(Leaf):
                 f"shape {list(columns.shape)}; give one row and one column a value, none negative"
             )
         places = np.stack([rows, columns], 1)
-        logs = (
-            self.indices.append(torch.tensor(places), lengths),
-            self.values.append(values, lengths),
-        )
+        indices = self.indices.append(torch.tensor(places), lengths)
+        entries = self.values.append(values, lengths)
         grown = np.maximum(self.shapes, 0 if shapes is None else as_indices(shapes))
         np.maximum.at(grown, segment_ids(lengths), places + 1)
-        return self._of(*logs, grown)
+        return self._of(indices, entries, grown)
 
     def to_torch(self, episode: int) -> Tensor:
         """One episode's matrix as a coalesced COO tensor."""
@@ -92,11 +90,9 @@ class Sparse(Leaf):
 
     @classmethod
     def _concat(cls, parts: Sequence[Self]) -> Self:
-        return cls._of(
-            Log._concat([part.indices for part in parts]),
-            Log._concat([part.values for part in parts]),
-            np.concatenate([part.shapes for part in parts]),
-        )
+        indices = Log._concat([part.indices for part in parts])
+        values = Log._concat([part.values for part in parts])
+        return cls._of(indices, values, np.concatenate([part.shapes for part in parts]))
 
     def _bytes(self) -> int:
         return self.indices._bytes() + self.values._bytes()

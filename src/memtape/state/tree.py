@@ -45,9 +45,8 @@ class PerEpisode(Leaf):
         if self._stacked is None:
             return type(self)([self._trees[i] for i in episodes.tolist()])
         leaves, form = optree.tree_flatten(self._stacked)
-        return type(self)(
-            [form.unflatten([x[i].clone() for x in leaves]) for i in episodes.tolist()]
-        )
+        trees = [form.unflatten([x[i].clone() for x in leaves]) for i in episodes.tolist()]
+        return type(self)(trees)
 
     @classmethod
     def _concat(cls, parts: Sequence[Self]) -> Self:
@@ -145,9 +144,7 @@ def describe(leaf: Any) -> str:
     if isinstance(leaf, Tensor):
         layout = "" if leaf.layout == torch.strided else "sparse "
         return f"{layout}{str(leaf.dtype).removeprefix('torch.')} {list(leaf.shape)}"
-    return (
-        f"{type(leaf).__name__} of {len(leaf)}" if isinstance(leaf, Leaf) else type(leaf).__name__
-    )
+    return type(leaf).__name__ + (f" of {len(leaf)}" if isinstance(leaf, Leaf) else "")
 
 
 def require_same_form(before: Tree, after: Tree, episodes: int, owner: str) -> None:

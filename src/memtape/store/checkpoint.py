@@ -17,13 +17,8 @@ from memtape.settings.files import read_settings
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import from_json, to_json
 from memtape.settings.sections import Settings
-from memtape.store import spaces
+from memtape.store import migrate, spaces
 from memtape.store.layout import CHECKPOINTS, MARKER, SETTINGS, checkpoint_path, is_run
-from memtape.store.migrate import (
-    settings_from_format_1,
-    settings_from_format_2,
-    state_from_format_2,
-)
 from memtape.store.storage import Damaged, pack, require_format, unpack
 from memtape.store.trees import decode_tree, encode_tree
 from memtape.store.trust import admit
@@ -118,15 +113,16 @@ def _migrated(checkpoint: Checkpoint, version: int) -> Checkpoint:
         return checkpoint
 
     def today(settings: Any) -> Settings:
-        settings = settings if version > 1 else settings_from_format_1(settings, checkpoint.spaces)
-        return settings_from_format_2(settings, checkpoint.spaces)
+        if version <= 1:
+            settings = migrate.settings_from_format_1(settings, checkpoint.spaces)
+        return migrate.settings_from_format_2(settings, checkpoint.spaces)
 
     written, score = today(checkpoint.written), checkpoint.score
     return dataclasses.replace(
         checkpoint,
         settings=today(checkpoint.settings),
         written=written,
-        state=State(*state_from_format_2(*checkpoint.state, written)),
+        state=State(*migrate.state_from_format_2(*checkpoint.state, written)),
         # Without evaluations, it was the training return, which earlier weights had earned.
         score=score if written.eval.every_steps else None,
     )
@@ -161,16 +157,13 @@ def _read_or_fall_back(run: Path, which: str) -> tuple[Checkpoint, int]:
     except Damaged as damage:
         previous = checkpoint_path(run, "previous")
         if which != "latest" or not previous.exists():
-            raise Damaged(
-                f"{damage}; restore it from a copy, or choose another checkpoint"
-            ) from None
+            fix = "restore it from a copy, or choose another checkpoint"
+            raise Damaged(f"{damage}; {fix}") from None
         try:
             checkpoint, version = _read_file(previous)
         except Damaged as second:
-            raise Damaged(
-                f"{damage}, and {second}; try the checkpoint called best, which resumes if you "
-                "copy it over latest"
-            ) from None
+            fix = "try the checkpoint called best, which resumes if you copy it over latest"
+            raise Damaged(f"{damage}, and {second}; {fix}") from None
         message = f"{damage}; using the previous checkpoint, from step {checkpoint.steps:,}"
         warnings.warn(message, Fallback, stacklevel=5)
         return checkpoint, version
@@ -196,9 +189,9 @@ def _with_edits(own: Any, before: Any, after: Any) -> Any:
     """`own`, changed as `before` was to give `after`. An absent key counts as `...`."""
     if before == after:
         return own
-    if not all(isinstance(side, dict) for side in (own, before, after)):
-        return after
     sides = own, before, after
+    if not all(isinstance(side, dict) for side in sides):
+        return after
     merged = {key: _with_edits(*(side.get(key, ...) for side in sides)) for key in own | after}
     return {key: value for key, value in merged.items() if value is not ...}
 
@@ -206,9 +199,7 @@ def _with_edits(own: Any, before: Any, after: Any) -> Any:
 def _read_file(path: Path) -> tuple[Checkpoint, int]:
     tensors, data, version = unpack(path)
     try:
-        pairs = {
-            name: (spaces.decode(a), spaces.decode(b)) for name, (a, b) in data["spaces"].items()
-        }
+        pairs = {k: (spaces.decode(a), spaces.decode(b)) for k, (a, b) in data["spaces"].items()}
         state, values = State(tensors, data["state"]), from_json(data["settings"])
         seconds, score = data["seconds"], data["score"]
     except (KeyError, TypeError, ValueError):

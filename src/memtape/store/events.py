@@ -56,9 +56,8 @@ def drop_events_after(folder: Path, iteration: int) -> list[int]:
                 event = Event.FromString(data[start + 12 : end])
             except DecodeError:
                 break
-            if any(
-                v.tag == "iteration" and v.simple_value > iteration for v in event.summary.value
-            ):
+            values = event.summary.value
+            if any(v.tag == "iteration" and v.simple_value > iteration for v in values):
                 os.truncate(path, start)
                 steps.append(event.step)
                 break

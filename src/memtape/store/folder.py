@@ -12,21 +12,12 @@ from typing import Any
 from memtape import __version__
 from memtape.errors import Diagnostic, Error
 from memtape.settings.saved import to_json
+from memtape.store import layout
 from memtape.store.atomic import write_whole, writing
 from memtape.store.buffers import Buffers, replacing_buffers
 from memtape.store.checkpoint import Checkpoint
 from memtape.store.journal import Journal, read_lines, read_metrics
-from memtape.store.layout import (
-    BUFFER,
-    DROPPED,
-    EVENTS,
-    LOCK,
-    MARKER,
-    METRICS,
-    SETTINGS,
-    checkpoint_path,
-    run_files,
-)
+from memtape.store.layout import checkpoint_path, run_files
 from memtape.store.storage import FORMAT, Damaged, unpack
 
 
@@ -75,14 +66,14 @@ class Folder:
     def _acquire(self, path: Path) -> bool:
         from filelock import FileLock  # It imports asyncio, which a run with no folder is spared.
 
-        self._lock = FileLock(path / LOCK, timeout=0, thread_local=False)
+        self._lock = FileLock(path / layout.LOCK, timeout=0, thread_local=False)
         with writing(path):
             path.mkdir(parents=True, exist_ok=True)
             try:
                 self._lock.acquire()
             except TimeoutError:
                 return False
-        self._locked = _identity(path / LOCK)
+        self._locked = _identity(path / layout.LOCK)
         return True
 
     def _close_events(self) -> None:
@@ -93,7 +84,7 @@ class Folder:
 
     def _return_if_moved(self) -> None:
         """After a move or a deletion, begin the folder anew; beside it, if its name is taken."""
-        if self._locked == _identity(self.path / LOCK):
+        if self._locked == _identity(self.path / layout.LOCK):
             return
         before = self.path
         self._lock.release()
@@ -129,7 +120,7 @@ class Folder:
 
     def adopt(self, journal: Journal, iteration: int, intact: bool) -> None:
         """Take over the run here, with its metrics up to `iteration`. No file changes yet."""
-        for row, line in read_metrics(self.path / METRICS):
+        for row, line in read_metrics(self.path / layout.METRICS):
             if row["iteration"] <= iteration:
                 journal.add_line(line)
         self._stamp, self._adopted = self._current_stamp(), iteration
@@ -139,10 +130,10 @@ class Folder:
     def log(self, journal: Journal, durable: bool = False) -> None:
         """Bring the metrics up to `journal`."""
         self._return_if_moved()
-        path = self.path / METRICS
+        path = self.path / layout.METRICS
         with writing(path):
             if (path.stat().st_size if path.exists() else 0) != self._written + len(self._draft):
-                self._rewrite_metrics(journal)
+                self._rewrite_metrics(path, journal)
             # A draft is written over, so that a kill never finds its row absent.
             with path.open("r+b" if self._draft else "ab") as file:
                 file.seek(self._written)
@@ -151,22 +142,22 @@ class Folder:
                 self._written, self._draft = journal.size, journal.draft
                 if durable:
                     os.fsync(file.fileno())
-        with writing(self.path / EVENTS):
+        with writing(self.path / layout.EVENTS):
             self._log_events(journal)
 
-    def _rewrite_metrics(self, journal: Journal) -> None:
+    def _rewrite_metrics(self, path: Path, journal: Journal) -> None:
         """The file has been edited, or a stopped run has left rows beyond its last checkpoint."""
         kept = {*journal.lines(0), self._draft}
-        if dropped := [line for line in read_lines(self.path / METRICS) if line not in kept]:
-            with (self.path / DROPPED).open("ab") as file:
+        if dropped := [line for line in read_lines(path) if line not in kept]:
+            with (self.path / layout.DROPPED).open("ab") as file:
                 file.writelines(dropped)
-        write_whole(self.path / METRICS, b"".join(journal.lines(0)))
+        write_whole(path, b"".join(journal.lines(0)))
         self._written, self._draft = journal.size, b""
 
     def _log_events(self, journal: Journal) -> None:
         from memtape.store.events import Events, drop_events_after
 
-        folder, cuts = self.path / EVENTS, []
+        folder, cuts = self.path / layout.EVENTS, []
         if self._adopted is not None:
             cuts, self._adopted = drop_events_after(folder, self._adopted), None
         if not (folder if self._events is None else self._events.path).exists():
@@ -194,7 +185,7 @@ class Folder:
         path, content = checkpoint_path(self.path, "latest"), latest.to_bytes()
         if self._stamp is None:
             # An old run goes only once the new one is on disk.
-            old = set(run_files(self.path)) - {path, checkpoint_path(self.path, BUFFER)}
+            old = set(run_files(self.path)) - {path, checkpoint_path(self.path, layout.BUFFER)}
             with replacing_buffers(self.path, buffers, latest):
                 write_whole(path, content)
             with writing(self.path):
@@ -202,8 +193,8 @@ class Folder:
                     file.unlink()
             self._stamp, content = self._current_stamp(), b""
         self.log(journal, durable=True)
-        self._describe(SETTINGS, to_json(latest.settings))
-        self._describe(MARKER, {"format": FORMAT, "memtape": __version__})
+        self._describe(layout.SETTINGS, to_json(latest.settings))
+        self._describe(layout.MARKER, {"format": FORMAT, "memtape": __version__})
         if content:
             previous = checkpoint_path(self.path, "previous")
             with replacing_buffers(self.path, buffers, latest):

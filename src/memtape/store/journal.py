@@ -53,9 +53,8 @@ def read_lines(path: Path) -> Iterator[bytes]:
     try:
         with path.open("rb") as raw:
             is_wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(
-            encoding="utf-16" if is_wide else "utf-8", errors="backslashreplace"
-        ) as file:
+        encoding = "utf-16" if is_wide else "utf-8"
+        with path.open(encoding=encoding, errors="backslashreplace") as file:
             # A crash can leave a run of zeros.
             for text in filter(None, (line.strip(" \t\n\0\ufeff") for line in file)):
                 yield text.encode() + b"\n"

@@ -75,10 +75,8 @@ def settings_from_format_2(settings: Settings, spaces: Mapping[str, tuple[Any, A
 def _with_whole_models(settings: Settings) -> Settings:
     """In format 2, a policy with its own model saw the keys that the run's model hid."""
     run, policies = settings.model, settings.policies
-    if not (
-        any(own.model for own in policies.values())
-        and (run.keys or run.drop_keys or run.critic_keys)
-    ):
+    hides_keys = run.keys or run.drop_keys or run.critic_keys
+    if not (hides_keys and any(own.model for own in policies.values())):
         return settings
     policies = {
         name: dataclasses.replace(own, model=own.model or run) for name, own in policies.items()
@@ -99,11 +97,8 @@ def state_from_format_2(
         new = Novelty(1, []).state_dict(prefix=prefix)
         new[f"{prefix}totals"][0] = data["tally"]["steps"]
         added |= {key: x for key, x in new.items() if key not in tensors}
-    added |= {
-        key.removesuffix("kl_weight") + "pace": torch.ones(())
-        for key in tensors
-        if key.endswith("/kl_weight")
-    }
+    for prefix in (k.removesuffix("kl_weight") for k in tensors if k.endswith("/kl_weight")):
+        added[f"{prefix}pace"] = torch.ones(())
     added |= {f"{part}switch._extra_state": torch.tensor(KEPT) for part in _switched(tensors)}
     # DQN's value head gave the mean over the legal actions, and not over all.
     record = {"legal_mean": True} if settings.algorithm == "dqn" else {}

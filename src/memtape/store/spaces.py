@@ -91,8 +91,5 @@ def _filled(values: Any, shape: list[int], dtype: Any) -> Any:
 
 
 def _bound(values: Any) -> Any:
-    return (
-        values.flat[0].item()
-        if values.size and (values == values.flat[0]).all()
-        else values.tolist()
-    )
+    is_uniform = values.size and (values == values.flat[0]).all()
+    return values.flat[0].item() if is_uniform else values.tolist()

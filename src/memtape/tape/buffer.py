@@ -135,9 +135,8 @@ class Buffer(Episodes):
     def _fingerprint(self, index: int) -> int:
         records = np.frombuffer(self._entries[index], self._records.dtype)
         names: Any = records.dtype.names
-        return fingerprint(
-            [*(records[n] for n in names[:-1]), self._of(self.dropped + index).ragged]
-        )
+        ragged = self._of(self.dropped + index).ragged
+        return fingerprint([*(records[n] for n in names[:-1]), ragged])
 
     def retire(self) -> None:
         if self.tape is not None:
@@ -156,9 +155,8 @@ class Buffer(Episodes):
         if legal.shape[1]:
             self._hold_masks()
         fields = {name: columns[name] for name in ("action", "reward")}
-        records = self._records.pack(
-            inputs, legal, end=columns["terminated"] * TERMINATED, **fields
-        )
+        fields["end"] = columns["terminated"] * TERMINATED
+        records = self._records.pack(inputs, legal, **fields)
         if following is not None and truncated.any():
             # Where the environment gave no last mask, the one before it stands in.
             last, given = legal[following.rows], following.legal
@@ -373,10 +371,8 @@ class Buffer(Episodes):
 
     def _widened(self, own: _Details) -> _Details:
         wide = self._records.wide
-        ragged = own.ragged and {
-            k: as_float64(x) if k in wide else x for k, x in own.ragged.items()
-        }
-        return own._replace(ragged=ragged, state=widened(own.state, wide))
+        runs = own.ragged and {k: as_float64(x) if k in wide else x for k, x in own.ragged.items()}
+        return own._replace(ragged=runs, state=widened(own.state, wide))
 
 
 def _copy(leaf: Any) -> Any:

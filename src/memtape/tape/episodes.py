@@ -90,11 +90,7 @@ class Episodes:
         self.context_bytes = 0
 
     def batch(
-        self,
-        chosen: Indices,
-        initial_state: Callable[[int], Tree],
-        *,
-        context: bool = True,
+        self, chosen: Indices, initial_state: Callable[[int], Tree], *, context: bool = True
     ) -> Batch:
         """The segments `chosen`, those that begin from a snapshot first.
 

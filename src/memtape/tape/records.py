@@ -74,12 +74,8 @@ class Records:
         """What gives records of another run's `layout` in this one."""
         if (layout, masked) == (self.layout, self.masked):
             return bytes
-        theirs = np.dtype(
-            [
-                *ast.literal_eval(layout),
-                ("legal", np.uint8, (self.dtype["legal"].itemsize * masked,)),
-            ]
-        )
+        legal = "legal", np.uint8, (self.dtype["legal"].itemsize * masked,)
+        theirs = np.dtype([*ast.literal_eval(layout), legal])
         names: Any = self.dtype.names
         if theirs.names != names or any(theirs[n].shape != self.dtype[n].shape for n in names[:-1]):
             raise Error(

@@ -41,12 +41,8 @@ class Segments:
     def __init__(self, lengths: Any, starts: Any = None, *, keep_state: bool = True) -> None:
         lengths = as_indices(lengths)
         starts = np.zeros_like(lengths) if starts is None else as_indices(starts)
-        if (
-            lengths.ndim != 1
-            or starts.shape != lengths.shape
-            or not len(lengths)
-            or lengths.min() < 1
-        ):
+        paired = lengths.ndim == 1 and starts.shape == lengths.shape
+        if not paired or not len(lengths) or lengths.min() < 1:
             raise ValueError(
                 f"Segments got the lengths {lengths} and the starts {starts}; give one of each for "
                 "every segment, and lengths of 1 or more"

@@ -96,21 +96,17 @@ class Tape:
         ]
         snapshots = [tape.snapshots for tape in tapes if tape.snapshots is not None]
         return cls(
-            join_columns([tape.columns for tape in tapes]),
+            _join_columns([tape.columns for tape in tapes]),
             np.concatenate([tape.lengths for tape in tapes]),
             concat(snapshots) if snapshots else None,
             concat(following) if following else None,
         )
 
 
-def join_columns(parts: Sequence[Columns]) -> Columns:
+def _join_columns(parts: list[Columns]) -> Columns:
     """Where only some parts have masks, every action is legal in the others."""
-    widths = {part["legal"].shape[1] for part in parts}
-    if len(widths) > 1:
-        parts = [
-            part
-            if part["legal"].shape[1]
-            else part | {"legal": np.ones((len(part["legal"]), max(widths)), bool)}
-            for part in parts
-        ]
+    width = max(part["legal"].shape[1] for part in parts)
+    for i, part in enumerate(parts):
+        if width and not part["legal"].shape[1]:
+            parts[i] = part | {"legal": np.ones((len(part["legal"]), width), bool)}
     return concat(parts)
