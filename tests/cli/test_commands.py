@@ -41,6 +41,12 @@ def test_each_run_without_out_gets_a_new_folder(capsys):
     assert [run["run"] for run in runs] == [f"runs/StatelessCartPole-v0-lstm-{n}" for n in (1, 2)]
 
 
+def test_a_broken_link_in_place_of_runs_is_an_error(capsys):
+    Path("runs").symlink_to("gone")
+    status, _, err = command(capsys, f"train {SMALL_FLAGS} --steps 32")
+    assert status == 2 and "cannot write runs" in err
+
+
 def test_a_file_as_saved_on_windows_gives_the_same_run(capsys):
     text = f"env: {CARTPOLE}\nsteps: 1e6\nmemory: GRU\nppo:\n  lr: 3e-4\n"
     Path("été.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))

@@ -64,9 +64,11 @@ def train(training: Any, folder: Any, args: argparse.Namespace, **options: Any) 
 def _new_folder(settings: Settings) -> Path:
     """A folder in runs/ that is made by this call, so no other process has the same one."""
     name = slug(f"{re.split('[/:]', settings.env)[-1]}-{settings.memory.kind}")
+    with writing(runs := Path("runs")):
+        runs.mkdir(exist_ok=True)
     for count in itertools.count(1):
-        path = Path("runs", f"{name}-{count}")
+        path = runs / f"{name}-{count}"
         with writing(path), contextlib.suppress(FileExistsError):
-            path.mkdir(parents=True)
+            path.mkdir()
             break
     return path
