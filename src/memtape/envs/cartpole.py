@@ -11,17 +11,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
-from memtape.envs.vector import Array, VectorTask
+from memtape.envs.task import Array, Rules, Task, VectorTask
 from memtape.kernels.build import kernel
 
 _GRAVITY, _FORCE, _SECONDS = 9.8, 10.0, 0.02
 _MASS, _POLE_MASS, _HALF_LENGTH = 1.1, 0.1, 0.5
 _LIMITS = np.array([2.4, math.radians(12)])
-
-
-def _spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
-    high = (2 * _LIMITS).astype(np.float32)
-    return gym.spaces.Box(-high, high), gym.spaces.Discrete(2)
 
 
 @kernel
@@ -40,32 +35,37 @@ def _advance_carts(physics: Array, actions: Array, limits: Array, fallen: Array)
         fallen[i] = abs(physics[i, 0]) > limits[0] or abs(physics[i, 2]) > limits[1]
 
 
-def _draw(generator: np.random.Generator) -> Array:
-    return generator.random(4) * 0.1 - 0.05
+class _Carts(Rules):
+    def __init__(self, count: int, terminate: bool) -> None:
+        high = (2 * _LIMITS).astype(np.float32)
+        self.spaces = gym.spaces.Box(-high, high), gym.spaces.Discrete(2)
+        self.limits = _LIMITS if terminate else _LIMITS * np.inf
+        self.physics, self._rewards = np.zeros((count, 4)), np.ones(count)
+
+    def start(self, slot: int, generator: np.random.Generator) -> None:
+        self.physics[slot] = generator.random(4) * 0.1 - 0.05
+
+    def advance(self, actions: Array, steps: Array) -> tuple[Array, Array]:
+        _advance_carts(self.physics, actions, self.limits, fallen := np.empty(len(actions), bool))
+        return self._rewards.copy(), fallen
+
+    def observe(self, steps: Array) -> Array:
+        return self.physics[:, ::2].astype(np.float32)
 
 
-class StatelessCartPole(gym.Env[Array, Any]):
+class StatelessCartPole(Task):
     """With `terminate=False` the pole may fall and only the time limit ends an episode."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 50}
 
     def __init__(self, terminate: bool = True, render_mode: str | None = None) -> None:
         self.render_mode = checked_mode(render_mode)
-        self.observation_space, self.action_space = _spaces()
-        self._limits = _LIMITS if terminate else _LIMITS * np.inf
-        self._physics = np.zeros((1, 4))
-
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Array, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._physics[0] = _draw(self.np_random)
-        return self._physics[0, ::2].astype(np.float32), {}
+        super().__init__(carts := _Carts(1, terminate))
+        self._physics, self._limits = carts.physics, carts.limits
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        _advance_carts(
-            self._physics, np.array([int(action)]), self._limits, fallen := np.empty(1, bool)
-        )
+        fallen = np.empty(1, bool)  # Straight to the kernel, which is faster than `Task.step`.
+        _advance_carts(self._physics, np.array([int(action)]), self._limits, fallen)
         return self._physics[0, ::2].astype(np.float32), 1.0, fallen.item(), False, {}
 
     def render(self) -> Any:
@@ -87,16 +87,4 @@ class VectorStatelessCartPole(VectorTask):
         max_episode_steps: int | None = 500,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        super().__init__(num_envs, _spaces(), max_episode_steps, autoreset_mode)
-        self._limits = _LIMITS if terminate else _LIMITS * np.inf
-        self._physics, self._rewards = np.zeros((num_envs, 4)), np.ones(num_envs)
-
-    def _start(self, slot: int, generator: np.random.Generator) -> None:
-        self._physics[slot] = _draw(generator)
-
-    def _advance(self, actions: Array) -> tuple[Array, Array]:
-        _advance_carts(self._physics, actions, self._limits, fallen := np.empty(len(actions), bool))
-        return self._rewards.copy(), fallen
-
-    def _observe(self) -> Array:
-        return self._physics[:, ::2].astype(np.float32)
+        super().__init__(num_envs, _Carts(num_envs, terminate), max_episode_steps, autoreset_mode)

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
-from memtape.envs.vector import Array, VectorTask
+from memtape.envs.task import Array, Rules, VectorTask
 from memtape.errors import Error
 
 _SYMBOLS = 4
@@ -79,6 +79,28 @@ class CueRecall(gym.Env[Array, Any]):
         return observation
 
 
+class _Cues(Rules):
+    def __init__(self, count: int, length: int | Sequence[int]) -> None:
+        self.spaces, self._bounds = _spaces(), _bounds(length)
+        self._symbols = np.zeros((count, self._bounds[1] + 1), np.int8)
+        self._lengths, self._slots = np.zeros(count, np.int64), np.arange(count)
+
+    def start(self, slot: int, generator: np.random.Generator) -> None:
+        symbols = _draw(generator, self._bounds)
+        self._symbols[slot, : len(symbols)] = symbols
+        self._lengths[slot] = len(symbols) - 1
+
+    def advance(self, actions: Array, steps: Array) -> tuple[Array, Array]:
+        last = steps == self._lengths
+        return (last & (actions == self._symbols[:, 0])).astype(np.float64), last
+
+    def observe(self, steps: Array) -> Array:
+        observations = _ONE_HOT[self._symbols[self._slots, np.minimum(steps, self._lengths)]]
+        observations[:, -2] = steps == 0
+        observations[:, -1] = steps == self._lengths - 1
+        return observations
+
+
 class VectorCueRecall(VectorTask):
     def __init__(
         self,
@@ -87,23 +109,4 @@ class VectorCueRecall(VectorTask):
         max_episode_steps: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        super().__init__(num_envs, _spaces(), max_episode_steps, autoreset_mode)
-        self._bounds = _bounds(length)
-        self._symbols = np.zeros((num_envs, self._bounds[1] + 1), np.int8)
-        self._lengths = np.zeros(num_envs, np.int64)
-        self._slots = np.arange(num_envs)
-
-    def _start(self, slot: int, generator: np.random.Generator) -> None:
-        symbols = _draw(generator, self._bounds)
-        self._symbols[slot, : len(symbols)] = symbols
-        self._lengths[slot] = len(symbols) - 1
-
-    def _advance(self, actions: Array) -> tuple[Array, Array]:
-        last = self._steps == self._lengths
-        return (last & (actions == self._symbols[:, 0])).astype(np.float64), last
-
-    def _observe(self) -> Array:
-        observations = _ONE_HOT[self._symbols[self._slots, np.minimum(self._steps, self._lengths)]]
-        observations[:, -2] = self._steps == 0
-        observations[:, -1] = self._steps == self._lengths - 1
-        return observations
+        super().__init__(num_envs, _Cues(num_envs, length), max_episode_steps, autoreset_mode)

@@ -13,24 +13,16 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
-from memtape.envs.vector import Array, VectorTask
-from memtape.errors import Error
+from memtape.envs.task import Array, Rules, Task, VectorTask, checked_count
 
 #: Right, up, left and down, as (x, y).
 _MOVES = np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])
 
 
-def _spaces() -> tuple[gym.Space[Any], gym.Space[Any]]:
-    return gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(len(_MOVES))
-
-
-class _Mazes:
-    """Any number of mazes. `steps` counts each one's steps, the current one included."""
-
+class _Mazes(Rules):
     def __init__(self, count: int, length: int) -> None:
-        if not isinstance(length, int | float | np.integer) or length % 1 or length < 1:
-            raise Error(f"TMaze's length is {length!r}; give a whole number of 1 or more")
-        self.length = int(length)
+        self.spaces = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(len(_MOVES))
+        self.length = checked_count("TMaze's length", length)
         self.x, self.y, self.arm = np.zeros((3, count), np.int64)
 
     def start(self, slot: int, generator: np.random.Generator) -> None:
@@ -52,28 +44,15 @@ class _Mazes:
         return observations
 
 
-class TMaze(gym.Env[Array, Any]):
+class TMaze(Task):
     """`length` is the corridor's."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}
 
     def __init__(self, length: int = 100, render_mode: str | None = None) -> None:
         self.render_mode = checked_mode(render_mode)
-        self.observation_space, self.action_space = _spaces()
-        self._mazes, self._steps = _Mazes(1, length), np.zeros(1, np.int64)
-
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Array, dict[str, Any]]:
-        super().reset(seed=seed)
-        self._steps[0] = 0
-        self._mazes.start(0, self.np_random)
-        return self._mazes.observe(self._steps)[0], {}
-
-    def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        self._steps += 1
-        rewards, last = self._mazes.advance(np.reshape(action, 1), self._steps)
-        return self._mazes.observe(self._steps)[0], float(rewards[0]), bool(last[0]), False, {}
+        self._mazes = _Mazes(1, length)
+        super().__init__(self._mazes)
 
     def render(self) -> Any:
         """The named arm is green, though the agent is told so only at step 0."""
@@ -96,14 +75,4 @@ class VectorTMaze(VectorTask):
         max_episode_steps: int | None = None,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     ) -> None:
-        super().__init__(num_envs, _spaces(), max_episode_steps, autoreset_mode)
-        self._mazes = _Mazes(num_envs, length)
-
-    def _start(self, slot: int, generator: np.random.Generator) -> None:
-        self._mazes.start(slot, generator)
-
-    def _advance(self, actions: Array) -> tuple[Array, Array]:
-        return self._mazes.advance(actions, self._steps)
-
-    def _observe(self) -> Array:
-        return self._mazes.observe(self._steps)
+        super().__init__(num_envs, _Mazes(num_envs, length), max_episode_steps, autoreset_mode)
