@@ -4,6 +4,8 @@ memtape puts all logits first, then all means, then all log deviations, in the o
 RLlib joins each leaf's own parameters, with the keys of a Dict sorted.
 """
 
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,7 @@ from memtape.spaces.observations import leaves_of
 
 
 class _Leaf(NamedTuple):
+    path: tuple[Any, ...]
     space: Any
     #: Its columns in a stored action, and in an action's features.
     stored: np.ndarray
@@ -42,16 +45,15 @@ class ActionLayout:
             else:
                 values = value + np.arange(own.values)
                 stored, features = actions.choices + values, actions.logits + values
-            leaves[path] = _Leaf(leaf, stored, features, np.diff(own.offsets).tolist())
+            leaves[path] = _Leaf(path, leaf, stored, features, np.diff(own.offsets).tolist())
             choice, value = choice + own.choices, value + own.values
         self._leaves = [leaves[path] for path in sorted(leaves)]
         self._structure = optree.tree_structure(_as_tree(space))
-        self.to_rllib = np.concatenate(
-            [
-                leaf.features if leaf.sizes else [*leaf.features, *leaf.features + actions.values]
-                for leaf in self._leaves
-            ]
-        )
+        columns = [
+            leaf.features if leaf.sizes else [*leaf.features, *leaf.features + actions.values]
+            for leaf in self._leaves
+        ]
+        self.to_rllib = np.concatenate(columns)
         self.from_rllib = np.argsort(self.to_rllib)
 
     def stored(self, features: Tensor) -> Tensor:
@@ -75,12 +77,13 @@ class ActionLayout:
         """The features of one action that RLlib sampled."""
         actions = self.actions
         features = np.zeros(actions.feature_size, np.float32)
-        for leaf, part in zip(self._leaves, _sorted_leaves(action), strict=True):
+        for leaf in self._leaves:
+            part = np.ravel(functools.reduce(operator.getitem, leaf.path, action))
             if leaf.sizes:
                 firsts = leaf.features[0] + np.cumsum([0, *leaf.sizes[:-1]])
-                features[firsts + np.ravel(part).astype(np.int64)] = 1
+                features[firsts + part.astype(np.int64)] = 1
             else:
-                features[leaf.features] = np.ravel(part)
+                features[leaf.features] = part
         features[actions.logits :] = features[actions.logits :].clip(*actions.bounds)
         return features
 
@@ -89,11 +92,3 @@ def _as_tree(space: Any) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _as_tree(child) for key, child in space.items()}
     return tuple(map(_as_tree, space)) if isinstance(space, spaces.Tuple) else 0
-
-
-def _sorted_leaves(tree: Any) -> list[Any]:
-    if isinstance(tree, dict):
-        tree = tuple(tree[key] for key in sorted(tree))
-    if isinstance(tree, tuple):
-        return [leaf for child in tree for leaf in _sorted_leaves(child)]
-    return [tree]

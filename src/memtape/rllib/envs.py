@@ -48,12 +48,8 @@ def _context(config: dict[str, Any], number: int, runners: int, envs: int) -> An
     own = max(runners, 1)
     runner, vector_index = divmod(number % (own * envs), envs)
     rank, workers = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    return EnvContext(
-        config,
-        worker_index=rank * own + runner + bool(runners),
-        vector_index=vector_index,
-        num_workers=workers * runners,
-    )
+    worker_index = rank * own + runner + bool(runners)
+    return EnvContext(config, worker_index, vector_index, num_workers=workers * runners)
 
 
 class ParallelAgents:
@@ -65,13 +61,8 @@ class ParallelAgents:
     def __init__(self, env: Any) -> None:
         self._env, self._inner = env, env.unwrapped
         self.agents: list[Any] = []
-        inner = self._inner
-        self.possible_agents = list(
-            inner.possible_agents
-            or inner.observation_spaces
-            or inner.agents
-            or sorted(inner.get_agent_ids())
-        )
+        named = self._inner.possible_agents or self._inner.observation_spaces or self._inner.agents
+        self.possible_agents = list(named or sorted(self._inner.get_agent_ids()))
 
     def observation_space(self, agent: Any) -> Any:
         return self._inner.get_observation_space(agent)

@@ -128,12 +128,9 @@ class RLlibRun(Run):
                     names[f"info/learner/{theirs}/learner_stats/{old}"] = value
             # With workers, no model in this process has run.
             policy: Any = None if self.settings.workers else self.policies[name]
-            if (
-                policy
-                and isinstance(policy.actor.memory, ModelV2)
-                and prefix + "kl" in self.metrics
-            ):
-                for key, value in policy.actor.memory.model.metrics().items():
+            memory = policy and policy.actor.memory
+            if isinstance(memory, ModelV2) and prefix + "kl" in self.metrics:
+                for key, value in memory.model.metrics().items():
                     names[f"info/learner/{theirs}/model/{key}"] = value
         return names
 

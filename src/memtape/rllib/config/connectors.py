@@ -41,11 +41,8 @@ def read_preparation(keys: Keys) -> Preparation:
             preparation.previous_action = bool(piece.n_prev_actions)
             preparation.previous_reward = bool(piece.n_prev_rewards)
         else:
-            keys.unsupported(
-                key,
-                f"memtape has nothing like this {type(piece).__name__}; wrap the environment, or "
-                "write an mt.Encoder with views",
-            )
+            fix = "wrap the environment, or write an mt.Encoder with views"
+            keys.unsupported(key, f"memtape has nothing like this {type(piece).__name__}; {fix}")
     return preparation
 
 

@@ -15,7 +15,7 @@ from memtape.errors import Error
 from memtape.rllib.config.connectors import Preparation
 from memtape.rllib.config.keys import Keys, look_up
 from memtape.rllib.config.source import as_dict
-from memtape.rllib.config.world import find_dotted
+from memtape.rllib.config.world import Seat, find_dotted
 from memtape.rllib.models.observations import every_key
 from memtape.settings.model import ModelSettings
 from memtape.settings.names import name_of
@@ -47,19 +47,14 @@ class Network(NamedTuple):
 
 
 def read_network(
-    keys: Keys,
-    overrides: dict[str, Any],
-    spec: Any,
-    preparation: Preparation,
-    space: Any,
-    native: bool,
+    keys: Keys, seat: Seat, spec: Any, preparation: Preparation, space: Any, native: bool
 ) -> Network:
     """Args:
-    overrides, spec: the policy's own keys, and its `RLModuleSpec` if it has one.
+    spec: the policy's `RLModuleSpec`, if it has one.
     native: keep memtape's layers where they differ only from what RLlib chooses by default.
     """
     old = as_dict(keys["model"], "model") if keys.changed("model") else {}
-    old |= as_dict(overrides.get("model"), "model")
+    old |= as_dict(seat.overrides.get("model"), "model")
     for key in ("vf_share_layers", "_disable_preprocessor_api", "_disable_action_flattening"):
         if keys.changed(key):
             old[key] = keys.mapped(key, f"read as model.{key}")
@@ -67,7 +62,7 @@ def read_network(
         both = old.pop("lstm_use_prev_action_reward")
         old |= {"lstm_use_prev_action": both, "lstm_use_prev_reward": both}
     new = as_dict(keys["model_config"], "model_config")
-    new |= as_dict(overrides.get("model_config"), "model_config")
+    new |= as_dict(seat.overrides.get("model_config"), "model_config")
     new |= as_dict(getattr(spec, "model_config", None), "model_config")
     for key in ("model", "model_config", "rl_module_spec"):
         if keys.changed(key):
@@ -80,18 +75,18 @@ def read_network(
     is_new |= _is_float_image(space) and not is_old and bool(keys["enable_rl_module_and_learner"])
     if is_new and is_old:
         keys.unsupported("model", "the config also describes an RLModule; keep one of the two")
-    given = new if is_new else old
-    prefix = "model_config." if is_new else "model."
+    given, prefix = (new, "model_config.") if is_new else (old, "model.")
     model = Keys(given, _OLD | _NEW, {}, keys.verdicts, prefix)
     for key in _NEVER:
         model.unsupported(key, "memtape has its own distributions and encoders")
+    custom = module or catalog or model["custom_model"]
     if keys.algorithm != "PPO":
-        return _for_replay(keys, model, preparation, module or catalog or model["custom_model"])
+        return _for_replay(keys, model, preparation, custom)
     length = model.mapped("max_seq_len", "ppo.bptt_steps")
 
-    reason = "it is your own model" if module or catalog or model["custom_model"] else None
+    reason = "it is your own model"
     unlike: dict[str, tuple[str, bool]] = {}
-    if reason is None:
+    if not custom:
         memory, layers = _native(model, preparation)
         foreign, unlike = _foreign(model), _unlike_defaults(model, space, preparation)
         foreign += [what for what, hosted in unlike.values() if hosted and not native]
@@ -106,9 +101,8 @@ def read_network(
                 del keys.verdicts[key]
 
     if preparation.frames > 1 or preparation.previous_action or preparation.previous_reward:
-        keys.unsupported(
-            "env_to_module_connector", "an RLlib model gets no stacked or added inputs"
-        )
+        note = "an RLlib model gets no stacked or added inputs"
+        keys.unsupported("env_to_module_connector", note)
     read = _NEW.keys() - {key for key, _ in _PREVIOUS.values()} if is_new else _OLD
     for key in (model.changes().keys() | unlike) - {"max_seq_len"}:
         if module is None and not model["custom_model"] and key not in read:
@@ -136,13 +130,10 @@ def read_network(
     if own:
         config |= {key: value for key, value in old.items() if key not in _OLD}
     args["config"] = config | ({"custom_model": name_of(own)} if own else {})
-    return Network(
-        {"kind": "memtape.rllib:ModelV2", "args": args},
-        layers,
-        length,
-        custom_loss=own is not None and own.custom_loss is not ModelV2.custom_loss,
-        inexact=length > 1 and (model["use_attention"] or issubclass(own or object, GTrXLNet)),
-    )
+    custom_loss = own is not None and own.custom_loss is not ModelV2.custom_loss
+    inexact = length > 1 and (model["use_attention"] or issubclass(own or object, GTrXLNet))
+    memory = {"kind": "memtape.rllib:ModelV2", "args": args}
+    return Network(memory, layers, length, custom_loss, inexact)
 
 
 def _for_replay(keys: Keys, model: Keys, preparation: Preparation, custom: Any) -> Network:
@@ -201,10 +192,8 @@ def _foreign(model: Keys, activation: str | None = "tanh") -> list[str]:
     foreign = []
     if model["use_attention"] and model["attention_dim"] % model["attention_num_heads"]:
         foreign.append("attention_num_heads that does not divide attention_dim")
-    needs: dict[str, list[Any]] = {key: [width] for key, width in _widths(model).items()} | {
-        "attention_use_n_prev_actions": [0, 1],
-        "attention_use_n_prev_rewards": [0, 1],
-    }
+    needs = {key: [width] for key, width in _widths(model).items()}
+    needs |= {"attention_use_n_prev_actions": [0, 1], "attention_use_n_prev_rewards": [0, 1]}
     for layers in ("fcnet", "post_fcnet", "head_fcnet"):
         key = f"{layers}_activation"
         if model[f"{layers}_hiddens"] and model[key] != activation:

@@ -9,7 +9,7 @@ import numpy as np
 from memtape.errors import Error
 from memtape.rllib.config.keys import Keys
 from memtape.rllib.config.source import as_dict
-from memtape.rllib.config.training import own_value, read_device, read_schedule
+from memtape.rllib.config.training import own_value, read_resources, read_schedule
 from memtape.rllib.config.world import World
 from memtape.rllib.config.written import RETIRED, read_back
 from memtape.spaces.actions import Actions
@@ -37,9 +37,7 @@ def read_replay(
     `memories` are the policies', and `length` is their `max_seq_len`.
     """
     name = "sac" if keys.algorithm == "SAC" else "dqn"
-    learners = max(keys.mapped("num_learners", "workers, from 2 up"), 1)
-    runners = max(keys.mapped("num_env_runners", "rollout.envs, all in one process"), 1)
-    envs = runners * keys.mapped("num_envs_per_env_runner", "rollout.envs")
+    learners, envs, placement = read_resources(keys)
     key, other = "train_batch_size_per_learner", "train_batch_size"
     if not keys.changed(key) and (keys.changed(other) or keys[key] is None):
         key, other = other, key
@@ -78,9 +76,9 @@ def read_replay(
     rollout = {"envs": own_value(own, "rollout", "envs") or math.ceil(envs / learners)}
     if keys.mapped("batch_mode", "rollout.steps") == "complete_episodes":
         rollout["steps"] = "episode"
-    settings = {"algorithm": name, "rollout": rollout, name: section} | read_device(keys)
+    settings = {"algorithm": name, "rollout": rollout, name: section} | placement
     iteration = keys["timesteps_per_iteration"] or keys["min_sample_timesteps_per_iteration"]
-    return settings | ({"workers": learners} if learners > 1 else {}), max(iteration or 0, envs)
+    return settings, max(iteration or 0, envs)
 
 
 def _has_memory(memories: list[dict[str, Any]]) -> bool:
@@ -102,11 +100,8 @@ def _read_buffer(
     given = given if keys.changed("replay_buffer_config") else {}
     buffer = Keys(given, usual, {}, keys.verdicts, "replay_buffer_config.")
     kind = str(read_back(getattr(buffer["type"], "__name__", buffer["type"]))).rpartition(".")[2]
-    if (
-        not kind.endswith(("ReplayBuffer", "EpisodeBuffer"))
-        or "MixIn" in kind
-        or "Reservoir" in kind
-    ):
+    is_buffer = kind.endswith(("ReplayBuffer", "EpisodeBuffer"))
+    if not is_buffer or "MixIn" in kind or "Reservoir" in kind:
         buffer.unsupported("type", "memtape has its own buffer, which drops the oldest steps")
     elif "Prioritized" in kind and keys["prioritized_replay"] is not False:
         buffer.say("type", "unsupported", "memtape replays every step equally often")
@@ -152,7 +147,6 @@ def _read_dqn(keys: Keys) -> dict[str, Any]:
 
 
 def _read_sac(keys: Keys) -> dict[str, Any]:
-    rates = {part: keys[f"{part}_lr"] for part in ("actor", "critic", "alpha")}
     note = "sac.lr, the critic's rate, trains the actor and alpha too"
     if keys.changed("optimization"):
         older = keys.default("optimization") | as_dict(keys["optimization"], "optimization")
@@ -163,11 +157,11 @@ def _read_sac(keys: Keys) -> dict[str, Any]:
         lr = older["critic_learning_rate"]
     else:
         lr = read_schedule(keys, "critic_lr", "sac.lr")
-    for key in ("actor", "alpha"):
-        if rates[key] == rates["critic"]:
-            keys.mapped(f"{key}_lr", "sac.lr")
+    for key in ("actor_lr", "alpha_lr"):
+        if keys[key] == keys["critic_lr"]:
+            keys.mapped(key, "sac.lr")
         else:
-            keys.say(f"{key}_lr", "unsupported", note)
+            keys.say(key, "unsupported", note)
     keys.not_needed("initial_alpha", "alpha is in units of the returns' size, and adapts")
     entropy = keys.mapped("target_entropy", "sac.target_entropy")
     section = {"lr": lr, "target_entropy": None if entropy == "auto" else entropy}

@@ -51,9 +51,7 @@ def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
     config |= _section(config, "multiagent")
     config.pop("multiagent", None)
     defaults = vars(_CONFIGS[algorithm]()) | DROPPED | (R2D2 if algorithm == "R2D2" else {})
-    defaults |= {
-        RENAMED[key]: defaults[key] for key in RENAMED if key[0] == "_" and key in defaults
-    }
+    defaults |= {new: defaults[k] for k, new in RENAMED.items() if k[0] == "_" and k in defaults}
     keys = Keys(config, defaults, RENAMED, verdicts)
     keys.algorithm = algorithm
     _reset_idle(keys)
@@ -64,15 +62,13 @@ def _judge_for_tune(key: str, value: Any) -> Verdict:
     once = key in ("num_samples", "repeat") and value == 1
     if once or is_empty(value) or any(fnmatch.fnmatch(key, p) for p in FOR_TUNE.split()):
         return Verdict(key, "not needed", "it tells Tune how to run the experiment")
-    note, fatal = {
+    notes = {
         "restore": ("memtape does not read RLlib's checkpoints, and would start anew", True),
         "num_samples": ("this is one run; give each of the others its own seed", False),
         "time_budget_s": ("memtape stops at `steps` or `until_return`", False),
-    }.get(
-        key.replace("repeat", "num_samples"),
-        ("it is no key of an experiment; put it under config", True),
-    )
-    return Verdict(key, "unsupported", note, fatal)
+    }
+    unknown = "it is no key of an experiment; put it under config", True
+    return Verdict(key, "unsupported", *notes.get(key.replace("repeat", "num_samples"), unknown))
 
 
 def _reset_idle(keys: Keys) -> None:

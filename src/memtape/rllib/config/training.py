@@ -16,15 +16,13 @@ def read_batches(keys: Keys, world: World, own: Mapping[str, Any]) -> tuple[dict
     """The settings, and about the steps in one train batch. `own` settings replace RLlib's."""
     envs = own_value(own, "rollout", "envs")
     envs = envs if isinstance(envs, int) and envs > 0 else None
-    learners = max(keys.mapped("num_learners", "workers, from 2 up"), 1)
+    learners, sampling, placement = read_resources(keys)
     if keys["train_batch_size_per_learner"] is None:
         asked = keys.mapped("train_batch_size", "rollout.steps, times the environments") // learners
     else:
         asked = keys.mapped("train_batch_size_per_learner", "rollout.steps, times rollout.envs")
         keys.not_needed("train_batch_size", "train_batch_size_per_learner replaces it")
-    runners = max(keys.mapped("num_env_runners", "rollout.envs, all in one process"), 1)
-    each = keys.mapped("num_envs_per_env_runner", "rollout.envs")
-    count = envs or math.ceil(runners * each / learners)
+    count = envs or math.ceil(sampling / learners)
 
     agents, whole = len(world.spaces), keys["batch_mode"] == "complete_episodes"
     by_agent = False
@@ -54,14 +52,17 @@ def read_batches(keys: Keys, world: World, own: Mapping[str, Any]) -> tuple[dict
         ppo["minibatches"] = max(round(count * steps / size), 1) if size else 1
     else:
         keys.not_needed("minibatch_size", "ppo.minibatch_steps replaces it")
-    settings: dict[str, Any] = {"rollout": rollout, "ppo": ppo}
-    settings |= read_device(keys)
-    return settings | ({"workers": learners} if learners > 1 else {}), count * steps * learners
+    return {"rollout": rollout, "ppo": ppo} | placement, count * steps * learners
 
 
-def read_device(keys: Keys) -> dict[str, Any]:
+def read_resources(keys: Keys) -> tuple[int, int, dict[str, Any]]:
+    """How many learners and environments there are, and the settings `device` and `workers`."""
+    learners = max(keys.mapped("num_learners", "workers, from 2 up"), 1)
+    runners = max(keys.mapped("num_env_runners", "rollout.envs, all in one process"), 1)
+    envs = runners * keys.mapped("num_envs_per_env_runner", "rollout.envs")
     gpus = [keys.mapped(key, "device") for key in ("num_gpus", "num_gpus_per_learner")]
-    return {"device": "cuda"} if any(gpus) and not keys["_fake_gpus"] else {}
+    device: dict[str, Any] = {"device": "cuda"} if any(gpus) and not keys["_fake_gpus"] else {}
+    return learners, envs, device | ({"workers": learners} if learners > 1 else {})
 
 
 def own_value(settings: Mapping[str, Any], section: str, key: str) -> Any:
@@ -129,15 +130,14 @@ def read_stop(stop: Keys, batch: int, agents: int | None) -> dict[str, Any]:
     limits, settings = [], {}
     for key in stop.changes():
         name = key.rpartition("/")[2]
+        is_return = name in ("episode_reward_mean", "episode_return_mean") and "eval" not in key
         if stop[key] in (None, math.inf):
             stop.not_needed(key, "it is never reached")
         elif name in ("timesteps_total", "num_env_steps_sampled", "num_env_steps_sampled_lifetime"):
             limits.append(int(stop.mapped(key, "steps")))
         elif name == "training_iteration":
             limits.append(int(stop.mapped(key, "steps") * batch))
-        elif (
-            name in ("episode_reward_mean", "episode_return_mean") and agents and "eval" not in key
-        ):
+        elif is_return and agents:
             settings["until_return"] = stop.mapped(key, "until_return, for one agent") / agents
         else:
             stop.unsupported(key, "memtape stops at `steps` or `until_return`", fatal=False)

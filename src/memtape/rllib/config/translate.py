@@ -6,17 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from memtape.errors import Error, suggest
+from memtape.rllib.config import tables
 from memtape.rllib.config.connectors import read_preparation
 from memtape.rllib.config.keys import AT_DEFAULT, Keys, Verdict, same
 from memtape.rllib.config.network import Network, read_network
 from memtape.rllib.config.replay import fit_layers, read_replay
 from memtape.rllib.config.source import read_config
-from memtape.rllib.config.tables import (
-    NOT_NEEDED,
-    REPLAY_NOT_NEEDED,
-    REPLAY_UNSUPPORTED,
-    UNSUPPORTED,
-)
 from memtape.rllib.config.training import read_batches, read_evaluation, read_loss, read_stop
 from memtape.rllib.config.world import Seat, World, read_seats, read_world
 from memtape.rollout.drivers import SOLE_AGENT
@@ -57,7 +52,8 @@ def translate(
     _require_numbers(keys)
     world = read_world(keys)
     seats = read_seats(keys, list(world.spaces))
-    networks, tables = _read_networks(keys, world, seats, settings), (NOT_NEEDED, UNSUPPORTED)
+    networks = _read_networks(keys, world, seats, settings)
+    not_needed, unsupported = tables.NOT_NEEDED, tables.UNSUPPORTED
     if keys.algorithm == "PPO":
         values, batch = read_batches(keys, world, settings)
         values = merge(values, {"ppo": read_loss(keys) | _read_segments(keys, networks)})
@@ -66,7 +62,8 @@ def translate(
         values, batch = read_replay(keys, world, settings, list(memories), min(lengths))
         for name, own in zip(networks, layers, strict=True):
             networks[name] = networks[name]._replace(model=fit_layers(keys, own))
-        tables = REPLAY_NOT_NEEDED | NOT_NEEDED, REPLAY_UNSUPPORTED | UNSUPPORTED
+        not_needed = tables.REPLAY_NOT_NEEDED | not_needed
+        unsupported = tables.REPLAY_UNSUPPORTED | unsupported
     values |= world.settings | _policies(world, seats, networks) | read_evaluation(keys, batch)
     learning = all(seat.learns for seat in seats.values())
     values |= read_stop(stop, batch, len(world.spaces) if learning else None)
@@ -74,7 +71,7 @@ def translate(
         values["seed"] = keys.mapped("seed", "seed")
     elif "seed" not in settings:
         keys.say("seed", "mapped", "seed 0, where RLlib draws one; set a seed for each repeat")
-    keys.finish(*tables)
+    keys.finish(not_needed, unsupported)
     _require_supported(keys.verdicts, ignore)
     values = _lay_over(values, settings)
     resolve(values)
@@ -108,17 +105,15 @@ def _lay_over(values: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any
 
 
 def _read_networks(
-    keys: Keys, world: World, seats: dict[str, Seat], own_settings: dict[str, Any]
+    keys: Keys, world: World, seats: dict[str, Seat], settings: dict[str, Any]
 ) -> dict[str, Network]:
     preparation, spec = read_preparation(keys), keys["rl_module_spec"]
     if isinstance(spec, str | dict):
         keys.unsupported("rl_module_spec", "it was saved as text; give the RLModuleSpec itself")
         spec = None
-    memory = own_settings.get("memory", {})
+    memory = settings.get("memory", {})
     # Settings for memtape's layers ask for those.
-    native = (
-        "model" in own_settings or not isinstance(memory, dict) or bool(memory.keys() - {"args"})
-    )
+    native = "model" in settings or not isinstance(memory, dict) or bool(memory.keys() - {"args"})
     specs = getattr(spec, "rl_module_specs", spec)
     networks: dict[str, Network] = {}
     for name, seat in seats.items():
@@ -126,7 +121,7 @@ def _read_networks(
         if getattr(own, "load_state_path", None):
             keys.unsupported("rl_module_spec", "memtape does not read RLlib's checkpoints")
         space = world.spaces[seat.agents[0]][0]
-        networks[name] = read_network(keys, seat.overrides, own, preparation, space, native)
+        networks[name] = read_network(keys, seat, own, preparation, space, native)
         for key, value in seat.overrides.items():
             if key not in ("model", "model_config") and not same(value, keys[key]):
                 path, note = f"policies.{name}.{key}", "only the model can differ between policies"
@@ -136,7 +131,7 @@ def _read_networks(
 
 def _read_segments(keys: Keys, networks: dict[str, Network]) -> dict[str, Any]:
     """The keys of `ppo` that follow from the models."""
-    every = list(networks.values())
+    every = networks.values()
     # A minibatch holds whole segments, so none may be longer than it.
     lengths = [network.max_seq_len for network in every]
     ppo: dict[str, Any] = {"bptt_steps": min(*lengths, keys["minibatch_size"] or lengths[0])}

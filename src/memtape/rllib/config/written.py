@@ -46,9 +46,7 @@ def read_back(value: Any) -> Any:
 
 
 def is_empty(value: Any) -> bool:
-    return value is None or (
-        isinstance(value, int | float | str | list | tuple | Mapping) and not value
-    )
+    return isinstance(value, int | float | str | list | tuple | Mapping | None) and not value
 
 
 def is_rllibs(value: Any, *names: str) -> bool:

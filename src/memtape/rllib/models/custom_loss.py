@@ -36,13 +36,12 @@ def _added(memory: ModelV2, call: Rectangle, columns: dict[str, Any]) -> Tensor:
     model, batch = memory.model, memory.batch(call)
     if len(memory.calls) > 1:
         # `custom_loss` may read what the latest forward left on the model.
-        memory.run_batch(memory.batch(call), call)
+        memory.run(call)
     batch.update(columns)
     policy_loss = columns["rewards"].new_zeros((), requires_grad=True)
-    result = model.custom_loss([policy_loss.clone()], batch)
-    loss = (
-        torch.stack([term.sum() for term in result]).sum() if isinstance(result, list) else result
-    )
+    loss = model.custom_loss([policy_loss.clone()], batch)
+    if isinstance(loss, list):
+        loss = torch.stack([term.sum() for term in loss]).sum()
     slope = 0.0
     if loss.requires_grad:
         [pull] = torch.autograd.grad(loss, policy_loss, retain_graph=True, materialize_grads=True)

@@ -19,7 +19,7 @@ from memtape.memory.contract import Memory
 from memtape.policy.distribution import ILLEGAL
 from memtape.rllib.actions import ActionLayout
 from memtape.state.indexing import Indices, ranges, take
-from memtape.state.tree import PerEpisode, Tree, describe, named_leaves, select
+from memtape.state.tree import PerEpisode, Tree, concat, describe, named_leaves, select
 from memtape.tape.segments import Segments
 
 
@@ -94,18 +94,17 @@ class Hosted(Memory):
             y, after = self._run(call)
             if not optree.tree_leaves(after):
                 return y, state
-            self._has_state, self.calls = True, []
+            self._has_state = True
             if len(x) == len(segments):
-                self.calls = [call] if learning else []
                 return y, PerEpisode(self._split(after, len(x)))
+            self.calls = []
         outputs, order, finals = [], [], list(state.trees)
         for members in self._groups(segments, state.trees):
             rows = ranges(segments.offsets[members], segments.lengths[members])
-            before = optree.tree_map(_join, *(state.trees[i] for i in members))
+            before = concat([state.trees[i] for i in members])
             length = len(rows) // len(members)
-            y, after = self._run(
-                Rectangle(rows, len(members), length, select(inputs, rows), before)
-            )
+            call = Rectangle(rows, len(members), length, select(inputs, rows), before)
+            y, after = self._run(call)
             outputs.append(y)
             order.append(rows)
             if segments.keep_state:
@@ -162,10 +161,6 @@ class Hosted(Memory):
 def fresh(tree: Any) -> Any:
     """A copy that the model may change in place, as it may in RLlib."""
     return optree.tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, tree)
-
-
-def _join(*leaves: Any) -> Any:
-    return torch.cat(leaves) if len(leaves) > 1 else leaves[0]
 
 
 def _as_tensor(leaf: Any) -> Tensor:

@@ -43,27 +43,20 @@ class ModelV2(Hosted):
     ) -> None:
         super().__init__(action_space, batched)
         require_saved(config, "memory.args.config")
-        config = copy.deepcopy(MODEL_DEFAULTS | {"vf_share_layers": False}) | with_own_modules(
-            config
-        )
+        defaults = copy.deepcopy(MODEL_DEFAULTS | {"vf_share_layers": False})
+        config = defaults | with_own_modules(config)
         if config["custom_model"]:
             config["custom_model"] = require_class(config["custom_model"], TorchModelV2)
         if _wrapper_needs_nested_actions(config, action_space):
             config["_disable_action_flattening"] = True
-        flat = not (
-            config["_disable_preprocessor_api"] or isinstance(observation_space, spaces.Box)
-        )
+        is_box = isinstance(observation_space, spaces.Box)
+        flat = not (is_box or config["_disable_preprocessor_api"])
         form = ObservationForm(observation_space, flat=flat, filtered=filtered)
         if flat:
             preprocessor = get_preprocessor(observation_space, include_multi_binary=True)
             observation_space = preprocessor(observation_space, config).observation_space
-        self.model = ModelCatalog.get_model_v2(
-            observation_space,
-            _with_plain_sizes(action_space),
-            self.output_size - 1,
-            config,
-            "torch",
-        )
+        actions, outputs = _with_plain_sizes(action_space), self.output_size - 1
+        self.model = ModelCatalog.get_model_v2(observation_space, actions, outputs, config, "torch")
         self.requirements = Requirements(self.model, form, self.layout)
         self.views = self.requirements.views
         #: Every model is shown rewards, but an agent is to demand them only for one that looks.
@@ -95,16 +88,12 @@ class ModelV2(Hosted):
         batch = SampleBatch(columns, _is_training=torch.is_grad_enabled())
         # The constructor and `__setitem__` would turn a list in the state into an array.
         dict.update(batch, {f"state_in_{i}": leaf for i, leaf in enumerate(state)})
-        device = columns["prev_rewards"].device
-        batch["seq_lens"] = torch.full(
-            (call.sequences,), call.length, dtype=torch.int32, device=device
-        )
+        shape = (call.sequences,)
+        batch["seq_lens"] = columns["prev_rewards"].new_full(shape, call.length, dtype=torch.int32)
         return batch
 
     def run(self, call: Rectangle) -> tuple[Tensor, Tensor, Any]:
-        return self.run_batch(self.batch(call), call)
-
-    def run_batch(self, batch: Any, call: Rectangle) -> tuple[Tensor, Tensor, Any]:
+        batch = self.batch(call)
         state = [dict.get(batch, f"state_in_{i}") for i in range(len(call.state))]
         # The model's `__call__` copies the batch, and only as a column does this survive that.
         dict.update(batch, is_training=batch.is_training)

@@ -60,19 +60,15 @@ class Requirements:
             else:
                 # RLlib drops a window's axis if it has one step, but its own wrapper indexes it.
                 kept = isinstance(model, AttentionWrapper) and isinstance(view.shift, str)
-                self._add(
-                    key, column, shifts.tolist() if kept or len(shifts) > 1 else int(shifts[0])
-                )
+                offsets = shifts.tolist() if kept or len(shifts) > 1 else int(shifts[0])
+                self._columns[key] = column
+                if column == "obs":
+                    self.views |= form.views(key, offsets)
+                else:
+                    source: Any = column.removesuffix("s")
+                    self.views[key] = View(source, offsets, pad="zeros", raw=True)
                 if view.batch_repeat_value > 1:
                     self.per_sequence.add(key)
-
-    def _add(self, key: str, column: str, offsets: Any) -> None:
-        self._columns[key] = column
-        if column == "obs":
-            self.views |= self._form.views(key, offsets)
-        else:
-            source: Any = column.removesuffix("s")
-            self.views[key] = View(source, offsets, pad="zeros", raw=True)
 
     def read(self, views: Mapping[str, Any]) -> dict[str, Any]:
         layout, inputs = self._layout, {}

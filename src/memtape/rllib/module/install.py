@@ -35,9 +35,8 @@ def with_memory(
     if (model or {}).get("normalize"):
         raise Error("model.normalize would be ignored in RLlib; use its MeanStdFilter connector")
     model = {**(model or {}), "normalize": False}
-    settings = resolve(
-        {"env": "RLlib's", "memory": memory, "model": model, "ppo": {"bptt_steps": bptt_steps}}
-    )
+    ppo = {"bptt_steps": bptt_steps}
+    settings = resolve({"env": "RLlib's", "memory": memory, "model": model, "ppo": ppo})
     model_config = {
         "memory": settings.memory,
         "model": settings.model,
@@ -46,11 +45,8 @@ def with_memory(
     }
     spec = functools.partial(RLModuleSpec, module_class=MemoryModule, model_config=model_config)
     config = config.copy(copy_frozen=False)
-    config.rl_module(
-        rl_module_spec=MultiRLModuleSpec(rl_module_specs={name: spec() for name in config.policies})
-        if config.is_multi_agent
-        else spec()
-    )
+    for_each = MultiRLModuleSpec(rl_module_specs={name: spec() for name in config.policies})
+    config.rl_module(rl_module_spec=for_each if config.is_multi_agent else spec())
     own = config._env_to_module_connector
     return config.env_runners(env_to_module_connector=functools.partial(_connectors, own))
 
@@ -93,10 +89,7 @@ class AddStepBefore(ConnectorV2):
         for episode in self.single_agent_episode_iterator(episodes):
             before = Before()
             if episode.t:
-                before = Before(
-                    episode.get_extra_model_outputs(STEP, -1),
-                    episode.get_actions(-1),
-                    episode.get_rewards(-1),
-                )
+                step = episode.get_extra_model_outputs(STEP, -1)
+                before = Before(step, episode.get_actions(-1), episode.get_rewards(-1))
             self.add_batch_item(batch, BEFORE, before, episode)
         return batch

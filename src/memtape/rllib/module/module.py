@@ -42,13 +42,10 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
     def setup(self) -> None:
         config = self.model_config
         names.given.update(config["given"])
-        self.policy = Policy(
-            self.observation_space, self.action_space, config["model"], config["memory"]
-        )
-        self.action_dist_cls = Catalog._get_dist_cls_from_action_space(
-            self.action_space, framework="torch"
-        )
-        self._layout = ActionLayout(self.action_space)
+        actions = self.action_space
+        self.policy = Policy(self.observation_space, actions, config["model"], config["memory"])
+        self.action_dist_cls = Catalog._get_dist_cls_from_action_space(actions, framework="torch")
+        self._layout = ActionLayout(actions)
         self._longest = config["bptt_steps"] or np.inf
         self._version = object()
 
@@ -70,10 +67,7 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
                 snapshot = select(state, np.array([i])) if start else None
                 segment = Segment(start, snapshot, self._version)
             steps[i] = segment.add((rows, i), (output.state, i))
-        return {
-            Columns.ACTION_DIST_INPUTS: self._parameters_of(output.parameters, batch),
-            STEP: steps,
-        }
+        return self._distribution(output.parameters, batch) | {STEP: steps}
 
     def _goes_on(self, step: Step | None) -> bool:
         return (
@@ -99,12 +93,8 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
                     previous["previous_action"][i] = self._layout.features(before.action)
         inputs |= {name: previous[name] for name in sorted(policy.extras)}
         segments, state = Segments._single(numbers), self._state_after([b.step for b in befores])
-        return (
-            policy(tree_to_device(inputs, policy.device), segments, state),
-            inputs,
-            segments,
-            state,
-        )
+        output = policy(tree_to_device(inputs, policy.device), segments, state)
+        return output, inputs, segments, state
 
     def _state_after(self, steps: Sequence[Step | None]) -> Tree:
         entries: dict[int, Entry] = {}
@@ -126,10 +116,7 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
 
     def _forward_train(self, batch: dict[str, Any], **_: Any) -> dict[str, Any]:
         parameters, values = self._replay(batch[STEP])
-        return {
-            Columns.ACTION_DIST_INPUTS: self._parameters_of(parameters, batch),
-            Columns.EMBEDDINGS: values,
-        }
+        return self._distribution(parameters, batch) | {Columns.EMBEDDINGS: values}
 
     def _replay(self, steps: Sequence[Step]) -> tuple[Tensor, Tensor]:
         """Run each segment that has one of `steps` once, and pick their rows."""
@@ -159,11 +146,9 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
             values[extra] = self._step(select(batch[Columns.OBS], extra), befores)[0].values
         return values
 
-    def _parameters_of(self, parameters: Tensor, batch: dict[str, Any]) -> Tensor:
-        obs, actions = batch[Columns.OBS], self.policy.actions
+    def _distribution(self, parameters: Tensor, batch: dict[str, Any]) -> dict[str, Any]:
+        obs, padding = batch[Columns.OBS], (0, 2 * self.policy.actions.values)
         if isinstance(obs, dict) and MASK_KEY in obs:
-            illegal = torch.nn.functional.pad(
-                obs[MASK_KEY].flatten(1) == 0, (0, 2 * actions.values)
-            )
+            illegal = torch.nn.functional.pad(obs[MASK_KEY].flatten(1) == 0, padding)
             parameters = parameters.masked_fill(illegal, ILLEGAL)
-        return parameters[:, self._layout.to_rllib]
+        return {Columns.ACTION_DIST_INPUTS: parameters[:, self._layout.to_rllib]}

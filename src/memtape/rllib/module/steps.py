@@ -80,11 +80,8 @@ class Step:
 
 def replay(policy: Policy, lasts: Sequence[Step], keep_state: bool) -> tuple[Output, Segments]:
     """Run each step's segment from its start up to that step, with the current weights."""
-    segments = Segments(
-        [step.place + 1 for step in lasts],
-        [step.segment.start for step in lasts],
-        keep_state=keep_state,
-    )
+    lengths, starts = [step.place + 1 for step in lasts], [step.segment.start for step in lasts]
+    segments = Segments(lengths, starts, keep_state=keep_state)
     rows = [select(step.segment.rows(), np.arange(step.place + 1)) for step in lasts]
     inputs, segments._recorded = tree_to_device(concat(rows), policy.device)
     first = policy.initial_state(len(lasts))
