@@ -44,10 +44,9 @@ def plan(variants: Mapping[str, Settings], seeds: int, out: Path) -> list[Job]:
     for index in range(seeds):
         for name, shared in variants.items():
             # One thread each, so that the number of jobs changes no result.
-            settings = dataclasses.replace(
-                shared, seed=shared.seed + index, threads=shared.threads or 1
-            )
-            jobs.append(Job(name, settings, seed_run(out, name, settings.seed)))
+            seed, threads = shared.seed + index, shared.threads or 1
+            settings = dataclasses.replace(shared, seed=seed, threads=threads)
+            jobs.append(Job(name, settings, seed_run(out, name, seed)))
     # Some file systems take two letter cases for one name.
     folders: dict[str, str] = {}
     for job in jobs:

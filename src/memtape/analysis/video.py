@@ -16,7 +16,7 @@ from PIL import Image
 
 from memtape.agent.policies import choose_policy
 from memtape.analysis.plots.panel import ReadsPanel
-from memtape.analysis.plots.reads import require_reads, shares_of
+from memtape.analysis.plots.reads import Enough, require_reads, shares_of
 from memtape.errors import Error
 from memtape.rollout.envs import Report
 from memtape.rollout.make import find_source
@@ -89,12 +89,13 @@ def film(
     rollout = dataclasses.replace(settings.rollout, envs=None, processes=0, native=False)
     settings = dataclasses.replace(settings, rollout=rollout, env_args=_rendering(settings))
     saved = dataclasses.replace(saved, settings=settings)
+    how["policy"] = choose_policy(settings, how["policy"]) if how.pop("reads") else None
     with writing(out):
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent)
     with scratch, contextlib.closing(_Camera(saved, Path(scratch.name, out.name), **how)) as camera:
         hooks: Any = {"wrap": camera.wrap, "watcher": camera.watch}
-        with contextlib.suppress(_Enough):
+        with contextlib.suppress(Enough):
             for seed in range(settings.seed, settings.seed + episodes):
                 camera.begin()
                 evaluate(saved, 1, greedy=greedy, forget=forget, seed=seed, **hooks)
@@ -127,26 +128,14 @@ def _cannot_render(settings: Settings, found: str) -> Error:
     )
 
 
-class _Enough(Exception):
-    pass
-
-
 class _Camera:
-    """Takes a picture before each step, and one after the last."""
+    """Takes a picture before each step, and one after the last. It shows what `policy` read."""
 
     def __init__(
-        self,
-        saved: Checkpoint,
-        path: Path,
-        reads: bool,
-        policy: Any,
-        fps: Any,
-        frames: int,
-        spare: Any = None,
+        self, saved: Checkpoint, path: Path, policy: Any, fps: Any, frames: int, spare: Any = None
     ) -> None:
         self._saved, self.path, self._fps, self._most = saved, path, fps, frames
-        self._policy = choose_policy(saved.settings, policy) if reads else None
-        self._spare = spare
+        self._policy, self._spare = policy, spare
         self._writer: Any = None
         self.count, self.cut = 0, False
 
@@ -196,17 +185,15 @@ class _Camera:
         while len(self._shots) > keep:
             self.cut = self.count == self._most
             if self.cut:
-                raise _Enough
+                raise Enough
             pixels, read = self._shots.pop(0)
             frame = self._picture(pixels)
             frame = self._panel.beside(frame, read) if self._policy else frame
             if self._writer is None:
                 fps = self._fps or getattr(self._env, "metadata", {}).get("render_fps")
                 write = _WRITERS[self.path.suffix.lower()]
-                self._writer, self._size = (
-                    write(self.path, frame.size, fps or _USUAL_FPS),
-                    frame.size,
-                )
+                self._size = frame.size
+                self._writer = write(self.path, self._size, fps or _USUAL_FPS)
                 next(self._writer)
             self._writer.send(frame.resize(self._size))
             self.count += 1
@@ -242,9 +229,8 @@ def _mp4(path: Path, size: tuple[int, int], fps: float) -> Generator[None, Any, 
     try:
         import imageio_ffmpeg
     except ImportError:
-        raise Error(
-            "MP4 needs the extra video: pip install 'memtape[video]'; or use .gif"
-        ) from None
+        fix = "pip install 'memtape[video]'; or use .gif"
+        raise Error(f"MP4 needs the extra video: {fix}") from None
     even = size[0] + size[0] % 2, size[1] + size[1] % 2  # As H.264 requires.
     # imageio_ffmpeg's own writer would not say that ffmpeg has failed.
     given = f"-f rawvideo -pix_fmt rgb24 -s {even[0]}x{even[1]} -r {fps:.2f} -i -"

@@ -39,10 +39,9 @@ class RayTrainer:
                 f"device is {settings.device!r}, but Ray chooses workers' GPUs; set cpu or cuda"
             )
         # A trainer that never iterates: it finds mistakes before Ray starts, and holds the state.
-        here = dataclasses.replace(settings.rollout, processes=0)
-        self._copy = Trainer(
-            dataclasses.replace(settings, device="cpu", rollout=here), orders=orders
-        )
+        rollout = dataclasses.replace(settings.rollout, processes=0)
+        here = dataclasses.replace(settings, device="cpu", rollout=rollout)
+        self._copy = Trainer(here, orders=orders)
         self._copy.close()
         rollout = dataclasses.replace(settings.rollout, envs=self._copy.settings.rollout.envs)
         self.settings = dataclasses.replace(settings, rollout=rollout)

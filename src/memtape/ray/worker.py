@@ -42,14 +42,13 @@ def work(config: dict[str, Any]) -> None:
         while order := ray.get(mailbox.fetch.remote(group.rank)):
             if order == (BUFFERS,):
                 tell(BUFFERS, (group.rank, pickle.dumps(trainer.buffers())))
-                continue
-            if order is not True:
+            elif order is not True:
                 _edit(trainer, *order[1:])
-                continue
-            group.calls = group.bytes = 0
-            metrics = trainer.iterate() | {"team_sums": group.calls, "team_bytes": group.bytes}
-            if group.rank == 0:
-                tell(ITERATED, (metrics, pack(trainer.state())))
+            else:
+                group.calls = group.bytes = 0
+                metrics = trainer.iterate() | {"team_sums": group.calls, "team_bytes": group.bytes}
+                if group.rank == 0:
+                    tell(ITERATED, (metrics, pack(trainer.state())))
     except (MemberLost, ray.exceptions.RayActorError):
         pass  # The driver learns the cause from the worker that met it, or from Ray Train.
     except Exception as error:

@@ -69,27 +69,23 @@ class WorkerGroup:
         self._thread.start()
 
     def _fit(self, config: dict[str, Any]) -> None:
-        each = resources(self._settings)
-        backend = "cpu:gloo,cuda:nccl" if "GPU" in each else "gloo"
+        count, each = self._settings.workers, resources(self._settings)
+        gpu = "GPU" in each
+        backend = "cpu:gloo,cuda:nccl" if gpu else "gloo"
         meeting = TorchConfig(backend=backend, timeout_s=_SUM_SECONDS)
         # The run folder is the driver's, so Train has nothing to keep.
         with tempfile.TemporaryDirectory(prefix="memtape-train-") as scratch:
             try:
                 if on_loopback():
                     meeting = MeetInFile(**vars(meeting), file=os.path.join(scratch, "meeting"))
+                scaling = ScalingConfig(num_workers=count, use_gpu=gpu, resources_per_worker=each)
+                failures = FailureConfig(max_failures=0, controller_failure_limit=1)
                 TorchTrainer(
                     work,
                     train_loop_config=config | {"meeting": meeting},
                     torch_config=meeting,
-                    scaling_config=ScalingConfig(
-                        num_workers=self._settings.workers,
-                        use_gpu="GPU" in each,
-                        resources_per_worker=each,
-                    ),
-                    run_config=RunConfig(
-                        storage_path=scratch,
-                        failure_config=FailureConfig(max_failures=0, controller_failure_limit=1),
-                    ),
+                    scaling_config=scaling,
+                    run_config=RunConfig(storage_path=scratch, failure_config=failures),
                 ).fit()
             except BaseException as failure:
                 self._failure = failure
@@ -103,8 +99,6 @@ class WorkerGroup:
             if kind == ITERATED:
                 self._busy = False
                 return content[0], unpack(content[1])
-            if kind == FAILED:
-                raise content
             self._workers.append(content)
 
     def buffers(self) -> Buffers | None:
@@ -114,10 +108,8 @@ class WorkerGroup:
         self._busy, shares = True, dict[int, Any]()
         self.order((BUFFERS,))
         while len(shares) < self._settings.workers:
-            kind, content = self._receive()
-            if kind == FAILED:
-                raise content
-            shares[content[0]] = pickle.loads(content[1])
+            _, (rank, pickled) = self._receive()
+            shares[rank] = pickle.loads(pickled)
         self._busy = False
         return {name: [shares[rank][name][0] for rank in sorted(shares)] for name in shares[0]}
 
@@ -134,9 +126,11 @@ class WorkerGroup:
         while True:
             running = self._thread.is_alive()
             try:
-                message = ray.get(self._letter, timeout=_POLL_SECONDS)
+                kind, content = ray.get(self._letter, timeout=_POLL_SECONDS)
                 self._letter = self._mailbox.fetch.remote(DRIVER)
-                return message
+                if kind == FAILED:
+                    raise content
+                return kind, content
             except ray.exceptions.GetTimeoutError:
                 pass
             except ray.exceptions.RayError as error:  # The mailbox went down with a node.

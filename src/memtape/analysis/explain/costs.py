@@ -42,16 +42,14 @@ def memory(trainer: Trainer, seen: Mapping[str, Seen]) -> Section:
     limit = trainer.settings.rollout.state_limit_bytes
     assert trainer.collector.limit is not None
     rate = sum(growth(own) * own.streams for own in seen.values())
-    state = f"{size(trainer.collector.limit.used)} now, and bounded"
+    trend = "and bounded"
     if rate:
-        state = (
-            f"{size(trainer.collector.limit.used)} now, growing by {size(rate)} a step; at that "
-            f"rate, episodes of {limit / rate:,.0f} steps reach the limit of {size(limit)}"
-        )
+        reach = f"episodes of {limit / rate:,.0f} steps reach the limit of {size(limit)}"
+        trend = f"growing by {size(rate)} a step; at that rate, {reach}"
     rows = [
         ["model", f"{size(weights)} for weights, gradient and Adam"],
         ["tape", f"{size(tapes)} a rollout"],
-        ["state", state],
+        ["state", f"{size(trainer.collector.limit.used)} now, {trend}"],
     ]
     if sys.platform != "win32":
         import resource

@@ -82,10 +82,8 @@ def _space(space: object) -> str:
 
 def _memory(title: str, memory: MemorySettings) -> list[list[str]]:
     def keys(part: MemorySettings) -> str:
-        own = ", ".join(
-            f"{key} = {json.dumps(value, default=repr)}" for key, value in part._own().items()
-        )
-        return f"{part.kind} ({own})" if own else part.kind
+        own = [f"{key} = {json.dumps(value, default=repr)}" for key, value in part._own().items()]
+        return f"{part.kind} ({', '.join(own)})" if own else part.kind
 
     return [
         ["  beside" if place else "  then" if depth else title, keys(part)]

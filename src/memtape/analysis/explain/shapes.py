@@ -43,7 +43,7 @@ def _shapes(seen: Seen, call: Call) -> dict[str, str]:
 
 
 def state(seen: Seen) -> Section:
-    rows = [[path, form, how] for path, form, how, _ in _leaves(seen)]
+    rows = [row for *row, _ in _leaves(seen)]
     if not rows:
         return ["There is none."]
     return [f"Of one episode, after {counted(seen.age, 'step')}:", rows]
@@ -65,11 +65,9 @@ def _leaves(seen: Seen) -> Iterator[tuple[str, str, str, float]]:
             before = dict(named_leaves(starts[path].trees[0], path))
             for inner, value in named_leaves(leaf.trees[0], path):
                 rate = (count_bytes(value) - count_bytes(before.get(inner))) / seen.age
-                same = describe(value) == describe(before.get(inner))
-                how = (
-                    "as at step 0" if same else f"was {describe(before.get(inner))}; {_rate(rate)}"
-                )
-                yield inner, describe(value), how, max(rate, 0)
+                form, was = describe(value), describe(before.get(inner))
+                how = "as at step 0" if form == was else f"was {was}; {_rate(rate)}"
+                yield inner, form, how, max(rate, 0)
         else:
             rate = (count_bytes(leaf) - count_bytes(starts[path])) / seen.age
             if isinstance(leaf, Sparse):

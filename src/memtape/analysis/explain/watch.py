@@ -40,12 +40,10 @@ class Seen:
 
 
 def watch(trainer: Trainer) -> dict[str, Seen]:
-    seen = {
-        name: Seen(policy, trainer.learners.get(name)) for name, policy in trainer.policies.items()
-    }
-    hooks = [
-        own.policy.register_forward_hook(functools.partial(_note, own)) for own in seen.values()
-    ]
+    seen, hooks = {}, []
+    for name, policy in trainer.policies.items():
+        seen[name] = Seen(policy, trainer.learners.get(name))
+        hooks.append(policy.register_forward_hook(functools.partial(_note, seen[name])))
     with trainer.working():
         if trainer.offline:
             trainer.collector.collect(trainer.settings.rollout)

@@ -20,8 +20,6 @@ _STYLE: Any = {
     "axes.titlelocation": "left",
     "legend.frameon": False,
 }
-
-
 SUFFIXES = [".png", ".svg", ".pdf"]
 
 

@@ -21,8 +21,8 @@ from memtape.tape.segments import Reads
 _MOST_CELLS = 250
 
 
-class _Enough(Exception):
-    pass
+class Enough(Exception):
+    """Breaks off an evaluation from inside its watcher."""
 
 
 def require_reads(saved: Checkpoint, policy: str, reads: list[Reads]) -> None:
@@ -51,14 +51,14 @@ def episode_reads(saved: Checkpoint, policy: str, most: int, greedy: bool | None
             return
         require_reads(saved, policy, reads)
         if followed and followed[0] in (*report.terminated, *report.truncated):
-            raise _Enough  # Another agent may take over the slot.
+            raise Enough  # Another agent may take over the slot.
         followed[:] = followed or [report.waiting[0]]
         for row in np.flatnonzero(report.waiting == followed[0]):
             steps.append(shares_of(reads, row))
         if len(steps) >= most:
-            raise _Enough
+            raise Enough
 
-    with contextlib.suppress(_Enough):
+    with contextlib.suppress(Enough):
         evaluate(saved, 1, greedy=greedy, seed=saved.settings.seed, watcher=watch)
     return steps
 
