@@ -84,9 +84,9 @@ def test_the_notebook_runs_in_a_kernel_and_shows_its_pictures(tmp_path):
     nbclient.execute(notebook, cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert {"image/png", "image/gif"} <= {form for one in outputs for form in one.get("data", ())}
-    assert any("steps/s" in one.get("data", {}).get("text/html", "") for one in outputs)
     text = "".join(one.get("text", "") for one in outputs)
     print(text)
+    assert re.search(r"%\|.*steps/s", text)
     held_out, forgetful = map(float, re.findall(r"^success rate[a-z ]* ([\d.]{4})", text, re.M))
     assert held_out >= 0.95 and forgetful < 0.65
     assert "success: True" in text and "success in ONNX Runtime: True" in text

@@ -179,17 +179,14 @@ def test_the_commands_print_all_that(tmp_path, capsys, monkeypatch):
     assert (data["episode_lengths"], data["info"]["size"], len(data["interval"])) == ([3, 3], 3, 2)
 
 
-def test_a_notebook_gets_one_bar_that_is_updated(monkeypatch, capsys):
-    shown = []
-    handle = types.SimpleNamespace(update=lambda content, raw: shown.append(content))
+def test_a_notebook_gets_one_text_bar_that_is_updated(monkeypatch, capsys):
     shell = types.SimpleNamespace(kernel=None)
     monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))
     monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
-    display = types.SimpleNamespace(display=lambda *_, **__: handle)
-    monkeypatch.setitem(sys.modules, "IPython.display", display)
     small().train(96, progress=True)
-    assert '<progress value="96" max="96">' in shown[-1]["text/html"]
-    assert "96 steps" in shown[-1]["text/plain"] and capsys.readouterr().err == ""
+    shown = capsys.readouterr().err
+    last = shown.rpartition("\r")[2]
+    assert shown.count("\n") == 1 and last.startswith("100%|") and "96 steps" in last
 
 
 @mostly_slow()

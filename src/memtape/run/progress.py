@@ -1,14 +1,11 @@
 """Showing how far a job is, on standard error."""
 
 import contextlib
-import html
-import importlib
 import sys
 import time
 from typing import Any, Self
 
 _LINE_SECONDS = 10
-_NOTEBOOK_SECONDS = 0.5
 _STARTING = "starting; a first run compiles its kernels"
 
 
@@ -23,18 +20,12 @@ class Progress:
         self._began = self._printed = time.monotonic()
         self._bar: Any = None
         self._exit = contextlib.ExitStack()
-        if shown and _in_notebook():
-            self._bar = _NotebookBar(start, total)
-        elif shown and sys.stderr.isatty():
+        if shown and (_in_notebook() or sys.stderr.isatty()):
             from tqdm import tqdm
 
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             self._bar = tqdm(
-                desc=_STARTING,
-                total=total,
-                initial=start,
-                bar_format=layout,
-                dynamic_ncols=True,
+                desc=_STARTING, total=total, initial=start, bar_format=layout, dynamic_ncols=True
             )
         self._mark: tuple[float, int] | None = None
 
@@ -95,31 +86,6 @@ def _announcing_compilation() -> contextlib.AbstractContextManager[Any]:
 def _in_notebook() -> bool:
     shell = sys.modules["IPython"].get_ipython() if "ipykernel" in sys.modules else None
     return hasattr(shell, "kernel")
-
-
-class _NotebookBar:
-    """What `Progress` uses of tqdm, as HTML. tqdm's own bar would need widgets."""
-
-    def __init__(self, start: int, total: int) -> None:
-        self.n, self._total, self._text, self._drawn = start, total, _STARTING, 0.0
-        display = importlib.import_module("IPython.display").display
-        self._handle = display(self._content(), raw=True, display_id=True)
-
-    def _content(self) -> dict[str, str]:
-        bar = f'<progress value="{self.n}" max="{self._total}"></progress>'
-        return {"text/html": f"{bar} {html.escape(self._text)}", "text/plain": self._text}
-
-    def set_description_str(self, text: str, refresh: bool) -> None:
-        self._text = text
-
-    def update(self, count: int) -> None:
-        self.n += count
-        if time.monotonic() - self._drawn >= _NOTEBOOK_SECONDS:
-            self.close()
-
-    def close(self) -> None:
-        self._handle.update(self._content(), raw=True)
-        self._drawn = time.monotonic()
 
 
 def number(value: float | None) -> str:
