@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Mapping
 
-from memtape.agent.policies import build_policy, load_weights
-from memtape.agent.record import Live, Record, apply_record, is_close, probe
+from torch import nn
+
+from memtape.agent.policies import build_policy, fitting, load_weights, under
+from memtape.agent.record import Record, apply_record, is_close, probe
 from memtape.agent.sharing import built_apart
 from memtape.errors import Error
 from memtape.learn.algorithms import learner_class
@@ -14,7 +17,6 @@ from memtape.policy.policy import Policy
 from memtape.settings.names import pinning
 from memtape.settings.resolve import policies_of
 from memtape.settings.saved import to_json
-from memtape.settings.sections import Settings
 from memtape.settings.sizes import require_usable_sizes
 from memtape.store.checkpoint import Checkpoint
 
@@ -23,9 +25,21 @@ _ANYWAY = "pass verify=False (--no-verify) to take the weights with the code as 
 
 def acting_policy(saved: Checkpoint, name: str, critic: bool = False) -> Policy:
     """A policy of its own on the CPU, by default with no critic."""
-    record = record_for(saved, name)
-    if saved.live is not None:
-        return _build(saved, name, record, critic)
+    record = _record_for(saved, name)
+    if saved.live is None:
+        _require_same_code(saved, name, record)
+    return _build(saved, name, record, critic)
+
+
+def require_same_policies(saved: Checkpoint, policies: Mapping[str, nn.Module]) -> None:
+    """Raise unless `policies`, which have its settings, can be what `saved` was in training."""
+    for name, policy in policies.items():
+        _require_same_code(saved, name, _record_for(saved, name))
+        fitting(policy.state_dict(), under(f"{name}/policy.", saved.state.tensors))
+        _require_same_meaning(saved, name)
+
+
+def _require_same_code(saved: Checkpoint, name: str, record: Record) -> None:
     if record.get("lost"):
         raise Error(
             f"the policy was trained with {', '.join(record['lost'])} replaced after it was built, "
@@ -38,13 +52,13 @@ def acting_policy(saved: Checkpoint, name: str, critic: bool = False) -> Policy:
             "the model's code no longer computes what it did in training: a class, or a global or "
             f"class attribute that it reads, has changed. Put that back, or {_ANYWAY}"
         )
-    return _build(saved, name, record, critic)
 
 
-def require_same_policies(saved: Checkpoint, settings: Settings, live: Live | None = None) -> None:
-    """Raise unless each policy of `saved` means under `settings` what it meant in training."""
-    for name in saved.spaces:
-        acting_policy(dataclasses.replace(saved, settings=settings, live=live), name)
+def _require_same_meaning(saved: Checkpoint, name: str) -> None:
+    sides = saved.written or saved.settings, saved.settings
+    trained, wanted = (contract_of(side, name, saved.spaces[name]) for side in sides)
+    fix = "set that back, or begin a new run with these weights and weights_parts = ['*']"
+    require_same_contract(trained, wanted, fix, is_fixed_in_a_run)
 
 
 def _build(saved: Checkpoint, name: str, record: Record, critic: bool = False) -> Policy:
@@ -55,12 +69,7 @@ def _build(saved: Checkpoint, name: str, record: Record, critic: bool = False) -
         if live is not None:
             live.edits[name].repeat_in(policy)
         load_weights(policy.cpu(), saved.state.tensors, f"{name}/policy.")
-    trained, wanted = (
-        contract_of(side, name, saved.spaces[name])
-        for side in (saved.written or settings, settings)
-    )
-    fix = "set that back, or begin a new run with these weights and weights_parts = ['*']"
-    require_same_contract(trained, wanted, fix, is_fixed_in_a_run)
+    _require_same_meaning(saved, name)
     apply_record(policy, record)
     if learner_class(settings.algorithm).offline:
         policy.eval()  # It has never acted in train mode.
@@ -69,12 +78,10 @@ def _build(saved: Checkpoint, name: str, record: Record, critic: bool = False) -
     return policy.requires_grad_(False)
 
 
-def record_for(saved: Checkpoint, name: str) -> Record:
+def _record_for(saved: Checkpoint, name: str) -> Record:
     """Less what has been overruled by changing the settings that it was written with."""
     record = saved.state.records().get(name, {})
-    sides = (
-        policies_of(side).get(name) for side in (saved.written or saved.settings, saved.settings)
-    )
+    sides = [policies_of(x).get(name) for x in (saved.written or saved.settings, saved.settings)]
     if len({str(side and to_json([side.model, side.memory])) for side in sides}) == 1:
         return record
     return {key: x for key, x in record.items() if key not in ("constants", "probe")}

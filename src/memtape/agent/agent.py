@@ -248,14 +248,11 @@ class Agent:
             legal = legal_actions(actions, masks) if len(missing) < count else None
             stored = self._step(slots, columns, rewards, legal, greedy)
         except BadRow as bad:
-            known = slots is not None and bad.index < len(slots)
-            env = slots[bad.index] if slots is not None and known else bad.index
+            env = slots[bad.index] if slots is not None and bad.index < len(slots) else bad.index
             raise Error(f"environment {env}: {bad}") from None
         return actions.to_list(stored) if listed else actions.to_batch(stored)
 
-    def _step(
-        self, slots: Indices, columns: Columns, rewards: Any, legal: Any, greedy: bool
-    ) -> Any:
+    def _step(self, slots: Indices, seen: Columns, rewards: Any, legal: Any, greedy: bool) -> Any:
         """A reward that was not given is None or NaN."""
         streams = self._streams
         if self._unrestored:
@@ -270,10 +267,10 @@ class Agent:
             streams.previous["previous_reward"][slots, 0] = earned
         self._graphs.discard()
         if streams.is_one_kernel:
-            step = streams.act(slots, columns, legal, greedy=greedy)
+            step = streams.act(slots, seen, legal, greedy=greedy)
         else:
             with usual_modes(), torch.no_grad():
-                step = streams.act(slots, columns, legal, greedy=greedy)
+                step = streams.act(slots, seen, legal, greedy=greedy)
         self._graphs.add(slots, step.steps)
         outputs = step.outputs
         if self._policy.heads:
@@ -292,9 +289,7 @@ class Agent:
         if env is not None:
             set_normalizers(env, saved, frozen=True, needed=needed_by(saved, self._policy.extras))
         self._unrestored = []
-        return {
-            name: {key: own[key].copy() for key in ("mean", "var")} for name, own in saved.items()
-        }
+        return {name: {k: own[k].copy() for k in ("mean", "var")} for name, own in saved.items()}
 
     def _not_restored(self) -> Error:
         return Error(
@@ -323,9 +318,8 @@ class Agent:
                 found += parts[leaf.columns]
                 continue
             mean, log = (x[leaf.columns].reshape(leaf.space.shape) for x in (means, logs))
-            found += [
-                {"mean": leaf.shift + leaf.scale * mean, "deviation": leaf.scale * np.exp(log)}
-            ]
+            deviation = leaf.scale * np.exp(log)
+            found.append({"mean": leaf.shift + leaf.scale * mean, "deviation": deviation})
         return found[0] if len(found) == 1 else found
 
     def value(self, env: int = 0) -> float:
@@ -421,11 +415,8 @@ class Agent:
     def _slots(self, envs: Any) -> Indices:
         given = np.atleast_1d(envs)
         slots = given.nonzero()[0] if given.dtype == bool or not given.size else given
-        if (
-            slots.ndim != 1
-            or slots.dtype.kind not in "iu"
-            or len(set(slots[slots >= 0])) < len(slots)
-        ):
+        are_numbers = slots.ndim == 1 and slots.dtype.kind in "iu"
+        if not are_numbers or len(set(slots[slots >= 0])) < len(slots):
             raise Error(f"envs is {envs!r}; give different numbers from 0, or a flag for each")
         self._grow(int(slots.max(initial=0)) + 1)
         return slots.astype(np.int64)

@@ -26,7 +26,7 @@ def is_ours(module: nn.Module) -> bool:
 def attributes_of(model: nn.Module) -> Attributes:
     """Copies, on the CPU."""
     found = {path: _values(part) for path, part in model.named_modules() if not is_ours(part)}
-    copies: Any = optree.tree_map(_on_cpu, {path: own for path, own in found.items() if own})
+    copies: Any = optree.tree_map(_copied, {path: own for path, own in found.items() if own})
     return copies
 
 
@@ -61,8 +61,8 @@ def _is_array(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
 
 
-def _on_cpu(value: Any) -> Any:
-    return value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.copy(value)
+def _copied(value: Any, device: torch.device | str = "cpu") -> Any:
+    return value.to(device, copy=True) if isinstance(value, Tensor) else copy.copy(value)
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -95,13 +95,10 @@ def set_attributes(model: nn.Module, wanted: Mapping[str, Any], device: torch.de
         held = _values(module) if given else {}
         for name, value in given.items():
             outer, _, inner = name.partition(".")
-            if (
-                is_same(value, held.get(name, ...))
-                or outer in USUAL
-                or "__" in (name[:2], inner[:2])
-            ):
+            is_reserved = outer in USUAL or "__" in (name[:2], inner[:2])
+            if is_reserved or is_same(value, held.get(name, ...)):
                 continue
-            value = optree.tree_map(lambda x: _placed(x, device), value)
+            value = optree.tree_map(lambda x: _copied(x, device), value)
             if inner:
                 with contextlib.suppress(AttributeError, TypeError):
                     owner = copy.copy(getattr(module, outer))  # Other models may have it too.
@@ -111,7 +108,3 @@ def set_attributes(model: nn.Module, wanted: Mapping[str, Any], device: torch.de
                 module._buffers[outer] = value
             else:
                 vars(module)[outer] = value
-
-
-def _placed(value: Any, device: torch.device) -> Any:
-    return value.to(device, copy=True) if isinstance(value, Tensor) else copy.copy(value)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -50,10 +51,8 @@ class Edits(NamedTuple):
                 raise Error(
                     f"what was put in {path} cannot be copied ({error}); make it in a constructor"
                 ) from error
-            for flags in (
-                (f"{table}_with_kwargs", f"{table}_always_called") if table in _HOOKS else ()
-            ):
-                if key in getattr(self.parts[path], flags, ()):
+            for flags in (f"{table}_with_kwargs", f"{table}_always_called"):
+                if table in _HOOKS and key in getattr(self.parts[path], flags, ()):
                     getattr(fresh[path], flags)[key] = True
 
 
@@ -98,19 +97,14 @@ def _rebound(value: Any, twins: dict[int, Any]) -> Any:
     if not isinstance(value, types.FunctionType):
         return value
     twins[id(value)] = value  # It may refer to itself.
-    named = {k: value.__globals__[k] for k in value.__code__.co_names if k in value.__globals__}
-    named = {
-        k: _rebound(x, twins) for k, x in named.items() if not isinstance(x, types.FunctionType)
-    }
-    moved = {k: x for k, x in named.items() if x is not value.__globals__[k]}
-    twin = twins[id(value)] = types.FunctionType(
-        value.__code__,
-        value.__globals__ | moved if moved else value.__globals__,
-        value.__name__,
-        tuple(_rebound(x, twins) for x in value.__defaults__ or ()),
-        tuple(
-            types.CellType(_rebound(cell.cell_contents, twins)) for cell in value.__closure__ or ()
-        ),
-    )
+    scope = value.__globals__
+    named = [k for k in value.__code__.co_names if k in scope]
+    held = {k: _rebound(scope[k], twins) for k in named if not inspect.isfunction(scope[k])}
+    moved = {k: x for k, x in held.items() if x is not scope[k]}
+    defaults = tuple(_rebound(x, twins) for x in value.__defaults__ or ())
+    cells = tuple(types.CellType(_rebound(x.cell_contents, twins)) for x in value.__closure__ or ())
+    scope = scope | moved if moved else scope
+    twin = types.FunctionType(value.__code__, scope, value.__name__, defaults, cells)
+    twins[id(value)] = twin
     twin.__kwdefaults__ = {k: _rebound(x, twins) for k, x in (value.__kwdefaults__ or {}).items()}
     return twin

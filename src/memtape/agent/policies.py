@@ -62,12 +62,10 @@ class Router:
                     f"policies.{name} would be ignored: {patterns} matches none of the agents that "
                     f"are left among {list(agents)}; correct policies.{name}.agents"
                 )
-        return {
-            name: tuple(
-                map(in_order_of, (orders or {}).get(name, (None, None)), agents[first[name]])
-            )
-            for name in self.patterns
-        }
+        found, orders = {name: agents[first[name]] for name in self.patterns}, orders or {}
+        for name in found.keys() & orders.keys():
+            found[name] = tuple(map(in_order_of, orders[name], found[name]))
+        return found
 
 
 def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
@@ -130,16 +128,13 @@ def fitting(
     """`saved`, which has to have the names and shapes of `own`."""
     wrong = []
     for key in {**own, **saved}:
-        needed, found = (
-            list(side[key].shape) if key in side else "absent" for side in (own, saved)
-        )
+        needed, found = (list(x[key].shape) if key in x else "absent" for x in (own, saved))
         if needed != found:
             wrong.append(f"{key} is {found} in the checkpoint and {needed} in the model")
     if wrong:
         more = [f"and {len(wrong) - _NAMED} more differ"] if len(wrong) > _NAMED else []
-        raise Error(
-            f"the saved weights do not fit the model: {'; '.join(wrong[:_NAMED] + more)}. {fix}"
-        )
+        listed = "; ".join(wrong[:_NAMED] + more)
+        raise Error(f"the saved weights do not fit the model: {listed}. {fix}")
     return saved
 
 

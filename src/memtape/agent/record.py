@@ -10,7 +10,6 @@ A record is a dict, in which any key may be absent:
 - `lost`: the edits to its code that matter, and that no file can hold.
 """
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,8 +69,10 @@ class Keeper:
 
     def restore(self, record: Record) -> None:
         policy = self._policy
-        changed, _ = divide(attributes_of(policy), self._first)
-        set_attributes(policy, _first_values(self._first, changed), policy.device)
+        first = {}
+        for path, changed in divide(attributes_of(policy), self._first)[0].items():
+            first[path] = {key: x for key, x in self._first.get(path, {}).items() if key in changed}
+        set_attributes(policy, first, policy.device)
         apply_record(policy, record)
         for path, own in record.get("constants", {}).items():
             self._first.setdefault(path, {}).update(own)
@@ -80,13 +81,6 @@ class Keeper:
             if id(parameter) in learned and "frozen" in record:
                 parameter.requires_grad_(name not in record["frozen"])
         self._sample = record.get("sample") or self._sample
-
-
-def _first_values(first: Mapping[str, Any], changed: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        path: {name: x for name, x in first.get(path, {}).items() if name in own}
-        for path, own in changed.items()
-    }
 
 
 def apply_record(policy: Policy, record: Record) -> None:

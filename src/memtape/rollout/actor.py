@@ -87,10 +87,13 @@ class Actor:
             if recorder is not None:
                 recorder.record_reward(rows, report.rewards)
         if report.unearned or report.unplayed:
-            self._count_unearned(report)
+            for slot, amount in report.unearned.items():
+                self._returns[slot] += amount
+            explore = self._exploration
+            self.finished += [one for one in report.unplayed if not explore or explore.skip()]
         if len(report.terminated):
             if recorder is not None:
-                recorder.end(self._rows[report.terminated], "terminated")
+                recorder.terminate(self._rows[report.terminated])
             self._finish(report.terminated, report.infos)
         if len(report.truncated):
             self._interrupt(report.truncated, "truncated", report.finals, report.final_legal)
@@ -100,25 +103,15 @@ class Actor:
             if needed > len(self._rows):
                 self._grow(needed)
 
-    def _count_unearned(self, report: Report) -> None:
-        for slot, amount in report.unearned.items():
-            self._returns[slot] += amount
-        exploration = self._exploration
-        self.finished += [one for one in report.unplayed if not exploration or exploration.skip()]
-
     def running(self) -> list[Finished]:
         """The episodes that have not ended, as they stand."""
-        own = zip(
-            self._returns.tolist(), self.streams.steps.tolist(), self._envs.tolist(), strict=True
-        )
-        return [Finished(*episode) for episode in own if episode[1]]
+        columns = self._returns.tolist(), self.streams.steps.tolist(), self._envs.tolist()
+        return [episode for episode in map(Finished, *columns) if episode.length]
 
-    def _interrupt(
-        self, slots: Indices, how: str, observations: Columns, legal: Any = None
-    ) -> None:
+    def _interrupt(self, slots: Indices, how: str, seen: Columns, legal: Any = None) -> None:
         if self._recorder is not None:
-            inputs, state = self.streams.inputs(slots, observations), self.streams.state
-            self._recorder.end(self._rows[slots], how, inputs, select(state, slots), legal)
+            inputs, state = self.streams.inputs(slots, seen), self.streams.state
+            self._recorder.interrupt(self._rows[slots], how, inputs, select(state, slots), legal)
 
     def _finish(self, slots: Indices, infos: list[dict[str, float]]) -> None:
         if infos and max(map(len, infos)) > _MOST_NUMBERS:
@@ -153,14 +146,8 @@ class Actor:
         slots, legal, recorder, streams = report.waiting, report.legal, self._recorder, self.streams
         if recorder is not None and (self._segment_steps or self._takes_turns or not recorder.rows):
             self._snapshot(slots, recorder)
-        step = streams.act(
-            slots,
-            report.observations,
-            legal,
-            greedy=self._greedy,
-            forget=self._forget,
-            reads=self.reads,
-        )
+        seen, greedy, forget = report.observations, self._greedy, self._forget
+        step = streams.act(slots, seen, legal, greedy=greedy, forget=forget, reads=self.reads)
         self._envs = streams.placed(self._envs, slots, report.envs)
         if recorder is not None:
             rows = recorder.add(slots, report.envs, self._episodes[slots], legal, step)

@@ -7,7 +7,7 @@ import torch
 
 from memtape.errors import Error
 from memtape.rollout.actor import Actor
-from memtape.rollout.envs import Envs, Report
+from memtape.rollout.envs import Envs, Report, placed
 from memtape.rollout.limit import Limits
 from memtape.rollout.outcomes import Finished
 from memtape.settings.sections import RolloutSettings
@@ -36,11 +36,7 @@ class Collector:
     """
 
     def __init__(
-        self,
-        envs: Envs,
-        actors: Mapping[str, Actor],
-        seed: int | None = None,
-        limit: Limits | None = None,
+        self, envs: Envs, actors: Mapping[str, Actor], limit: Limits, seed: int | None = None
     ) -> None:
         self.envs, self.actors, self.limit, self._seed = envs, actors, limit, seed
         self.reports: dict[str, Report] = {}
@@ -61,11 +57,10 @@ class Collector:
             self.tick(restart=not whole)
         if rollout.overrun:
             self._overrun(envs.steps + envs.count * rollout.overrun, ended + envs.count)
-        if self.limit is not None:
-            self.limit.check()
+        self.limit.check()
         tapes = {name: self.actors[name].cut(report) for name, report in self.reports.items()}
-        used = 0 if self.limit is None else self.limit.used
-        return Rollout(tapes, envs.steps - before, envs.episodes - ended, self.finished(), used)
+        counts = envs.steps - before, envs.episodes - ended
+        return Rollout(tapes, *counts, self.finished(), self.limit.used)
 
     def _overrun(self, steps: int, episodes: int) -> None:
         """Go on to a tick that ends an episode, once `episodes` have ended, but not past `steps`.
@@ -78,9 +73,9 @@ class Collector:
 
     def finished(self) -> dict[str, list[Finished]]:
         """Each policy's episodes that have ended since this was last asked."""
-        found = {name: actor.finished for name, actor in self.actors.items()}
-        for actor in self.actors.values():
-            actor.finished = []
+        found = {}
+        for name, actor in self.actors.items():
+            found[name], actor.finished = actor.finished, []
         return found
 
     def begin(self, seed: int | None) -> None:
@@ -98,9 +93,8 @@ class Collector:
                 if len(report.waiting):
                     actions[name] = self.actors[name].act(report)
             except BadRow as bad:
-                raise Error(f"{self.envs.locate(name, bad.index)}: {bad}") from None
-        if self.limit is not None:
-            self.limit.tick()
+                raise Error(placed(bad, self.envs.locate(name))) from None
+        self.limit.tick()
         before = self.envs.episodes
         self._take(self.envs.step(actions, restart=restart))
         self._ended = self.envs.episodes > before

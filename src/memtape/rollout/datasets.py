@@ -42,10 +42,8 @@ def open_dataset(data: str) -> Any:
     folder = folder / "data" if (folder / "data").is_dir() else folder
     try:
         # To find spaces that are not stated, Minari would call whatever the dataset names.
-        if (
-            not {"observation_space", "action_space"}
-            <= MinariStorage.read_raw_metadata(folder).keys()
-        ):
+        stated = MinariStorage.read_raw_metadata(folder).keys()
+        if not {"observation_space", "action_space"} <= stated:
             raise ValueError("it does not state its spaces")
         return MinariDataset(folder)
     except (ValueError, KeyError, OSError, AssertionError, ImportError) as error:
@@ -61,11 +59,9 @@ def require_same_spaces(dataset: Any, policy: Policy) -> None:
     needed += [("action", leaf.path, leaf.space) for leaf in policy.actions.leaves]
     for kind, path, ours in needed:
         theirs: Any = dict(leaves_of(getattr(dataset, f"{kind}_space"), ())).get(path)
-        same = type(theirs) is type(ours) and theirs.shape == ours.shape
         keys = ["n", "nvec", "start", *(["low", "high"] if kind == "action" else [])]
-        for key in keys if same else ():
-            same = same and np.allclose(getattr(theirs, key, 0), getattr(ours, key, 0))
-        if not same:
+        close = (np.allclose(getattr(theirs, key, 0), getattr(ours, key, 0)) for key in keys)
+        if not (type(theirs) is type(ours) and theirs.shape == ours.shape and all(close)):
             raise Error(
                 f"from episode 0, step 0 on, the data's {dotted((kind, *path))} is "
                 f"{theirs or 'absent'}, but the environment's is {ours}; use the environment that "

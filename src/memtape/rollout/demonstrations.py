@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from memtape.envs import MASK_KEY
 from memtape.errors import Error
 from memtape.policy.policy import Policy
 from memtape.rollout.datasets import jpeg_fault, open_dataset, require_same_spaces
 from memtape.rollout.envs import as_rewards, final_legal, note_masks
-from memtape.rollout.logs import FIELDS, part_of, spans_of
+from memtape.rollout.logs import FIELDS, masks_in, part_of, spans_of
 from memtape.settings import names
 from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.spaces.paths import children_of
@@ -20,6 +19,7 @@ from memtape.state.columns import BadRow, Columns, tree_to_device
 from memtape.tape.tape import Following, Tape
 
 _FORM = 'a list of dicts with "observations" and "actions", or a Minari dataset'
+_Log = Mapping[str, Any]
 
 
 class _Place(NamedTuple):
@@ -64,9 +64,12 @@ class Demonstrations:
         if self._fault:
             raise Error(self._fault)
 
-    def _log(self, index: int) -> Mapping[str, Any]:
-        log = self._logs[index]
-        return log if isinstance(log, Mapping) else _fields(log)
+    def _log(self, index: int) -> _Log:
+        if isinstance(log := self._logs[index], Mapping):
+            return log
+        if not hasattr(log, "observations"):
+            raise Error(f"it is a {type(log).__name__}; give {_FORM}")
+        return {key: getattr(log, key) for key in FIELDS if hasattr(log, key)}
 
     def _split(self, index: int) -> list[_Place]:
         with _naming(index, 0):
@@ -91,43 +94,38 @@ class Demonstrations:
         return places
 
     def read(self, index: int) -> Tape:
-        place, both = (
-            self._places[index],
-            (self._policy.observation_space, self._policy.actions.space),
-        )
-        with _naming(place.log, place.span[0]):
-            episode, (start, end, steps) = self._log(place.log), place.span
-            episode = part_of(episode, place.span, both) if end - start < steps else episode
-            episode = {**episode, "stopped": place.stopped, "short": place.short}
-            columns = self._columns(episode)
-            following = self._following(episode, columns) if self._replayed else None
-        count = len(columns["step"])
-        return Tape(
-            columns | {"episode": np.full(count, index)}, np.array([count]), None, following
-        )
+        log, span, stopped, short = self._places[index]
+        start, end, steps = span
+        space, acts = both = self._policy.observation_space, self._policy.actions.space
+        with _naming(log, start):
+            episode = part_of(self._log(log), span, both) if end - start < steps else self._log(log)
+            taken = _by_step(episode["actions"], acts, "actions")
+            shown = _by_step(episode["observations"], space, "observations")
+            count, final = len(taken) - short, []
+            seen = _fit(shown, count, "observations", final=True)
+            if self._replayed and not stopped:
+                after = episode.get("next_observations")
+                final = shown[count:] or _by_step(after, space, "next_observations")[-1:]
+            columns = self._columns(episode, seen, taken[:count], stopped)
+            masks = self._masks_of(episode, seen + final, count, short)
+            columns["legal"] = self._legal(masks[:count], seen, columns["action"])
+            following = self._following(final, masks[count:], count) if final else None
+        columns["episode"] = np.full(count, index)
+        return Tape(columns, np.array([count]), None, following)
 
-    def _following(self, episode: Mapping[str, Any], columns: Columns) -> Following | None:
-        policy, count = self._policy, len(columns["step"])
-        if columns["terminated"][-1]:
-            return None
-        space, after = policy.observation_space, episode.get("next_observations")
-        final = _by_step(episode["observations"], space, "observations")[count:]
-        final = final or _by_step(after, space, "next_observations")[-1:]
+    def _following(self, final: list[Any], masks: Any, count: int) -> Following:
+        policy = self._policy
         try:
             inputs = tree_to_device(policy.observations.from_list(final), policy.device)
         except BadRow as bad:
             raise BadRow(count, str(bad)) from None
-        legal = final_legal(policy, self._masks_of(episode, final, count, count))
+        legal = final_legal(policy, masks)
         legal = np.zeros((1, policy.actions.logits), bool) if legal is None else legal
         return Following(np.array([count - 1]), inputs, None, legal)
 
-    def _columns(self, episode: Mapping[str, Any]) -> Columns:
-        policy = self._policy
-        given = _by_step(episode["actions"], policy.actions.space, "actions")
-        given = given[: (count := len(given) - episode["short"])]
-        observations = _by_step(episode["observations"], policy.observation_space, "observations")
-        observations = _fit(observations, count, "observations", final=True)
-        actions, features = policy.actions.from_list(given)
+    def _columns(self, episode: _Log, seen: list[Any], taken: list[Any], stopped: bool) -> Columns:
+        policy, count = self._policy, len(taken)
+        actions, features = policy.actions.from_list(taken)
         rewards = np.zeros(count)
         if episode.get("rewards") is not None:
             rewards = as_rewards(_by_step(episode["rewards"], None, "rewards")[:count])
@@ -135,49 +133,43 @@ class Demonstrations:
             reader = "learner" if self._replayed else "model"
             raise Error(f'it has no "rewards", which the {reader} reads; add them')
         before = {"previous_action": features, "previous_reward": rewards[:, None]}
-        inputs = policy.observations.from_list(observations)
+        inputs = policy.observations.from_list(seen)
         for name in policy.extras:
             inputs[name] = np.pad(before[name][:-1].astype(np.float32), ((1, 0), (0, 0)))
-        last, never = np.arange(count) == count - 1, np.zeros(count, bool)
-        stopped = episode["stopped"]
+        last = np.arange(count) == count - 1
         return {
             "env": np.full(count, -1),
             "step": np.arange(count),
             "inputs": tree_to_device(inputs, policy.device),
             "choices": None,
             "action": actions,
-            "legal": self._legal(episode, observations, actions),
             "reward": rewards,
             "terminated": last & stopped,
             "truncated": last & (not stopped),
-            "cut": never,
+            "cut": np.zeros(count, bool),
         }
 
-    def _masks_of(self, episode: Mapping[str, Any], seen: list[Any], count: int, first: int) -> Any:
-        """The mask or None for each of `seen`, the observations from the step `first` on."""
-        infos = episode.get("infos")
-        given = episode.get("masks", infos.get(MASK_KEY) if isinstance(infos, Mapping) else None)
+    def _masks_of(self, episode: _Log, seen: list[Any], count: int, short: bool) -> Any:
+        """The mask or None for each of `seen`: `count` observations, and perhaps a final one."""
+        given = masks_in(episode)
         if given is None or self._masks in ("none", "observation"):
             given = [None] * count
         given = _by_step(given, None, "masks")
-        given = given[: count + 1] if episode["short"] else given
+        given = given[: count + 1] if short else given
         _fit(given, count, "masks", final=True)
-        given = [*given, None][first : first + len(seen)]
+        given = [*given, None][: len(seen)]
         return masks_of_batch(seen, given, len(seen), self._masks in ("auto", "observation"))
 
-    def _legal(self, episode: Mapping[str, Any], observations: list[Any], taken: Any) -> Any:
+    def _legal(self, masks: Any, observations: list[Any], taken: Any) -> Any:
         actions, count = self._policy.actions, len(taken)
-        masks = self._masks_of(episode, observations, count, 0)
         if all(mask is None for mask in masks):
             return np.empty((count, 0), bool)
         legal = legal_actions(actions, masks)
         note_masks(self._policy, masks, observations)
         chosen = taken[:, : actions.choices].astype(np.int64) + actions.offsets[:-1]
         if not (allowed := np.take_along_axis(legal, chosen, 1).all(1)).all():
-            raise BadRow(
-                int(allowed.argmin()),
-                'the action is one that its mask forbids; mend it, or set rollout.masks = "none"',
-            )
+            text = 'the action is one that its mask forbids; mend it, or set rollout.masks = "none"'
+            raise BadRow(int(allowed.argmin()), text)
         return legal
 
 
@@ -189,12 +181,6 @@ def _naming(index: int, first: int) -> Iterator[None]:
         raise Error(f"episode {index} of the data, step {first + bad.index}: {bad}") from None
     except (Error, OSError) as error:
         raise Error(f"episode {index} of the data: {error}") from None
-
-
-def _fields(episode: Any) -> dict[str, Any]:
-    if not hasattr(episode, "observations"):
-        raise Error(f"it is a {type(episode).__name__}; give {_FORM}")
-    return {key: getattr(episode, key) for key in FIELDS if hasattr(episode, key)}
 
 
 def _by_step(values: Any, space: Any, name: str) -> list[Any]:
@@ -220,8 +206,6 @@ def _by_step(values: Any, space: Any, name: str) -> list[Any]:
 def _fit(values: list[Any], count: int, name: str, final: bool = False) -> list[Any]:
     if len(values) not in (count, count + final):
         more = ", and at most a final one" if final else ""
-        raise BadRow(
-            min(len(values), count),
-            f"there are {count} actions but {len(values)} {name}; give one for each action{more}",
-        )
+        text = f"there are {count} actions but {len(values)} {name}; give one for each action{more}"
+        raise BadRow(min(len(values), count), text)
     return values[:count]

@@ -17,6 +17,8 @@ ACT, WAIT, TERMINATED, TRUNCATED = range(4)
 #: action mask, or at an end the numbers in its last info. A truncation's observation is a pair
 #: with its mask.
 Event = tuple[Any, int, Any, Any, Any]
+#: Gives the environment, the agent and the step that an entry of a batch came from.
+Where = Callable[[int], tuple[int, Any, int]]
 
 
 class _SoleAgent:
@@ -119,9 +121,8 @@ class ParallelDriver(_ZooDriver):
             reward, observation = rewards.get(agent, 0.0), observations.get(agent)
             if agent not in present:
                 stopped = terminated.get(agent) or not truncated.get(agent)
-                events.append(
-                    _ending(self.masks, agent, reward, stopped, observation, infos.get(agent))
-                )
+                info = infos.get(agent)
+                events.append(_ending(self.masks, agent, reward, stopped, observation, info))
             elif observation is None:
                 events.append((agent, WAIT, reward, None, None))
             else:

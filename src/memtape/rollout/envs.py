@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
 from memtape.policy.policy import Policy
-from memtape.rollout.drivers import SOLE_AGENT
+from memtape.rollout.drivers import SOLE_AGENT, Where
+from memtape.rollout.masking import mask_in
 from memtape.rollout.normalizers import Normalizers, needed_by
 from memtape.rollout.outcomes import Finished
 from memtape.spaces.masks import legal_actions
@@ -77,9 +77,10 @@ class Envs(ABC):
             if saved := policy.normalizers:
                 self.normalize(saved, frozen, needed_by(saved, policy.extras))
 
-    @abstractmethod
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
-        """Say which policies there are, and which of them an agent follows."""
+        """Say which policies there are, and which an agent follows. This serves a sole agent."""
+        self._name = route(SOLE_AGENT)
+        self._policy = policies[self._name]
 
     @abstractmethod
     def reset(self, seed: int | None) -> dict[str, Report]:
@@ -90,41 +91,38 @@ class Envs(ABC):
         """Answer each policy's waiting slots. Without `restart`, an environment that ends stops."""
 
     @abstractmethod
-    def locate(self, policy: str, index: int) -> str:
-        """Where the `index`-th waiting slot of `policy` is."""
+    def locate(self, policy: str) -> Where:
+        """Where the waiting slots of `policy` are."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._host.close()
 
 
-def place(env: int, agent: Any, step: int) -> str:
+def placed(bad: BadRow, where: Where) -> str:
+    env, agent, step = where(bad.index)
     who = "" if agent == SOLE_AGENT else f", agent {agent!r}"
-    return f"environment {env}{who}, step {step} of its episode"
+    return f"environment {env}{who}, step {step} of its episode: {bad}"
 
 
-def located(convert: Callable[[Any], Any], batch: Any, where: Callable[[int], str]) -> Any:
+def located(convert: Callable[[Any], Any], batch: Any, where: Where) -> Any:
     """`convert(batch)`, with a bad entry named by where it came from."""
     try:
         return convert(batch)
     except BadRow as bad:
-        raise EnvError(f"{where(bad.index)}: {bad}") from None
+        raise EnvError(placed(bad, where)) from None
 
 
-def request(
-    policy: Policy, observations: Sequence[Any], masks: Sequence[Any], where: Callable[[int], str]
-) -> dict[str, Any]:
+def request(policy: Policy, seen: Sequence[Any], masks: Sequence[Any], where: Where) -> Columns:
     """A report's `observations` and `legal`, from those of each waiting stream."""
-    fields = {"observations": located(policy.observations.from_list, observations, where)}
+    fields = {"observations": located(policy.observations.from_list, seen, where)}
     if set(map(type, masks)) != {NoneType}:
         fields["legal"] = located(functools.partial(legal_actions, policy.actions), masks, where)
-        note_masks(policy, masks, observations)
+        note_masks(policy, masks, seen)
     return fields
 
 
 def note_masks(policy: Policy, masks: Sequence[Any], observations: Sequence[Any]) -> None:
-    policy.note_masks(
-        masks, (x.get(MASK_KEY) if isinstance(x, dict) else None for x in observations)
-    )
+    policy.note_masks(masks, map(mask_in, observations))
 
 
 def final_legal(policy: Policy, masks: Sequence[Any]) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import optree
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from optree import tree_leaves
 
 from memtape.errors import EnvError
 
@@ -48,15 +48,12 @@ def protect_finals(env: Any) -> None:
 
 def _reuses_arrays(env: gym.Env[Any, Any]) -> bool:
     with env:
-        return _share_memory(env.reset(seed=0)[0], env.reset(seed=0)[0]) and (
-            getattr(env.step, "func", None) is not _step_and_copy
-        )
+        is_copying = getattr(env.step, "func", None) is _step_and_copy
+        return _share_memory(env.reset(seed=0)[0], env.reset(seed=0)[0]) and not is_copying
 
 
 def _share_memory(a: Any, b: Any) -> bool:
-    ours, theirs = (
-        [x for x in optree.tree_leaves(side) if isinstance(x, np.ndarray)] for side in (a, b)
-    )
+    ours, theirs = ([x for x in tree_leaves(side) if isinstance(x, np.ndarray)] for side in (a, b))
     return any(np.shares_memory(x, y) for x in ours for y in theirs)
 
 

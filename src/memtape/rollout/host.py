@@ -56,9 +56,8 @@ class Host:
             set_normalizers(driver.env, *how)
 
     def reset(self, seed: int | None) -> list[Outcome]:
-        return [
-            (n, self.restart(n, None if seed is None else seed + n), False) for n in self.drivers
-        ]
+        seeds = {number: None if seed is None else seed + number for number in self.drivers}
+        return [(number, self.restart(number, own), False) for number, own in seeds.items()]
 
     def step(self, actions: Mapping[int, Mapping[Any, Any]], restart: bool) -> list[Outcome]:
         """Step the environments in `actions`, and with `restart` reset those that end."""

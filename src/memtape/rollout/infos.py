@@ -29,9 +29,8 @@ def numbers_in(info: Any, outer: tuple[int, ...] = ()) -> dict[str, float]:
 
 def is_bare(info: Any) -> bool:
     """Whether a vector environment's info holds only what autoreset has put there."""
-    return (
-        isinstance(info, dict) and info.keys() <= _AUTORESET and not len(info.get("final_info", ()))
-    )
+    is_autoreset = isinstance(info, dict) and info.keys() <= _AUTORESET
+    return is_autoreset and not len(info.get("final_info", ()))
 
 
 def info_of(slot: int, info: Any) -> dict[Any, Any]:

@@ -22,10 +22,7 @@ class Limits:
     """Counts the state of every running episode, the snapshots of the rollout, and context."""
 
     def __init__(
-        self,
-        rollout: RolloutSettings,
-        actors: Mapping[str, Actor],
-        episodes: Iterable[Episodes] = (),
+        self, rollout: RolloutSettings, actors: Mapping[str, Actor], episodes: Iterable[Episodes]
     ) -> None:
         self._rollout, self._limit = rollout, rollout.state_limit_bytes
         self._actors, self._wait = actors.values(), 0

@@ -1,7 +1,7 @@
 """Finding the episodes in a dict of arrays, under the keys that other libraries write."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,18 +15,15 @@ from memtape.spaces.paths import children_of
 _TERMINATIONS = "terminations", "terminated", "terminals"
 _TRUNCATIONS = "truncations", "truncated", "timeouts"
 _ENDS = "dones", "done"
-FIELDS = (
-    *("observations", "actions", "rewards", "masks", "infos", "next_observations"),
-    *(*_TERMINATIONS, *_TRUNCATIONS, *_ENDS, "episode_starts"),
-)
+_FLAGS = _TERMINATIONS, _TRUNCATIONS, _ENDS, ("episode_starts",)
+_VALUES = "observations", "actions", "rewards", "masks", "infos", "next_observations"
+FIELDS = *_VALUES, *chain(*_FLAGS)
 
 
 def spans_of(log: Mapping[str, Any], count: int) -> list[tuple[int, int, bool]]:
     """Of each episode in `count` steps: its first step, its end, and whether it terminates."""
-    stopped, cut, ended = (
-        _flags(log, keys, count) for keys in (_TERMINATIONS, _TRUNCATIONS, _ENDS)
-    )
-    starts, ends = _flags(log, ("episode_starts",), count), np.arange(count) == count - 1
+    stopped, cut, ended, starts = (_flags(log, keys, count) for keys in _FLAGS)
+    ends = np.arange(count) == count - 1
     for flags in (stopped, cut, ended, None if starts is None else np.roll(starts, -1)):
         ends |= False if flags is None else flags
     if stopped is None:
@@ -48,17 +45,21 @@ def _flags(log: Mapping[str, Any], keys: tuple[str, ...], count: int) -> Any:
     return np.pad(flags != 0, (count - len(flags), 0))
 
 
+def masks_in(log: Mapping[str, Any]) -> Any:
+    infos = log.get("infos")
+    return log.get("masks", infos.get(MASK_KEY) if isinstance(infos, Mapping) else None)
+
+
 def part_of(log: Mapping[str, Any], span: Sequence[int], both: Any) -> dict[str, Any]:
     """`span` is a first step, an end, and the steps in all. `both` are the two spaces."""
     start, end, count = span
-    infos, final = log.get("infos"), end + (end == count)
-    masks = log.get("masks", infos.get(MASK_KEY) if isinstance(infos, Mapping) else None)
+    final = end + (end == count)
     return {
         "observations": _sliced(log["observations"], both[0], start, final),
         "next_observations": _sliced(log.get("next_observations"), both[0], end - 1, end),
         "actions": _sliced(log["actions"], both[1], start, end),
         "rewards": _sliced(log.get("rewards"), None, start, end),
-        "masks": _sliced(masks, None, start, final),
+        "masks": _sliced(masks_in(log), None, start, final),
     }
 
 

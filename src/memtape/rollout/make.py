@@ -1,10 +1,10 @@
 """From settings to running environments."""
 
-import functools
 import importlib
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -30,14 +30,11 @@ from memtape.settings.sections import Settings
 def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> Envs:
     rollout = settings.rollout
     count = rollout.envs or default_envs(settings.algorithm, rollout.overrun)
-    source, args = find_source(settings.env), settings.env_args
-    make: Callable[[], Any] = (
-        functools.partial(source, **args)
-        if callable(source)
-        else functools.partial(gym.make, source, **{"disable_env_checker": True} | args)
-    )
+    source = find_source(settings.env)
+    maker = source if callable(source) else partial(gym.make, source, disable_env_checker=True)
+    make: Callable[[], Any] = partial(maker, **settings.env_args)
     if wrap is not None:
-        make = functools.partial(lambda inner: wrap(inner()), make)
+        make = partial(lambda inner: wrap(inner()), make)
     native = native_args(source, settings) if isinstance(source, EnvSpec) else None
     if rollout.processes:
         if rollout.processes > count:
@@ -45,7 +42,7 @@ def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> E
                 f"rollout.processes is {rollout.processes}, but there are only {count} "
                 "environments; lower it"
             )
-        driven = carrying(settings, functools.partial(drive, make, rollout.masks))
+        driven = carrying(settings, partial(drive, make, rollout.masks))
         return PlainEnvs(Processes(driven, count, rollout.processes), count)
     try:
         first = as_vector(make() if native is None else make_native(source, count, native))
@@ -100,7 +97,7 @@ def _zoo_registry() -> dict[str, Callable[..., Any]]:
     """What makes each id of PettingZoo, once imported; in its Parallel form if it has one."""
     zoo: Any = sys.modules.get("pettingzoo")
     return {
-        name: functools.partial(zoo.make, kind, spec)
+        name: partial(zoo.make, kind, spec)
         for kind in ("aec", "parallel")
         for name, spec in getattr(zoo, f"{kind}_registry", {}).items()
     }

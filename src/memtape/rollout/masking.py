@@ -32,14 +32,14 @@ class MaskSource:
         """False if `find` is sure to give None."""
         if self.setting != "auto":
             return self.setting != "none"
-        return has_info or self.method is not None or _held(observation) is not None
+        return has_info or self.method is not None or mask_in(observation) is not None
 
     def find(self, observation: Any, info: Any, method: Callable[[], Any] | None = None) -> Any:
         for place in self._order:
             if place == "method":
                 mask = call() if (call := method or self.method) else None
             else:
-                mask = _held(info if place == "info" else observation)
+                mask = mask_in(info if place == "info" else observation)
             if mask is not None:
                 return mask
         if self.setting in _PLACES:
@@ -59,7 +59,7 @@ class MaskSource:
             return None
 
 
-def _held(holder: Any) -> Any:
+def mask_in(holder: Any) -> Any:
     return holder.get(MASK_KEY) if isinstance(holder, dict) else None
 
 

@@ -21,9 +21,8 @@ _NO_LIMIT = 2**31 - 1
 
 def is_same_task(spec: Any) -> bool:
     """Whether it makes no difference which form of `spec` is used, or it has only one."""
-    if not spec.vector_entry_point or not spec.entry_point or spec.additional_wrappers:
-        return True
-    return _is_known_pair(spec)
+    has_both = spec.vector_entry_point and spec.entry_point and not spec.additional_wrappers
+    return not has_both or _is_known_pair(spec)
 
 
 def _is_known_pair(spec: Any) -> bool:

@@ -16,6 +16,7 @@ from memtape.errors import Error
 #: By the attribute that holds them: the `mean`, `var` and `count`.
 Normalizers = dict[str, dict[str, Any]]
 WRAPPERS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
+_FIELDS = "mean", "var", "count"
 #: Beside so many steps, new ones change nothing.
 _FROZEN_COUNT = 1e15
 
@@ -28,11 +29,8 @@ def needed_by(saved: Normalizers, extras: Collection[str]) -> list[str]:
 def normalizers_of(env: Any) -> Normalizers:
     found = {name: [vars(layer)[name]] for name, layer in _holders(env)}
     found |= {name: env.unwrapped.get_attr(name) for name in _inside(env) if name not in found}
-    return pooled(
-        {name: {key: getattr(one, key) for key in ("mean", "var", "count")}}
-        for name, own in found.items()
-        for one in own
-    )
+    pairs = [(name, one) for name, own in found.items() for one in own]
+    return pooled({name: {key: getattr(one, key) for key in _FIELDS}} for name, one in pairs)
 
 
 def pooled(parts: Iterable[Normalizers]) -> Normalizers:
@@ -44,17 +42,13 @@ def pooled(parts: Iterable[Normalizers]) -> Normalizers:
 
 
 def _pool(group: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    means, variances, counts = (
-        np.array([own[key] for own in group], np.float64) for key in ("mean", "var", "count")
-    )
+    means, variances, counts = (np.array([x[key] for x in group], np.float64) for key in _FIELDS)
     mean = np.average(means, 0, counts)
     var = np.average(variances + np.square(means - mean), 0, counts)
     return {"mean": np.asarray(mean), "var": np.asarray(var), "count": float(counts.mean())}
 
 
-def set_normalizers(
-    env: Any, saved: Normalizers, frozen: bool, needed: Collection[str] = ()
-) -> None:
+def set_normalizers(env: Any, saved: Normalizers, frozen: bool, needed: Collection[str]) -> None:
     outer, inside = dict(_holders(env)), _inside(env)
     for name, own in saved.items():
         values = own | {"count": _FROZEN_COUNT} if frozen else own

@@ -5,22 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from memtape.errors import EnvError
 from memtape.policy.policy import Policy
-from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED, WAIT
-from memtape.rollout.envs import (
-    Envs,
-    Report,
-    as_rewards,
-    final_legal,
-    last_infos,
-    located,
-    place,
-    request,
-)
+from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED, WAIT, Where
+from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, request
 from memtape.rollout.host import Outcome
 from memtape.rollout.outcomes import Finished
-from memtape.state.columns import BadRow
 
 
 class _Group:
@@ -75,8 +64,8 @@ class _Group:
         return Report(**fields)
 
 
-def _locator(events: list[Any]) -> Callable[[int], str]:
-    return lambda index: place(*events[index][1:4])
+def _locator(events: list[Any]) -> Where:
+    return lambda index: events[index][1:4]
 
 
 class PlainEnvs(Envs):
@@ -104,9 +93,8 @@ class PlainEnvs(Envs):
         given: dict[int, dict[Any, Any]] = {env: {} for env in self._live}
         for name, stored in actions.items():
             group = self._groups[name]
-            for event, action in zip(
-                group.waiting, group.policy.actions.to_list(stored), strict=True
-            ):
+            chosen = group.policy.actions.to_list(stored)
+            for event, action in zip(group.waiting, chosen, strict=True):
                 given[event[1]][event[2]] = action
         self.steps += len(given)
         return self._reports(self._host.step(given, restart), restart)
@@ -151,14 +139,8 @@ class PlainEnvs(Envs):
     def _note_early(self, env: int, agent: Any, reward: Any, step: int) -> None:
         if type(reward) in (int, float) and not reward:
             return
-        try:
-            amount = as_rewards([reward]).item()
-        except BadRow as bad:
-            raise EnvError(f"{place(env, agent, step)}: {bad}") from None
+        amount = located(as_rewards, [reward], lambda _: (env, agent, step)).item()
         self._early[env, agent] = self._early.get((env, agent), 0.0) + amount
 
-    def locate(self, policy: str, index: int) -> str:
-        return _locator(self._groups[policy].waiting)(index)
-
-    def close(self) -> None:
-        self._host.close()
+    def locate(self, policy: str) -> Where:
+        return _locator(self._groups[policy].waiting)

@@ -69,9 +69,8 @@ class Processes:
         return [outcome for reply in replies for outcome in reply]
 
     def step(self, actions: Mapping[int, Mapping[Any, Any]], restart: bool) -> list[Outcome]:
-        calls = [
-            ({n: actions[n] for n in share if n in actions}, restart) for share in self._shares
-        ]
+        shares = [{n: actions[n] for n in share if n in actions} for share in self._shares]
+        calls = [(own, restart) for own in shares]
         return [outcome for reply in self._call("step", calls) for outcome in reply]
 
     def _call(self, method: str, arguments: list[Any]) -> list[Any]:

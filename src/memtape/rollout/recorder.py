@@ -55,19 +55,14 @@ class Recorder:
         self._snapshots.append((rows, state))
         self.snapshot_bytes += count_bytes(state, snapshot=True)
 
-    def end(
-        self,
-        rows: Indices,
-        how: str,
-        inputs: Columns | None = None,
-        state: Tree = None,
-        legal: Any = None,
-    ) -> None:
-        """Mark last rows. Unless they terminated, the other arguments are what followed them."""
+    def terminate(self, rows: Indices) -> None:
+        self._endings["terminated"].append(rows)
+
+    def interrupt(self, rows: Indices, how: str, inputs: Columns, state: Tree, legal: Any) -> None:
+        """Mark last rows as truncated or cut. The other arguments are what followed them."""
         self._endings[how].append(rows)
-        if inputs is not None:
-            legal = np.zeros((len(rows), self._logits), bool) if legal is None else legal
-            self._following.append(Following(rows, inputs, state, legal))
+        legal = np.zeros((len(rows), self._logits), bool) if legal is None else legal
+        self._following.append(Following(rows, inputs, state, legal))
 
     def finish(self, held: Indices, held_state: Tree) -> tuple[Tape | None, "Recorder"]:
         """The tape, if it has any step, and the next rollout's recorder.
@@ -89,7 +84,7 @@ class Recorder:
             linked &= columns["step"][held] > 0
             if len(at := np.flatnonzero(linked)):
                 inputs = select(columns["inputs"], held[at])
-                self.end(before[at], "cut", inputs, select(held_state, at))
+                self.interrupt(before[at], "cut", inputs, select(held_state, at), None)
             order = np.delete(order, place)
         if not len(order):
             return None, following
@@ -100,15 +95,11 @@ class Recorder:
         legal = np.empty((self.rows, 0), bool)
         if any(mask is not None for mask in masks):  # A tick that has none allows everything.
             pairs = zip(masks, map(len, slots), strict=True)
-            legal = np.concatenate(
-                [np.ones((n, self._logits), bool) if x is None else x for x, n in pairs]
-            )
-        parts = zip(
-            ("slot", "env", "episode", *_STEP),
-            (slots, envs, episodes, *zip(*steps, strict=True)),
-            strict=True,
-        )
-        return {name: concat(own) for name, own in parts} | {"legal": legal}
+            filled = [np.ones((n, self._logits), bool) if x is None else x for x, n in pairs]
+            legal = np.concatenate(filled)
+        parts = {"slot": slots, "env": envs, "episode": episodes}
+        parts.update(zip(_STEP, zip(*steps, strict=True), strict=True))
+        return {name: concat(own) for name, own in parts.items()} | {"legal": legal}
 
     def _take_over(self, chunk: dict[str, Any], rewards: Any, state: Tree) -> None:
         step = Step(*(chunk[name] for name in _STEP))

@@ -4,24 +4,14 @@
 quick environment's step.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from memtape.envs import MASK_KEY
-from memtape.policy.policy import Policy
-from memtape.rollout.drivers import SOLE_AGENT, explained
-from memtape.rollout.envs import (
-    Envs,
-    Report,
-    as_rewards,
-    final_legal,
-    last_infos,
-    located,
-    place,
-    request,
-)
+from memtape.rollout.drivers import SOLE_AGENT, Where, explained
+from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, request
 from memtape.rollout.host import Host, blame
 from memtape.rollout.infos import numbers_in
 
@@ -32,30 +22,22 @@ class SingleEnvs(Envs):
         self.count, self.spaces = len(self._envs), host.spaces()
         self._all = np.arange(self.count)
 
-    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
-        self._name = route(SOLE_AGENT)
-        self._policy = policies[self._name]
-
     def reset(self, seed: int | None) -> dict[str, Report]:
         #: The ticks so far, and the tick at which each environment's episode began.
         self._tick, self._began = 0, [0] * self.count
         self._live, self._waiting = list(range(self.count)), self._all
-        *_, observations, masks = zip(
-            *(events[0] for _, events, _ in self._host.reset(seed)), strict=True
-        )
-        drivers = self._host.drivers.values()
-        self._may_mask = any(isinstance(observation, dict) for observation in observations) or any(
-            driver.masks.may_find(None, False) for driver in drivers
-        )
+        firsts = [events[0] for _, events, _ in self._host.reset(seed)]
+        *_, observations, masks = zip(*firsts, strict=True)
+        may_find = any(driver.masks.may_find(None, False) for driver in self._host.drivers.values())
+        self._may_mask = may_find or any(isinstance(one, dict) for one in observations)
         return self._report(observations, masks, {})
 
     def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
         acted, results, envs = self._live, [], self._envs
         try:
+            chosen = self._policy.actions.to_list(actions[self._name])
             # One pass with nothing between the steps, which keeps their code in the cache.
-            for env, action in zip(
-                acted, self._policy.actions.to_list(actions[self._name]), strict=True
-            ):
+            for env, action in zip(acted, chosen, strict=True):
                 result = _, _, _, _, _ = envs[env].step(action)
                 results.append(result)
         except Exception as error:
@@ -68,10 +50,8 @@ class SingleEnvs(Envs):
         if self._may_mask or (has_infos and any(MASK_KEY in info for info in filter(None, infos))):
             for i, env in enumerate(acted):
                 masks[i] = None if stopped[i] or cut[i] else self._mask(env, seen[i], infos[i])
-        fields = {
-            "paid": self._waiting,
-            "rewards": located(as_rewards, rewards, self._where(acted)),
-        }
+        rewards = located(as_rewards, rewards, self._where(acted))
+        fields: dict[str, Any] = {"paid": self._waiting, "rewards": rewards}
         self.steps += len(acted)
         self._tick += 1
         if ended:
@@ -121,11 +101,8 @@ class SingleEnvs(Envs):
             fields |= request(self._policy, observations, masks, self._where(self._live))
         return {self._name: Report(waiting=self._waiting, envs=self._waiting, **fields)}
 
-    def _where(self, envs: Sequence[int]) -> Callable[[int], str]:
-        return lambda i: place(envs[i], SOLE_AGENT, self._tick - self._began[envs[i]])
+    def _where(self, envs: Sequence[int]) -> Where:
+        return lambda i: (envs[i], SOLE_AGENT, self._tick - self._began[envs[i]])
 
-    def locate(self, policy: str, index: int) -> str:
-        return self._where(self._live)(index)
-
-    def close(self) -> None:
-        self._host.close()
+    def locate(self, policy: str) -> Where:
+        return self._where(self._live)

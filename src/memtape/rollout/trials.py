@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from memtape.policy.policy import Policy
+from memtape.rollout.drivers import Where
 from memtape.rollout.envs import Envs, Report
 from memtape.rollout.outcomes import Finished, mean_infos
 from memtape.rollout.plain import PlainEnvs
@@ -33,7 +34,8 @@ class Trials(Envs):
     """
 
     def __init__(self, inner: Envs, length: int) -> None:
-        self.inner, self.length, self.spaces, self.count = inner, length, inner.spaces, inner.count
+        self.inner = self._host = inner
+        self.length, self.spaces, self.count = length, inner.spaces, inner.count
 
     def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
         self.inner.bind(policies, route)
@@ -72,10 +74,8 @@ class Trials(Envs):
             info, early = report.infos[i] if report.infos else {}, report.unearned.get(inside[i], 0)
             streams.ended[slot].append(Finished(total + early, length, env, info))
             streams.unearned[slot] += early
-        idle = []
-        for key, episode in (
-            self.inner._groups[name].unplayed if isinstance(self.inner, PlainEnvs) else ()
-        ):
+        idle, inner = [], self.inner
+        for key, episode in inner._groups[name].unplayed if isinstance(inner, PlainEnvs) else ():
             idle.append(slot := streams.slots.setdefault(key, len(streams.slots)))
             streams.ended[slot].append(episode)
             streams.unearned[slot] += episode.total
@@ -121,8 +121,5 @@ class Trials(Envs):
             reports[name] = report._replace(waiting=np.array(slots, np.int64))
         return reports
 
-    def locate(self, policy: str, index: int) -> str:
-        return self.inner.locate(policy, index)
-
-    def close(self) -> None:
-        self.inner.close()
+    def locate(self, policy: str) -> Where:
+        return self.inner.locate(policy)

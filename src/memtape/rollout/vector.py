@@ -12,13 +12,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from memtape.envs import MASK_KEY
 from memtape.errors import EnvError
-from memtape.policy.policy import Policy
-from memtape.rollout.drivers import SOLE_AGENT
-from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, place
+from memtape.rollout.drivers import SOLE_AGENT, Where
+from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, placed
 from memtape.rollout.finals import FINAL_KEYS, final_in, protect_finals
 from memtape.rollout.host import blame
 from memtape.rollout.infos import info_of, is_bare, numbers_in
-from memtape.rollout.masking import vector_source
+from memtape.rollout.masking import mask_in, vector_source
 from memtape.rollout.normalizers import Normalizers, normalizers_of, set_normalizers
 from memtape.spaces.masks import first_legal, legal_actions
 from memtape.state.columns import BadRow, Columns
@@ -48,10 +47,6 @@ class VectorEnvs(Envs):
     def normalize(self, saved: Normalizers, frozen: bool, needed: Collection[str]) -> None:
         set_normalizers(self._env, saved, frozen, needed)
 
-    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
-        self._name = route(SOLE_AGENT)
-        self._policy = policies[self._name]
-
     def reset(self, seed: int | None) -> dict[str, Report]:
         #: The ticks so far, and the tick at which each slot's episode began.
         self._tick, self._began = 0, np.zeros(self.count, np.int64)
@@ -64,9 +59,8 @@ class VectorEnvs(Envs):
             self._began += self._ended
         observations, info = self._guarded(self._env.reset, seed=seed)
         self._ended = self._ended & (not self._is_guess)
-        self._require_everyone(
-            len(next(iter(self._observe(observations, self._all).values()))), info
-        )
+        columns = self._observe(observations, self._all)
+        self._require_everyone(len(next(iter(columns.values()))), info)
         self._reset_keys = {key for slot in self._all for key in info_of(slot, info)}
         return self._report(waiting, observations, info, {})
 
@@ -89,7 +83,7 @@ class VectorEnvs(Envs):
         try:
             rewards = as_rewards(rewards if acted is self._all else rewards[acted])
         except BadRow as bad:
-            raise EnvError(f"{self._where(acted)(bad.index)}: {bad}") from None
+            raise EnvError(placed(bad, self._where(acted))) from None
         fields, waiting = {"paid": acted, "rewards": rewards}, self._ready
         self.steps += len(acted)
         self._tick += 1
@@ -107,9 +101,8 @@ class VectorEnvs(Envs):
         return self._report(waiting, observations, info, fields)
 
     def _require_everyone(self, answered: int, info: Any) -> None:
-        order: Any = (
-            info.get("env_id") if isinstance(info, Mapping) and "_env_id" not in info else None
-        )
+        is_numbered = isinstance(info, Mapping) and "_env_id" not in info
+        order: Any = info.get("env_id") if is_numbered else None
         is_shuffled = np.ndim(order) == 1 and list(order) != sorted(order) == self._all.tolist()
         if answered != self.count or is_shuffled:
             how = "in another order" if is_shuffled else f"for {answered} of its {self.count}"
@@ -144,9 +137,8 @@ class VectorEnvs(Envs):
                     self._masks.find_final(final, own.get("final_info"), lambda: None)
                     for final, own in zip(finals, infos, strict=True)
                 ]
-                fields["finals"] = located(
-                    self._policy.observations.from_list, finals, self._where(cut)
-                )
+                convert = self._policy.observations.from_list
+                fields["finals"] = located(convert, finals, self._where(cut))
             else:
                 fields["finals"], masks = self._observe(observations, cut), []
                 if self._masks.may_find(observations, not is_bare(info)):
@@ -176,9 +168,8 @@ class VectorEnvs(Envs):
     def _report(
         self, waiting: Indices, observations: Any, info: Any, fields: dict[str, Any]
     ) -> dict[str, Report]:
-        self._waiting, columns, legal = waiting, {}, None
-        if len(waiting):
-            columns = self._observe(observations, waiting)
+        self._waiting, legal = waiting, None
+        columns = self._observe(observations, waiting) if len(waiting) else {}
         if self._masks.may_find(observations, not isinstance(info, dict) or MASK_KEY in info):
             mask_of = self._mask_reader(observations, info)
             masks = self._guarded(lambda: [mask_of(slot) for slot in waiting])
@@ -187,15 +178,12 @@ class VectorEnvs(Envs):
                 legal = located(read, masks, self._where(waiting))
                 # With no other source, each mask is the observation's, and none need be compared.
                 alone = isinstance(info, dict) and MASK_KEY not in info and not self._masks.method
-                held = observations.get(MASK_KEY) if isinstance(observations, dict) else None
+                held = mask_in(observations)
                 observed = (optree.tree_map(operator.itemgetter(slot), held) for slot in waiting)
                 self._policy.note_masks(() if alone else masks, observed)
             self._keep_idle_legal(mask_of)
-        return {
-            self._name: Report(
-                **fields, waiting=waiting, envs=waiting, observations=columns, legal=legal
-            )
-        }
+        report = Report(**fields, waiting=waiting, envs=waiting, observations=columns, legal=legal)
+        return {self._name: report}
 
     def _keep_idle_legal(self, mask_of: Callable[[Any], Any]) -> None:
         """A slot that runs on off the tape still must not be sent an illegal action."""
@@ -208,16 +196,14 @@ class VectorEnvs(Envs):
                 self._sent[slot, : actions.choices] = first_legal(actions, mask_of(slot))
 
     def _observe(self, observations: Any, slots: Indices) -> Columns:
+        rows = None if slots is self._all else slots
         try:
-            return self._policy.observations.from_batch(
-                observations, None if slots is self._all else slots
-            )
+            return self._policy.observations.from_batch(observations, rows)
         except BadRow as bad:
-            raise EnvError(f"{self._where(slots)(bad.index)}: {bad}") from None
+            raise EnvError(placed(bad, self._where(slots))) from None
 
     def _mask_reader(self, observations: Any, info: Any) -> Callable[[Any], Any]:
-        source = self._masks
-        held = observations.get(MASK_KEY) if isinstance(observations, dict) else None
+        source, held = self._masks, mask_in(observations)
         if isinstance(info, dict):
             info = {key: info[key] for key in (MASK_KEY, f"_{MASK_KEY}") if key in info}
         called = source.method and functools.cache(source.method)
@@ -237,11 +223,11 @@ class VectorEnvs(Envs):
     def _blame(self, error: Exception) -> Exception:
         return blame(error, "the vector environment", f"after {self.steps} steps")
 
-    def _where(self, slots: Indices) -> Callable[[int], str]:
-        return lambda index: place(slots[index], SOLE_AGENT, self._tick - self._began[slots[index]])
+    def _where(self, slots: Indices) -> Where:
+        return lambda i: (slots[i], SOLE_AGENT, self._tick - self._began[slots[i]])
 
-    def locate(self, policy: str, index: int) -> str:
-        return self._where(self._waiting)(index)
+    def locate(self, policy: str) -> Where:
+        return self._where(self._waiting)
 
     def close(self) -> None:
         # Once one of its processes has died, AsyncVectorEnv waits for ever or leaves the others.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from memtape.errors import Diagnostic, Error, printable
 from memtape.learn.learner import scheduled
 from memtape.run.progress import number
-from memtape.run.stats import Stats
+from memtape.run.stats import Stats, standard_error
 from memtape.settings.algorithms import default_envs
 from memtape.settings.given import given_in
 from memtape.settings.presets import overlay, preset
@@ -56,10 +56,9 @@ def advise(run: "Run", goal: Settings, folder: Path | None, taken: int) -> str |
     if not gained and _is_constant_sum(run):
         found = "The players' returns add up to the same in every game, so their mean cannot rise"
         return None if target is None else f"{found}; leave until_return out."
-    found = f"The return is {number(mean)}, " + (
-        f"up from {number(first[1])}" if gained else f"no better than its first, {number(first[1])}"
-    )
-    found = f"The return is {number(mean)}" if now[0] == first[0] else found
+    found = f"The return is {number(mean)}"
+    if now[0] != first[0]:
+        found += f", {'up from' if gained else 'no better than its first,'} {number(first[1])}"
     if target is not None and mean >= target and confirmed is not None:
         found += f", but the last weights score {number(confirmed)} on new episodes."
         return f"{found} {_go_on(goal, stats, folder)}"
@@ -97,17 +96,12 @@ def _options(
     """A finding, a preset or none, and the settings to lay over it; the likeliest first."""
     own, trial = _changed(goal), goal.rollout.trial
     algorithm, returns = goal.algorithm, set(stats.episode_returns)
-    length, online = (
-        trial * sum(stats.episode_lengths) / len(stats.episode_lengths),
-        algorithm != "bc",
-    )
+    length = trial * sum(stats.episode_lengths) / len(stats.episode_lengths)
+    online = algorithm != "bc"
     auto = online and not goal.data and not _is_auto(goal)
     # All that the user has set, less what belongs to another algorithm.
-    task = {
-        key: x
-        for key, x in own.items()
-        if algorithm == "ppo" or key not in ("algorithm", algorithm)
-    }
+    foreign = () if algorithm == "ppo" else ("algorithm", algorithm)
+    task = {key: x for key, x in own.items() if key not in foreign}
     direct: Values = {"steps": 3 * goal.steps, "memory": {"kind": "attention", "window": "episode"}}
     if algorithm == "ppo":
         direct |= {"rollout": {"steps": "episode"}, "ppo": {"bptt_steps": None}}
@@ -125,7 +119,7 @@ def _options(
         )
         if auto:
             yield text, "auto", task
-        if goal.algorithm == "ppo":
+        if algorithm == "ppo":
             yield text, "", merge(own, {"ppo": {"entropy": 0.05}, "steps": 3 * goal.steps})
     if length > (reach := _reach(goal)) and goal.memory.kind != "none":
         text = (
@@ -167,18 +161,13 @@ def _ignored_memory(run: "Run", taken: int, length: float) -> str:
     with contextlib.suppress(Error):
         if 20 * episodes * length <= taken:
             results = [run.evaluate(episodes, False, forget=forget) for forget in (True, False)]
-            cleared, kept = ((0, one.mean_return, _error(one._groups)) for one in results)
+            cleared, kept = ((0, one.mean_return, standard_error(one._groups)) for one in results)
             if not _rose(cleared, kept):
                 return (
                     f"The policy ignores its memory: it scores {number(kept[1])} with it and "
                     f"{number(cleared[1])} without."
                 )
     return ""
-
-
-def _error(samples: tuple[float, ...]) -> float:
-    mean = sum(samples) / len(samples)
-    return math.dist(samples, [mean] * len(samples)) / len(samples)
 
 
 def _is_auto(settings: Settings) -> bool:
@@ -197,13 +186,11 @@ def _changed(settings: Settings) -> Values:
 
 
 def _difference(own: Values, usual: Values) -> Values:
-    return {
-        key: _difference(value, usual[key])
-        if isinstance(value, dict) and isinstance(usual.get(key), dict) and usual[key]
-        else value
-        for key, value in own.items()
-        if value != usual.get(key, ...)
-    }
+    changed = {key: value for key, value in own.items() if value != usual.get(key, ...)}
+    for key, value in changed.items():
+        if isinstance(value, dict) and isinstance(usual.get(key), dict) and usual[key]:
+            changed[key] = _difference(value, usual[key])
+    return changed
 
 
 def _is_local(settings: Settings) -> bool:

@@ -36,9 +36,8 @@ class _Function(Callback):
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):  # Some functions written in C have none.
             parameters = []
-        needed = [
-            p for p in parameters if p.default is p.empty and not p.kind.name.startswith("VAR_")
-        ]
+        named = [p for p in parameters if not p.kind.name.startswith("VAR_")]
+        needed = [p for p in named if p.default is p.empty]
         #: The place of `run` among the arguments, if it is wanted.
         self._run = next((p for p in needed if p.name == "run"), None) if len(needed) > 1 else None
         self._run_first = self._run is not None and self._run is needed[0]

@@ -29,9 +29,6 @@ from memtape.store.journal import Journal
 from memtape.store.layout import checkpoint_path
 from memtape.store.storage import Damaged
 
-#: While training goes on, choosing the best takes at most one step for so many of its own.
-_STEPS_PER_JUDGED = 50
-
 
 class Checkpointer:
     """Attributes:
@@ -45,9 +42,9 @@ class Checkpointer:
         self._folders: dict[Path, Folder] = {}
         #: The folder that training writes to, if any.
         self.home: Folder | None = None
-        self.judge, self._best = Judge(trainer, self.checkpoint), Best()
-        #: The steps at which the best was last chosen, and its form for a file.
-        self._chosen_at = 0
+        self.judge = Judge(trainer, self.checkpoint)
+        self._best = Best(trainer.stats, self.checkpoint)
+        #: The best, and its form for a file.
         self._sealed: tuple[Checkpoint, Checkpoint] | None = None
         self._draft: dict[str, Any] | None = None
         self._said: set[str] = set()
@@ -78,7 +75,7 @@ class Checkpointer:
 
     def change_task(self, env_args: dict[str, Any]) -> None:
         """Returns and the best checkpoint start anew, and the old best is kept beside the new."""
-        self.choose_best()
+        self._best.choose(self.judge.evaluate)
         latest = self.checkpoint() if self.home else None
         self._trainer.change_task(env_args)
         self._trainer.stats.forget_returns()
@@ -96,7 +93,7 @@ class Checkpointer:
             self.restore(saved, folder.path)
             self._recorded = self._saved = self._trainer.stats.iteration
             folder.adopt(self._journal, self._recorded, intact=latest is not None)
-        self._chosen_at = saved.steps
+        self._best.chosen_at = saved.steps
         if best is None:
             return
         if _scoring(best.settings) == _scoring(self.settings):
@@ -149,9 +146,8 @@ class Checkpointer:
                 self._write(folder)
             try:
                 yield
-                # It takes time, so a loop of short calls chooses once for each tenth more steps.
-                is_due = 11 * self._chosen_at <= 10 * self._trainer.stats.steps
-                chosen = is_due and not hurried() and self.choose_best()
+                is_due = self._best.is_due_at_end() and not hurried()
+                chosen = is_due and self._best.choose(self.judge.evaluate)
             except BaseException as error:
                 error.add_note(self._rescue(folder))
                 raise
@@ -187,24 +183,13 @@ class Checkpointer:
 
     def consider(self, evaluated: float | None) -> None:
         """Keep a copy of the run if it may be the best, and anyone is likely to want it."""
-        stats, own = self._trainer.stats, self.settings.eval
+        stats, own, best = self._trainer.stats, self.settings.eval, self._best
         if evaluated is not None:
-            self._best.offer(evaluated, self.checkpoint)
+            best.offer(evaluated)
         elif own.every_steps is None and self.home and (earned := stats.score) is not None:
-            self._best.nominate(earned, self.checkpoint)
-            cost = 3 * own.episodes * sum(lengths := stats.episode_lengths) / len(lengths)
-            if self._is_due() and stats.steps - self._chosen_at >= _STEPS_PER_JUDGED * cost:
-                self.choose_best()
-
-    def choose_best(self) -> bool:
-        """Whether that has changed it."""
-        before, live = self._best.kept, self._trainer.live()
-        self._chosen_at = self._trainer.stats.steps
-        self._best.choose(
-            self.checkpoint,
-            lambda one: self.judge.evaluate(dataclasses.replace(one, live=one.live or live)),
-        )
-        return self._best.kept is not before
+            best.nominate(earned)
+            if self._is_due() and best.is_due_in_training(own.episodes):
+                best.choose(self.judge.evaluate)
 
     def _is_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.settings.checkpoint_seconds
@@ -230,10 +215,8 @@ class Checkpointer:
         if folder is self.home:
             self._saved, self._saved_at = self._recorded, time.monotonic()
             self._saved_mark = _mark(now)
-        records = latest.state.records().values()
-        if edits := [
-            edit for own in records for edit in own.get("lost", ()) if edit not in self._said
-        ]:
+        edits = [edit for own in latest.state.records().values() for edit in own.get("lost", ())]
+        if edits := [edit for edit in edits if edit not in self._said]:
             self._said.update(edits)
             message = (
                 f"{folder.path} is saved, but cannot hold {', '.join(edits)}, which was replaced "

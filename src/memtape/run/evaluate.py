@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 
 from memtape.agent.acting import acting_policy
 from memtape.agent.policies import Router, key_orders, require_same_spaces
@@ -76,15 +77,10 @@ def evaluate(
     policies = {name: acting_policy(checkpoint, name) for name in checkpoint.spaces}
     learning = [name for name, policy in policies_of(settings).items() if not policy.frozen]
     generator = np.random.default_rng([seed, stream])
-    actors = {
-        name: Actor(
-            policy,
-            generator,
-            greedy=greedy and name in learning,
-            forget=forget and name in learning,
-        )
-        for name, policy in policies.items()
-    }
+    actors = {}
+    for name, policy in policies.items():
+        learns = name in learning
+        actors[name] = Actor(policy, generator, greedy=greedy and learns, forget=forget and learns)
     #: Each policy's episodes, with the number of their game or trial as `env`.
     played: dict[str, list[Finished]] = {name: [] for name in actors}
     names, steps, pinned = Names(), 0, checkpoint.live and checkpoint.live.pinned
@@ -102,7 +98,7 @@ def evaluate(
         envs = Trials(envs, trial) if trial > 1 else envs
         envs.bind(policies, Router(settings))
         whole = dataclasses.replace(settings.rollout, steps="episode")
-        collector = Collector(envs, actors, limit=Limits(whole, actors))
+        collector = Collector(envs, actors, Limits(whole, actors, episodes=()))
         with (
             RNGScope(int(generator.spawn(1)[0].integers(2**62))).active(),
             pinning(pinned),
@@ -158,11 +154,7 @@ def _open(settings: Settings, episodes: int, wrap: Any) -> Envs:
 
 
 def _in_rounds(
-    collector: Collector,
-    wanted: int,
-    generator: np.random.Generator,
-    longest: float,
-    watcher: Watcher | None,
+    collector: Collector, wanted: int, generator: Generator, longest: float, watcher: Watcher | None
 ) -> Played:
     """Each round has one game or trial in each environment."""
     envs = collector.envs
@@ -173,25 +165,18 @@ def _in_rounds(
             acting = {env for one in collector.reports.values() for env in one.envs.tolist()}
             steps, ticks = steps + sum(first + env < wanted for env in acting), ticks + 1
             _tick(collector, False, watcher)
-        ended, going = collector.finished(), _going(collector)
+        ended, found = collector.finished(), {}
         ended = envs.played if isinstance(envs, Trials) else ended
-        found = {
-            name: [
-                x._replace(env=first + x.env) for x in ended[name] + own if first + x.env < wanted
-            ]
-            for name, own in going.items()
-        }
+        for name, going in _going(collector).items():
+            numbered = [one._replace(env=first + one.env) for one in ended[name] + going]
+            found[name] = [one for one in numbered if one.env < wanted]
         yield steps, min(first + envs.count, wanted), found
         if envs.running:
             return
 
 
 def _without_pause(
-    collector: Collector,
-    wanted: int,
-    generator: np.random.Generator,
-    longest: float,
-    watcher: Watcher | None,
+    collector: Collector, wanted: int, generator: Generator, longest: float, watcher: Watcher | None
 ) -> Played:
     """A vector environment's slot cannot wait for the others, and may be counting its episodes."""
     envs, (name,) = collector.envs, collector.actors

@@ -45,31 +45,29 @@ class GradientLimit:
         if isinstance(episodes, Buffer):
             longest = min(int(episodes.tape.columns["step"].max()) + 1, episodes.reach)
             longest = max(longest, int(episodes.lengths.max()))
-            steps = max(section.batch_steps, longest)
-            self._require(self._step_bytes * steps, steps, longest)
+            self._require(max(section.batch_steps, longest), longest)
             return
         spans = episodes.lengths + np.minimum(episodes.tape.starts, episodes.context)
         wanted = getattr(section, "minibatch_steps", None)
         count = max(len(episodes.tape) / wanted, 1) if wanted else section.minibatches
         longest = int(spans.max())
         steps = max(longest, int(spans.sum() / count))
-        self._require(self._step_bytes * steps, steps, longest)
+        self._require(steps, longest)
         if self._measures and longest > 1.5 * self._measured and (longest > _LONG or steps > _MANY):
             self._measured = longest
-            self._measure(int(spans.argmax()), steps, longest)
+            self._measure(int(spans.argmax()), longest)
+            self._require(steps, longest)
 
-    def _measure(self, segment: int, steps: int, longest: int) -> None:
+    def _measure(self, segment: int, longest: int) -> None:
         """Double a start of the segment until its cost shows how that of the whole grows."""
-        batch = self._learner.episodes.batch(
-            np.array([segment]), self._learner.policy.initial_state
-        )
+        learner = self._learner
+        batch = learner.episodes.batch(np.array([segment]), learner.policy.initial_state)
         rows, before, kept = min(longest, _FIRST), 0, 0
         with contextlib.suppress(RuntimeError):  # torch.func refuses the hooks that count.
             while (kept := self._kept(batch, rows)) < _ENOUGH and 2 * rows <= longest:
                 rows, before = 2 * rows, kept
         power = np.clip(np.log2(kept / before), 1, 2) if before and kept else 1
         self._step_bytes = max(self._step_bytes, kept * (longest / rows) ** power / longest)
-        self._require(self._step_bytes * steps, steps, longest)
 
     def _kept(self, batch: Batch, rows: int) -> int:
         """The bytes that autograd would keep for the first `rows` of a segment. None are kept."""
@@ -84,15 +82,13 @@ class GradientLimit:
                     total += storage.nbytes()
 
         segments = Segments(np.array([rows]), batch.segments.starts, keep_state=False)
-        with (
-            RNGScope(0, policy.device).active(),
-            torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
-        ):
+        counting = torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
+        with RNGScope(0, policy.device).active(), counting:
             policy(select(batch.inputs, np.arange(rows)), segments, batch.state)
         return total
 
-    def _require(self, needed: float, steps: int, longest: int) -> None:
-        if needed <= self._limit:
+    def _require(self, steps: int, longest: int) -> None:
+        if (needed := self._step_bytes * steps) <= self._limit:
             return
         name, section = self._learner.algorithm, self._learner.section
         if isinstance(section, ReplaySettings):
@@ -100,9 +96,8 @@ class GradientLimit:
         elif name == "bc":
             fewer, shorter = "raise bc.minibatches", "cut the data into shorter episodes"
         else:
-            fewer = (
-                "lower ppo.minibatch_steps" if section.minibatch_steps else "raise ppo.minibatches"
-            )
+            by_steps = section.minibatch_steps
+            fewer = "lower ppo.minibatch_steps" if by_steps else "raise ppo.minibatches"
             shorter = "shorten the gradient with ppo.bptt_steps, in place of any ppo.context"
         fix = shorter if steps < 2 * longest else fewer
         raise Error(

@@ -6,11 +6,12 @@ from typing import Any
 
 from memtape.errors import Error
 from memtape.policy.contract import model_of
-from memtape.run.weights import Source, read_sources
+from memtape.run.weights import Reader, Source, read_sources
 from memtape.settings.memory import is_function_rule
 from memtape.settings.resolve import keys_of, policies_of, resolve
 from memtape.settings.saved import from_json, to_json
 from memtape.settings.sections import Settings
+from memtape.store.checkpoint import read_weights
 
 #: The settings of a model that come with any of its weights, with all of them, and with a critic.
 _WITH_ANY = ["activation", "boards", "phases", "previous_action", "previous_reward"]
@@ -20,24 +21,21 @@ _WITH_ALL = (
 _WITH_CRITIC = ["critic", "critic_memory", "critic_keys", "value_head"]
 
 
-def inheriting(values: dict[str, Any]) -> dict[str, Any]:
+def inheriting(values: dict[str, Any], read: Reader = read_weights) -> dict[str, Any]:
     """`values`, with the memory and model of their `weights` wherever they name none."""
     if not (values.get("weights") or values.get("policies")):
         return values
     filled = dict(values)
     with contextlib.suppress(Error):  # The run then says what is wrong, or what does not fit.
         settings = resolve(values)
-        for name, source in read_sources(settings).items():
-            own = values["policies"][name] if settings.policies else values
+        several = bool(settings.policies)
+        for name, source in read_sources(settings, read).items():
+            own = values["policies"][name] if several else values
             if isinstance(own, Mapping):
                 given = {key: own.get(key) or values.get(key) or {} for key in ("model", "memory")}
                 found = {**own, **_inherited(settings, name, source, given)}
-                filled = filled | (
-                    {"policies": {**filled["policies"], name: found}}
-                    if settings.policies
-                    else found
-                )
-        for key in ("model", "memory") if settings.policies else ():
+                filled |= {"policies": {**filled["policies"], name: found}} if several else found
+        for key in ("model", "memory") if several else ():
             if all(isinstance(x, Mapping) and x.get(key) for x in filled["policies"].values()):
                 filled[key] = keys_of(settings.model) if key == "model" else {}
         resolve(filled)

@@ -41,13 +41,11 @@ class Judge:
             return False
         weights = [policy.state_dict() for policy in self._trainer.policies.values()]
         if self._judged != (subject := (stats.iteration, target, fingerprint(weights))):
-            saved, steps = self._checkpoint(), 0
+            saved, steps, stream = self._checkpoint(), 0, CONFIRMING + stats.iteration
             # PPO's training return is that of sampling, so the target is meant for that too.
             samples = settings.algorithm in ("ppo", "sac")
             for greedy in dict.fromkeys([*[False] * samples, settings.eval.greedy]):
-                result = self._play(
-                    saved, WINDOW, greedy=greedy, stream=CONFIRMING + stats.iteration
-                )
+                result = self._play(saved, WINDOW, greedy=greedy, stream=stream)
                 self.score, steps = result.mean_return, steps + result.steps
                 if self.score is None or self.score < target:
                     self._failures += 1
@@ -58,8 +56,8 @@ class Judge:
 
     def evaluate(self, saved: Checkpoint) -> Result:
         """As `run.evaluate()` would."""
-        settings = self._trainer.settings
-        saved = dataclasses.replace(saved, settings=held_out(settings))
+        settings, live = self._trainer.settings, saved.live or self._trainer.live()
+        saved = dataclasses.replace(saved, settings=held_out(settings), live=live)
         return self._play(saved, settings.eval.episodes)
 
     def _play(self, saved: Checkpoint, episodes: int, **how: Any) -> Result:

@@ -44,14 +44,13 @@ def record(
         raise Error(f"{out} is not empty; choose another folder{fix}")
     # Raw observations are seen only around plain environments in this process.
     rollout = dataclasses.replace(saved.settings.rollout, processes=0, native=False)
-    saved = dataclasses.replace(
-        saved, settings=dataclasses.replace(saved.settings, rollout=rollout)
-    )
+    settings = dataclasses.replace(saved.settings, rollout=rollout)
+    saved = dataclasses.replace(saved, settings=settings)
     with writing(out):
         out.resolve().parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
             writer = _Writer(Path(scratch, "data"), name, episodes, saved)
-            how: Any = {"seed": saved.settings.seed, "stream": RECORDING, "wrap": writer.wrap}
+            how: Any = {"seed": settings.seed, "stream": RECORDING, "wrap": writer.wrap}
             result = evaluate(saved, episodes, greedy=greedy, progress=progress, **how)
             with deferred(False):
                 out.mkdir(exist_ok=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 import warnings
@@ -32,7 +33,7 @@ from memtape.settings.convert import convert
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge, require_saved, to_json
 from memtape.settings.sections import Settings
-from memtape.store.checkpoint import read_weights
+from memtape.store.checkpoint import Checkpoint, read_weights
 
 if TYPE_CHECKING:
     from memtape.agent.agent import Agent
@@ -55,8 +56,9 @@ class Run:
 
     def __init__(self, env: Any = "", **settings: Any) -> None:
         own = {"algorithm": self.algorithm} if self.algorithm else {}
-        resolved = resolve(inheriting({"env": env, **own, **settings}))
-        sources = read_sources(resolved)
+        read = functools.cache(read_weights)
+        resolved = resolve(inheriting({"env": env, **own, **settings}, read))
+        sources = read_sources(resolved, read)
         self._begin(resolved, {name: source.orders for name, source in sources.items()})
         with self._closing_on_error():
             take_first_weights(self._trainer, sources)
@@ -101,8 +103,7 @@ class Run:
         resumed = cls.__new__(cls)
         resumed._begin(settings, key_orders(saved.spaces, saved.state.records()))
         with resumed._closing_on_error():
-            require_same_spaces(saved.spaces, resumed._trainer.spaces)
-            require_same_policies(saved if verify else unverified(saved), settings)
+            resumed._require_fitting(saved if verify else unverified(saved))
             resumed._checkpointer.resume(run, saved)
         return resumed
 
@@ -148,7 +149,7 @@ class Run:
             ):
                 try:
                     self._callbacks = callbacks
-                    self._stopped = self._loop(goal, callbacks, bar, signals, has_work)
+                    self._stopped = self._loop(goal, bar, signals, has_work)
                 finally:
                     self._callbacks = None
             # Advice takes time, so a loop of short calls gets it once for each tenth more steps.
@@ -169,15 +170,8 @@ class Run:
             self._checkpointer.change_task(env_args)
             self._begin_task()
 
-    def _loop(
-        self,
-        goal: Settings,
-        callbacks: list[Callback],
-        bar: Progress,
-        signals: list[int],
-        has_work: bool,
-    ) -> Stop:
-        stats, stop = self._trainer.stats, False
+    def _loop(self, goal: Settings, bar: Progress, signals: list[int], has_work: bool) -> Stop:
+        stats, callbacks, stop = self._trainer.stats, self._callbacks or [], False
         for one in callbacks:
             one.on_start(self)
         while has_work and not (signals or stop or self._is_finished(goal)):
@@ -186,9 +180,8 @@ class Run:
             try:
                 scores = {"unscaled": metrics.get("unscaled_return"), "eval": self._eval_return}
                 bar.update(stats.steps, metrics["mean_return"], **scores)
-                for finding in self._diagnostics.review(
-                    metrics, goal.until_return, stats.names, self._added
-                ):
+                names = stats.names, self._added
+                for finding in self._diagnostics.review(metrics, goal.until_return, *names):
                     warnings.warn(finding, Diagnostic, stacklevel=3)
                 answers = [one.on_iteration(self, metrics) for one in callbacks]
                 stop = any(map(says_stop, answers))
@@ -254,21 +247,15 @@ class Run:
             return self._iterate()
 
     def _iterate(self) -> dict[str, Any]:
-        checkpointer, before, began = (
-            self._checkpointer,
-            self._trainer.stats.steps,
-            time.perf_counter(),
-        )
+        checkpointer, stats = self._checkpointer, self._trainer.stats
+        before, began = stats.steps, time.perf_counter()
         metrics = self._trainer.iterate()
         seconds = time.perf_counter() - began
         checkpointer.seconds += seconds
         rate = (metrics["steps"] - before) / seconds
-        self.metrics = metrics = metrics | {
-            "seconds": checkpointer.seconds,
-            "steps_per_second": rate,
-        }
-        every, stats = self.settings.eval.every_steps, self._trainer.stats
-        offline = self._is_offline
+        timing = {"seconds": checkpointer.seconds, "steps_per_second": rate}
+        self.metrics = metrics = metrics | timing
+        every, offline = self.settings.eval.every_steps, self._is_offline
         due = every is not None and stats.steps // every > before // every
         try:
             if due or (offline and stats.steps >= checkpointer.settings.steps):
@@ -288,9 +275,12 @@ class Run:
     def restore(self, run: Place) -> None:
         """Take the weights, optimiser and counts of the run in a folder. The settings stay."""
         saved = read_weights(run)
-        require_same_spaces(saved.spaces, self._trainer.spaces)
-        require_same_policies(unverified(saved), self.settings, self._trainer.live())
+        self._require_fitting(unverified(saved))
         self._checkpointer.restore(saved, run)
+
+    def _require_fitting(self, saved: Checkpoint) -> None:
+        require_same_spaces(saved.spaces, self._trainer.spaces)
+        require_same_policies(dataclasses.replace(saved, settings=self.settings), self.policies)
 
     def evaluate(
         self,
@@ -353,6 +343,6 @@ def _same(a: Any, b: Any) -> bool:
     """Whether two arguments are equal. An object that no file can hold equals only itself."""
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    return a is b or (
-        "__unsaved__" not in (text := str(to_json(a, True))) and text == str(to_json(b, True))
-    )
+    if a is b:
+        return True
+    return "__unsaved__" not in (text := str(to_json(a, True))) and text == str(to_json(b, True))

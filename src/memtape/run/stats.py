@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from memtape.learn.group import ProcessGroup
-from memtape.rollout.outcomes import Finished, mean_infos
+from memtape.rollout.collector import Rollout
+from memtape.rollout.outcomes import mean_infos
 from memtape.run.names import Names
 from memtape.run.result import UNSCALED, Result
 
@@ -46,19 +47,14 @@ class Stats:
         #: For a run that does not play while it learns, the latest evaluation gives the returns.
         self.evaluation: Result | None = None
 
-    def add(
-        self,
-        steps: int,
-        episodes: int,
-        finished: Mapping[str, Sequence[Finished]],
-        group: ProcessGroup,
-    ) -> None:
-        latest = {name: finished.get(name, ())[-WINDOW:] for name in self.recent}
+    def add(self, rollout: Rollout, group: ProcessGroup) -> None:
+        latest = {name: rollout.finished.get(name, [])[-WINDOW:] for name in self.recent}
         infos = {name: [one.info for one in own] for name, own in latest.items()}
         sizes, text = [0] * group.size, b""
         if group.size > 1 and any(map(any, infos.values())):
             sizes[group.rank] = len(text := json.dumps(infos).encode())
-        steps, episodes, *sizes = group.sum(torch.tensor([steps, episodes, *sizes])).tolist()
+        counts = torch.tensor([rollout.steps, rollout.episodes, *sizes])
+        steps, episodes, *sizes = group.sum(counts).tolist()
         members = _gather(text, sizes, group) if group.size > 1 else [infos]
         self.iteration += 1
         self.steps += steps
@@ -80,8 +76,8 @@ class Stats:
 
     def mark(self) -> list[float]:
         """An entry of `history`, for now."""
-        returns = np.array(self.episode_returns)
-        return [self.steps, float(returns.mean()), float(returns.std() / len(returns) ** 0.5)]
+        returns = self.episode_returns
+        return [self.steps, float(np.mean(returns)), standard_error(returns)]
 
     @property
     def mean_return(self) -> float | None:
@@ -139,13 +135,8 @@ class Stats:
 
     def metrics(self) -> dict[str, Any]:
         episodes = [episode for name in self._learning for episode in self.recent[name]]
-        metrics = {
-            "iteration": self.iteration,
-            "steps": self.steps,
-            "episodes": self.episodes,
-            "mean_return": self.mean_return,
-            "mean_length": _mean(episodes, 1),
-        }
+        metrics = {name: getattr(self, name) for name in _COUNTS}
+        metrics |= {"mean_return": self.mean_return, "mean_length": _mean(episodes, 1)}
         info = self.info if self.names.known else {}
         metrics |= {f"info/{key}": mean for key, mean in info.items()}
         if UNSCALED in info:
@@ -154,6 +145,10 @@ class Stats:
             metrics[f"{name}/mean_return"] = mean
             metrics |= {f"{name}/info/{k}": x for k, x in mean_infos(self.infos[name]).items()}
         return metrics
+
+
+def standard_error(samples: Sequence[float]) -> float:
+    return float(np.std(samples) / len(samples) ** 0.5)
 
 
 def _gather(text: bytes, sizes: list[int], group: ProcessGroup) -> list[Any]:

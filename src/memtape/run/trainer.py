@@ -151,11 +151,8 @@ class Trainer:
 
     def _open(self, settings: Settings) -> tuple[Envs, InUse]:
         """Environments that draw from the global generators are made the same each time."""
-        in_use = InUse()
-        with (
-            RNGScope(settings.seed, stream=MAKING + self.group.rank).active(),
-            pinning(self._pinned),
-        ):
+        in_use, scope = InUse(), RNGScope(settings.seed, stream=MAKING + self.group.rank)
+        with scope.active(), pinning(self._pinned):
             return open_envs(settings, None if settings.rollout.processes else in_use.add), in_use
 
     def change_task(self, env_args: dict[str, Any]) -> None:
@@ -200,19 +197,14 @@ class Trainer:
             for own in episodes:
                 own.abandon()
             limit = Limits(self.settings.rollout, actors, episodes)
-            self._collector = Collector(envs, actors, int(self.generator.integers(2**30)), limit)
+            self._collector = Collector(envs, actors, limit, int(self.generator.integers(2**30)))
         return self._collector
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         """The run's generators, threads and precision, for collecting and learning."""
-        precision = using_precision(self.settings.precision)
-        with (
-            self.rng_scope.active(),
-            using_threads(*self.threads),
-            precision,
-            pinning(self._pinned),
-        ):
+        threads, precision = using_threads(*self.threads), using_precision(self.settings.precision)
+        with self.rng_scope.active(), threads, precision, pinning(self._pinned):
             yield
 
     def iterate(self) -> dict[str, Any]:
@@ -237,7 +229,7 @@ class Trainer:
             self._note_normalizers(self._envs.normalizers())
         learned = self.learn(rollout.tapes)
         self._off = [x for own in self.policies.values() for x in switches_in(own) if not x]
-        self.stats.add(rollout.steps, rollout.episodes, rollout.finished, self.group)
+        self.stats.add(rollout, self.group)
         return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
 
     def _require_known_scale(self) -> None:
@@ -276,9 +268,8 @@ class Trainer:
             with following(learner), measuring(learner.losses, self.group) as losses:
                 own = learner.update(self.stats.steps, self.generator)
             metrics |= {prefix + key: value for key, value in (own | losses).items()}
-            learner.policy.update_statistics(
-                None if tape is None else tape.columns["inputs"], self.group.sum
-            )
+            inputs = None if tape is None else tape.columns["inputs"]
+            learner.policy.update_statistics(inputs, self.group.sum)
             prune(learner.policy, tape, self.group)
         return metrics
 
@@ -333,12 +324,9 @@ class Trainer:
         return {name: own for name, own in found.items() if isinstance(own, Buffer)}
 
     def _modules(self) -> dict[str, nn.Module]:
-        frozen: dict[str, nn.Module] = {
-            f"{name}/policy.": self.policies[name]
-            for name in self.policies
-            if name not in self.learners
-        }
-        return frozen | {f"{name}/": learner for name, learner in self.learners.items()}
+        frozen = [name for name in self.policies if name not in self.learners]
+        modules: dict[str, nn.Module] = {f"{name}/policy.": self.policies[name] for name in frozen}
+        return modules | {f"{name}/": learner for name, learner in self.learners.items()}
 
     def _derive_random(self, iteration: int) -> None:
         """Only rank 0's random state is saved, so the others' follow from where the run stands."""

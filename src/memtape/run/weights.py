@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,8 +22,9 @@ from memtape.run.trainer import Training
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import Settings
 from memtape.spaces.layouts import require_same_layouts
-from memtape.store.checkpoint import Checkpoint, State, read_weights
+from memtape.store.checkpoint import Checkpoint, State
 
+Reader = Callable[[str], Checkpoint]
 _ACTING = "actor.", "policy_head.", "scaler."
 #: The tensors that each word of `weights_parts` stands for.
 _PARTS = {
@@ -48,13 +49,13 @@ class Source(NamedTuple):
         return key_orders(self.saved.spaces, self.saved.state.records())[self.name]
 
 
-def read_sources(settings: Settings) -> dict[str, Source]:
+def read_sources(settings: Settings, read: Reader) -> dict[str, Source]:
     """By the name of the policy that is to take its weights from each."""
     sources = {}
     for name, policy in policies_of(settings).items():
         if policy.weights:
             with _naming(settings, name):
-                saved = read_weights(policy.weights)
+                saved = read(policy.weights)
                 # Edits by hand say nothing of how the weights were trained.
                 saved = dataclasses.replace(saved, settings=saved.written or saved.settings)
                 wanted = name if len(saved.spaces) > 1 else None
@@ -100,9 +101,8 @@ def _weights(
     if parts:
         own, given = _only(parts, own, given)
     elif _judges(saved.settings) != _judges(settings):
-        own, given = (
-            {k: x for k, x in side.items() if k.startswith(_ACTING)} for side in (own, given)
-        )
+        own = {key: x for key, x in own.items() if key.startswith(_ACTING)}
+        given = {key: x for key, x in given.items() if key.startswith(_ACTING)}
     weights, sample = fitting(own, given, _IN_PART), learner_class(saved.settings.algorithm).sample
     if not parts:
         trained = contract_of(saved.settings, theirs, saved.spaces[theirs])
@@ -110,9 +110,8 @@ def _weights(
         # A probe shows what a class's arguments do, and an object among them cannot be compared.
         has_probe = "probe" in saved.state.records()[theirs]
         fix = _IN_PART[0].lower() + _IN_PART[1:]
-        require_same_contract(
-            trained, wanted, fix, lambda key: not (has_probe and key.endswith("args"))
-        )
+        unchecked = ("args",) if has_probe else ()
+        require_same_contract(trained, wanted, fix, lambda key: not key.endswith(unchecked))
         if sample.squashed != policy.sample.squashed:
             raise Error(
                 "only sac squashes its actions with tanh, so the policy head would give other "
@@ -138,10 +137,8 @@ def _with_gain(
             "dqn's policy head gives values where others give logits, and one of your own cannot "
             'be rescaled; set weights_parts = ["encoder", "memory"]'
         )
-    return {
-        key: x * factor if key.rpartition(".")[0] in (layers or ()) else x
-        for key, x in weights.items()
-    }
+    scaled = [key for key in weights if key.rpartition(".")[0] in (layers or ())]
+    return weights | {key: weights[key] * factor for key in scaled}
 
 
 def _output_layers(policy: Policy) -> list[str] | None:
@@ -158,28 +155,19 @@ def _output_layers(policy: Policy) -> list[str] | None:
 def _record(trainer: Training, name: str, source: Source, taken: Mapping[str, Tensor]) -> Record:
     """What the new policy takes of the old one's, for the modules whose weights it takes."""
     record, policy = source.saved.state.records()[source.name], trainer.policies[name]
+    settings, modules = trainer.settings, dict(policy.named_modules())
     # A trunk's part, such as its encoder, or a head.
     parts = {_part_of(key) for key in taken}
-    paths = [
-        path
-        for path, _ in policy.named_modules()
-        if _part_of(path) in parts or not trainer.settings.weights_parts
-    ]
-    offline = [
-        learner_class(x.algorithm).offline for x in (source.saved.settings, trainer.settings)
-    ]
-    resting = paths if offline == [True, False] else record.get("eval", ())
+    paths = [path for path in modules if _part_of(path) in parts or not settings.weights_parts]
+    offline = [learner_class(x.algorithm).offline for x in (source.saved.settings, settings)]
+    resting = paths if offline == [True, False] else set(paths) & set(record.get("eval", ()))
     found: Record = {
         key: {path: own for path, own in record[key].items() if path in paths}
         for key in ("changed", "constants")
         if key in record
     }
-    found["eval"] = [
-        path
-        for path, part in policy.named_modules()
-        if not part.training or (path in paths and path in resting)
-    ]
-    if trainer.settings.weights_parts:
+    found["eval"] = [path for path, part in modules.items() if not part.training or path in resting]
+    if settings.weights_parts:
         return found
     return found | {key: record[key] for key in ("masks", "normalizers", "sample") if key in record}
 
