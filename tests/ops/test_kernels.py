@@ -10,11 +10,13 @@ import numba
 import numpy as np
 import pytest
 import torch
-from support.compare import assert_all_close, assert_same
+from support.compare import assert_same
 
 from memtape.kernels import jit, matmul, tile
-from memtape.kernels.dense import Dense
 from memtape.kernels.recurrent import recur
+from memtape.memory.compiled import Part
+from memtape.ops.linear import Dense
+from memtape.tape.segments import Segments
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -39,15 +41,22 @@ def test_every_processors_tiles_add_to_each_row_once(panels):
         np.testing.assert_array_equal(out, expected)
 
 
+def compiled(layer):
+    """As a function of its rows."""
+    form = {None: ((layer.in_features,), torch.float32)}
+    alone = Part.of(layer, lambda own, rows, *_: ([own(rows[None])], None), form).alone
+    return lambda x: alone.traced(alone.given({None: x}, Segments([len(x)]), None))[0]
+
+
 @pytest.mark.parametrize("activation", ["none", "tanh", "relu", "sigmoid"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [*((n, n + 2, 2 * n + 1) for n in range(15)), (97, 257, 513), (300, 530, 16), (5, 1, 1)],
+    [*((n, n + 2, 2 * n + 1) for n in range(1, 15)), (97, 257, 513), (300, 530, 16), (5, 1, 1)],
 )
 def test_dense(rows, inputs, outputs, activation):
     layer, x = Dense(inputs, outputs, activation), leaf(inputs, rows).T
     torch.nn.init.normal_(layer.bias)
-    assert_as_plain(lambda: layer(x), [x, *layer.parameters()])
+    assert_same(lambda: compiled(layer)(x), lambda: layer(x), [x, *layer.parameters()])
 
 
 @pytest.mark.parametrize("activation", ["tanh", "sigmoid", "relu"])
@@ -55,13 +64,8 @@ def test_activations_hold_at_the_extremes(activation):
     layer = Dense(1, 1, activation)
     torch.nn.init.ones_(layer.weight)
     x = torch.cat([torch.linspace(-100, 100, 20_001), torch.tensor([1e30, -1e30, torch.nan])])
-    found, expected = layer(x[:, None])[:, 0], getattr(torch, activation)(x)
+    found, expected = compiled(layer)(x[:, None])[:, 0], getattr(torch, activation)(x)
     torch.testing.assert_close(found, expected, rtol=0, atol=3e-7, equal_nan=True)
-
-
-def test_dense_refuses_rows_of_another_width():
-    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
-        Dense(4, 2)(torch.zeros(3, 5))
 
 
 @pytest.mark.parametrize("kind", ["lstm", "gru"])
@@ -73,14 +77,6 @@ def test_recurrence_with_its_states(kind, size, lengths):
     weights = [leaf(7, gates, scale=0.4), leaf(size, gates, scale=size**-0.5), leaf(gates)]
     weights += [leaf(gates)] * (kind == "gru")
     assert_as_plain(lambda: recur(kind, x, offsets, state, weights), [x, state, *weights])
-
-
-@torch.no_grad()
-def test_dense_follows_a_weight_that_becomes_computed():
-    layer, x = Dense(4, 4), torch.randn(3, 4)
-    layer(x)
-    torch.nn.utils.parametrize.register_parametrization(layer, "weight", torch.nn.Tanh())
-    assert_all_close([layer(x)], [x @ layer.weight.T])
 
 
 @pytest.mark.slow

@@ -2,11 +2,18 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 from support import own_memories as own
 from support.runs import Chain, History, Items, Mixed, Pushing, Viewer, pushed, small, wander
 
 import memtape as mt
+from memtape.agent.export import step as one_step
 from memtape.agent.export.onnx import export
+from memtape.kernels.jit import eager
+from memtape.memory.export.carry import Carry
+from memtape.ops.switch import switches_in
+from memtape.policy.policy import Policy
+from memtape.settings.resolve import resolve
 
 GRAPH = {"kind": "graph", "size": 8}
 #: Each memory, and whether its state grows without bound.
@@ -83,6 +90,29 @@ def test_an_export_fed_its_own_state_matches_the_agent(tmp_path, name):
         np.testing.assert_allclose(action, agent.act(observation, step % 3), atol=2e-4, rtol=1e-4)
     assert any(name.startswith("state.memory") for name in client.ports)
     assert grows == any(isinstance(n, str) for port in client.ports.values() for n in port.shape)
+
+
+@pytest.mark.parametrize(
+    ("kind", "is_on", "ports"),
+    [
+        ("lstm+gru|mingru", True, "0.0.h 0.0.c 1.0.0.h 1.1.0.h"),
+        ("lru|ffm+attention+graph", True, "0.0.0.h 0.1.h 1.0.rows 2.0.nodes 2.1.nodes"),
+        ("hybrid", True, "0.0.gru.0.h 0.0.rows 0.1 1 1.marks"),
+        ("hybrid", False, "0.0.gru.0.h"),
+    ],
+)
+@torch.no_grad()
+def test_built_in_memories_keep_the_names_of_their_ports(kind, is_on, ports):
+    model = {"joint_actions": 9, "action_marks": "auto", "previous_action": False}
+    settings = resolve({"env": "unused", "memory": kind, "model": model})
+    both = spaces.Box(0, 1, (2,)), spaces.MultiDiscrete([3, 3])
+    policy, carry = Policy(*both, settings.model, settings.memory, {}), Carry({}, {})
+    for switch in switches_in(policy):
+        switch.decide(is_on)
+    with eager():
+        one_step.step(policy, one_step.blank_inputs(policy, False, False), carry)
+    found = {name for name in carry.after if name.startswith("memory")}
+    assert found == {f"memory.{port}" for port in ports.split()}
 
 
 def test_nested_spaces_masks_and_noise(tmp_path):

@@ -16,8 +16,8 @@ from support.runs import History, same_tensors, small, tensors, wander
 from torch import nn
 
 import memtape as mt
-from memtape.kernels.dense import Dense
 from memtape.ops.context import plan_threads
+from memtape.ops.linear import Dense
 
 
 class Dice(Walk):

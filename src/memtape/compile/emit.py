@@ -130,10 +130,8 @@ class Trace:
             now = makers[id(weight)]().contiguous() if id(weight) in makers else weight
             return now.flatten()[offset:].as_strided(view.shape, view.stride())
 
-        pairs, learns = (
-            list(zip(views, places, strict=True)),
-            any(self.learns(x) for x, _ in places),
-        )
+        pairs = list(zip(views, places, strict=True))
+        learns = any(self.learns(weight) for weight, _ in places)
         return self.derive(lambda: function(*(anew(x, *place) for x, place in pairs)), learns)
 
     def constant(self, values: Any) -> Tensor:
@@ -210,19 +208,12 @@ class Trace:
             raise GraphBreak("the shapes of a product do not fit")
         out = self.new(program.KEPT, (len(matrices), width))
         for k, matrix in enumerate(matrices):
-            down, across = (
-                1 if n == 1 else s for n, s in zip(matrix.shape, matrix.stride(), strict=True)
-            )
+            down, across = np.where(np.equal(matrix.shape, 1), 1, matrix.stride())
             if 1 not in (down, across) or 0 in (down, across):
                 raise GraphBreak("a matrix is neither contiguous nor transposed")
             weight, offset = self.find(matrix)
-            fields = {
-                "weight": weight,
-                "offset": offset,
-                "row_stride": down,
-                "column_stride": across,
-            }
-            fields["learns"] = self.learns(self.weights[weight - 1])
+            fields = {"weight": weight, "offset": offset, "row_stride": down}
+            fields |= {"column_stride": across, "learns": self.learns(self.weights[weight - 1])}
             added = self.in_one_run(Proxy(self, self.spread(bias, (width,))))
             self.emit(program.DENSE, out[k], self.in_one_run(x[k]), b=added, **fields)
         return Proxy(self, out)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 #: The steps and the segments of the examples from which a graph is lowered.
 STEPS, SEGMENTS = 5, 2
+MIXES = "it mixes the rows of different steps"
 
 
 class GraphBreak(BaseException):
@@ -42,14 +43,16 @@ class Value:
     node: "Node | None" = None
     base: Tensor | None = None
 
+    @property
+    def has_rows(self) -> bool:
+        return self.domain is Domain.ROWS
+
     def evaluate(self) -> Any:
         """For one that has no rows: from the module's tensors as they are now."""
         if self.node is None or self.domain is Domain.CONSTANT:
             return self.example
         # An argument with rows lends only its shape or its dtype.
-        args, named = self.node.map(
-            lambda x: x.example if x.domain is Domain.ROWS else x.evaluate()
-        )
+        args, named = self.node.map(lambda x: x.example if x.has_rows else x.evaluate())
         found = self.node.function(*args, **named)
         return found if isinstance(found, Tensor) else found[self.node.results.index(self)]
 
@@ -103,10 +106,7 @@ class Graph:
                 return numbers.get(x, id(x.example)) if is_known else x.example.tolist()
             return None if callable(x) or (sized and isinstance(x, int | tuple)) else repr(x)
 
-        found = [
-            (node.name, [outline(x, is_sized(node.name)) for x in node._flat[0]])
-            for node in self.nodes
-        ]
+        found = [(x.name, [outline(y, is_sized(x.name)) for y in x._flat[0]]) for x in self.nodes]
         return [*found, [outline(x, False) for x in self.outputs]]
 
 

@@ -34,6 +34,7 @@ _IMPURE = {"print", "open", "input", "eval", "exec", "globals", "id", "breakpoin
 _PLAIN = int, float, complex, bytes, range, slice, enum.Enum, np.generic, np.ufunc, np.dtype
 _FIELD = type(vars(namedtuple("Pair", "first"))["first"])
 _PLAIN_TOO = types.NoneType, types.EllipsisType, torch.dtype, torch.device, torch.layout, _FIELD
+_WRAPPERS = types.MethodType, functools.partial, property, staticmethod, classmethod
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
 _ENTRIES = "forward", "step", "initial_state"
 _MAKERS = {"__init__", "__post_init__"}
@@ -99,17 +100,13 @@ class Guards:
             raise GraphBreak(f"a hook on {name} has to fire")
 
     def _entry(self, space: Mapping[str, Any], owner: Any, name: str, place: str) -> Any:
-        value = space.get(name, _MISSING)
-        undo = functools.partial(_restore, owner, name, value)
-        return self._guard(
-            self._same, functools.partial(space.get, name, _MISSING), name, place, undo
-        )
+        get = functools.partial(space.get, name, _MISSING)
+        undo = functools.partial(_restore, owner, name, get())
+        return self._guard(self._same, get, name, place, undo)
 
     def _look_up(self) -> bool:
-        is_dynamic, found = (
-            not self._names.keys().isdisjoint({"getattr", "vars", "__dict__"}),
-            False,
-        )
+        is_dynamic = not self._names.keys().isdisjoint({"getattr", "vars", "__dict__"})
+        found = False
         for space, owner, done in list(self._spaces):
             everything = space.keys() - _USUAL if is_dynamic and isinstance(owner, dict) else ()
             for name in sorted({*self._names, *everything} - done - _USUAL):
@@ -137,14 +134,11 @@ class Guards:
         elif isinstance(x, types.ModuleType):
             self._package(x, place)
         elif isinstance(x, np.ndarray) and x.nbytes <= _MOST_BYTES and not x.dtype.hasobject:
-            self._guard(
-                self._equal, x.tobytes, name, place, functools.partial(np.copyto, x, x.copy())
-            )
+            undo = functools.partial(np.copyto, x, x.copy())
+            self._guard(self._equal, x.tobytes, name, place, undo)
         elif isinstance(x, tuple | frozenset | list | deque | set | dict) and len(x) <= _MOST_ITEMS:
             self._container(x, name, place)
-        elif isinstance(
-            x, types.MethodType | functools.partial | property | staticmethod | classmethod
-        ):
+        elif isinstance(x, _WRAPPERS):
             inner = "__func__", "__self__", "func", "args", "keywords", "fget"
             self._visit(tuple(getattr(x, key, None) for key in inner), name, place)
         elif isinstance(x, functools.cached_property):
@@ -270,9 +264,10 @@ class Guards:
             elif step.opcode in dis.hasname:
                 self._names.setdefault(x, where)
         for x in code.co_consts:
-            self._code(x, space) if isinstance(x, types.CodeType) else self._visit(
-                x, "", _line(code)
-            )
+            if isinstance(x, types.CodeType):
+                self._code(x, space)
+            else:
+                self._visit(x, "", _line(code))
 
 
 def _line(code: types.CodeType, number: Any = None) -> str:

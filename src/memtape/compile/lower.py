@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from memtape.compile.emit import Proxy, Trace
-from memtape.compile.graph import SEGMENTS, STEPS, Domain, Graph, GraphBreak, Node, Value
+from memtape.compile.graph import MIXES, SEGMENTS, STEPS, Domain, Graph, GraphBreak, Node, Value
 from memtape.compile.table import CASTS, MOVES, TABLE
 from memtape.kernels import functions
 
@@ -24,6 +24,7 @@ from memtape.kernels import functions
 _ANY = STEPS + SEGMENTS
 _JOINS = "cat", "concat", "concatenate", "stack", "hstack", "column_stack", "vstack"
 _TOO = "view_as", "reshape_as", "expand_as"
+_DTYPES = torch.float32, torch.bool, torch.int64, torch.cfloat
 _NO_KERNEL = "there is no kernel for these arguments"
 _signature = functools.cache(inspect.signature)
 
@@ -34,14 +35,14 @@ def lower(graph: Graph, trace: Trace, inputs: Sequence[Any]) -> list[Any]:
     for value, given in zip(graph.inputs, inputs, strict=True):
         lowering.put(value, given)
     for node in graph.nodes:
-        if node.results[0].domain is Domain.ROWS:
+        if node.results[0].has_rows:
             try:
                 lowering.run(node)
             except GraphBreak as found:
                 raise GraphBreak(f"{node.name}: {found.reason}", node.place) from None
             except (ValueError, RuntimeError, TypeError, IndexError) as error:  # An odd shape.
                 raise GraphBreak(f"{node.name}: {_NO_KERNEL}", node.place) from error
-    if any(x.domain is not Domain.ROWS for x in graph.outputs):
+    if any(not x.has_rows for x in graph.outputs):
         raise GraphBreak("a result follows from no input")
     if any(isinstance(x.example, Tensor) and not x.example.numel() for x in graph.outputs):
         raise GraphBreak("a result has no columns")
@@ -57,7 +58,7 @@ class _Lowering:
         if isinstance(found, Proxy):
             shape, rows = _shape_of(value.example), np.zeros((), np.int64)
             if found.shape != shape[self._trace.has_rows :]:
-                raise GraphBreak("it mixes the rows of different steps")
+                raise GraphBreak(MIXES)
             if self._trace.has_rows:
                 rows = _rows(shape)
             found = torch.from_numpy(np.asarray(found.columns * (_ANY + 1) + rows))
@@ -65,7 +66,7 @@ class _Lowering:
 
     def get(self, value: Value) -> Any:
         """A `Proxy` for what has rows, and a float32 tensor for what has none."""
-        if value.domain is not Domain.ROWS:
+        if not value.has_rows:
             if value not in self._found:
                 self._found[value] = self._shared(value)
             return self._found[value]
@@ -75,7 +76,7 @@ class _Lowering:
         if not self._trace.has_rows:
             return Proxy(self._trace, columns)
         if ((rows != _rows(rows.shape)) & (rows != _ANY)).any() or (columns != columns[0]).any():
-            raise GraphBreak("it mixes the rows of different steps")
+            raise GraphBreak(MIXES)
         return Proxy(self._trace, columns[0])
 
     def _shared(self, value: Value) -> Tensor:
@@ -103,7 +104,7 @@ class _Lowering:
         dtypes = {x.example.dtype for x in node.results if isinstance(x.example, Tensor)}
         if not is_complex and dtypes - {torch.bool, torch.float32}:
             raise GraphBreak("only float32 has kernels")
-        kinds = [(x.example.dtype, x.domain is Domain.ROWS) for x in tensors]
+        kinds = [(x.example.dtype, x.has_rows) for x in tensors]
         if is_complex and kinds != [(torch.cfloat, False), *[(torch.cfloat, True)] * 2]:
             raise GraphBreak("a complex scan has a kernel only if every step has the same decay")
         found = self._compute(node, is_complex)
@@ -115,12 +116,9 @@ class _Lowering:
 
     def _compute(self, node: Node, is_complex: bool) -> Any:
         lower, broadcasts = TABLE[node.name]
-        get = self.get
-        if broadcasts:
-            get = functools.partial(
-                self._broadcast, like=node.results[0].example, lifts=not is_complex
-            )
-        args, named = optree.tree_map(_number, node.map(get))
+        (lower, broadcasts), like = TABLE[node.name], node.results[0].example
+        spread = functools.partial(self._broadcast, like=like, lifts=not is_complex)
+        args, named = optree.tree_map(_number, node.map(spread if broadcasts else self.get))
         for name, given in _signature(lower).bind(*args, **named).arguments.items():
             kind = lower.__annotations__.get(name, Any) or type(None)
             if kind is not Any and not isinstance(given, kind):
@@ -134,7 +132,7 @@ class _Lowering:
         is_full = trace.has_rows and value.example.ndim == like.ndim
         if isinstance(x, Proxy):
             if trace.has_rows and not is_full:
-                raise GraphBreak("it mixes the rows of different steps")
+                raise GraphBreak(MIXES)
             return x
         x = x[0] if is_full else x  # Rows that come from no input are all alike.
         return Proxy(trace, trace.spread(x, like.shape[trace.has_rows :])) if lifts else x
@@ -147,10 +145,10 @@ class _Lowering:
         def ids_of(value: Value) -> Tensor:
             x, trace = value.example, self._trace
             if value not in moved:  # An index, which the guards hold as it is.
-                if value.domain is Domain.ROWS or _reads_floats(value):
+                if value.has_rows or _reads_floats(value):
                     raise GraphBreak("an index depends on a tensor's values")
                 return x
-            if value.domain is Domain.ROWS:
+            if value.has_rows:
                 return self._found[value]
             if not x.numel():
                 return torch.empty(x.shape, dtype=torch.int64)
@@ -164,12 +162,7 @@ class _Lowering:
 
     def _cast(self, source: Value, target: Value) -> None:
         old, new, ids = source.example.dtype, target.example.dtype, self._found[source]
-        if not target.example.is_cpu or new not in (
-            torch.float32,
-            torch.bool,
-            torch.int64,
-            torch.cfloat,
-        ):
+        if not target.example.is_cpu or new not in _DTYPES:
             raise GraphBreak("only float32 has kernels")
         if source.example.data_ptr() == target.example.data_ptr():
             self._found[target] = ids
@@ -186,7 +179,7 @@ class _Lowering:
 def _rows(shape: Sequence[int]) -> np.ndarray:
     """The row of each number, so that it broadcasts to `shape`."""
     if shape[:1] not in ((STEPS,), (SEGMENTS,)):
-        raise GraphBreak("it mixes the rows of different steps")
+        raise GraphBreak(MIXES)
     rows = np.arange(shape[0]) + STEPS * (shape[0] == SEGMENTS)
     return rows.reshape(-1, *[1] * (len(shape) - 1))
 

@@ -19,7 +19,7 @@ from memtape.compile.sequence import SequenceTrace
 from memtape.compile.simplify import operands, simplify
 from memtape.compile.stages import Operation, Program, Stored, differentiable
 from memtape.kernels import bfloat16, program, stages, threads
-from memtape.kernels.jit import Floats, Indices, as_floats, tensors
+from memtape.kernels.jit import Floats, Indices, as_floats, encode, tensors
 from memtape.kernels.stages import Frame
 
 
@@ -58,9 +58,7 @@ class Pass:
             taken = (number := trace.stored(rows)) in (*trace.inputs, *numbers)
             numbers.append(trace.stored(trace.copy(rows)) if taken else number)
         #: The buffers of the states that loops carry, as they are after a step.
-        self._carried = {
-            x["out"] >> 32 for x in trace.steps if (x["out"] >> 32) - 1 in trace.states
-        }
+        self._carried = {x["out"] >> 32 for x in trace.steps} & {n + 1 for n in trace.states}
         simplify(trace, [*numbers, *self._carried])
         self._trace, self._results, self._roots = trace, numbers, numbers[:losses]
         self._shapes = [(-1, *rows.shape) for rows in results]
@@ -128,7 +126,7 @@ class Pass:
             if step["out"] >> 32 in reached:
                 reached.update(step[x] >> 32 for x in differentiable(step))
         needed = frozenset(wanted & reached)
-        return stages.encode([stage.row(needed) for stage in self._stages]), needed
+        return encode([stage.row(needed) for stage in self._stages], stages.STAGE), needed
 
     def fits(self, given: Inputs) -> bool:
         """The kernels read by address, so nothing else may reach them."""
@@ -266,8 +264,5 @@ class _Node(torch.autograd.Function):
         found = traced.backward(ctx.frame, own, wants[: ctx.count], flat, places)
         found += traced._cut_out(flat, places, traced._own)
         pairs = zip(found, inputs, strict=True)
-        return (
-            None,
-            None,
-            *(dx if dx is None else torch.from_numpy(dx).view(x.shape) for dx, x in pairs),
-        )
+        shaped = (dx if dx is None else torch.from_numpy(dx).view(x.shape) for dx, x in pairs)
+        return None, None, *shaped

@@ -18,10 +18,7 @@ from memtape.compile.graph import Domain, Graph, GraphBreak, Node, Value
 from memtape.compile.table import CASTS, FILLS, LENDS_FORM, METADATA, MOVES, TABLE
 from memtape.kernels.jit import Function, eager
 
-_recorder: contextvars.ContextVar["_Recorder | None"] = contextvars.ContextVar(
-    "tracing", default=None
-)
-
+_recorder = contextvars.ContextVar["_Recorder | None"]("tracing", default=None)
 
 #: The names of the calls that change their first argument.
 _WRITES = re.compile(r"[^_].*_|__(i(?!n|ter).*|set.*|delete)__")
@@ -66,9 +63,7 @@ def operation(shape_rule: Callable[..., Any], name: str = "") -> Callable[[Funct
             if (recorder := _recorder.get()) is None:
                 return function(*args, **named)
             with _recording(None):
-                return recorder.record(
-                    shape_rule, name or function.__name__, args, named, is_ours=True
-                )
+                return recorder.record(shape_rule, name or function.__name__, args, named, True)
 
         return call  # type: ignore[return-value]
 
@@ -133,11 +128,8 @@ class _Recorder(TorchFunctionMode):
         in_place = bool(_WRITES.fullmatch(name)) or named.get("inplace") is True
         arguments = optree.tree_map(self.value_of, (args, named))
         node = Node(function, name.strip("_"), arguments, _place(), in_place)
-        operands = node.operands[: 1 if node.name in LENDS_FORM else None]
-        domain = max(
-            (x.domain for x in operands if node.name not in FILLS), default=Domain.CONSTANT
-        )
-        domain = Domain.ROWS if is_ours else domain
+        read = [] if node.name in FILLS else node.operands[: 1 if node.name in LENDS_FORM else None]
+        domain = Domain.ROWS if is_ours else max((x.domain for x in read), default=Domain.CONSTANT)
         self._check(node, domain, named)
         random = None if domain is Domain.ROWS else torch.get_rng_state()
         result = function(*args, **named)
@@ -146,7 +138,7 @@ class _Recorder(TorchFunctionMode):
             raise GraphBreak(f"{name} hands a tensor's values to Python", node.place)
         if random is not None and not torch.equal(random, torch.get_rng_state()):
             raise GraphBreak(f"{name} draws random numbers", node.place)
-        base = operands[0].base if node.name in MOVES and operands else None
+        base = read[0].base if node.name in MOVES and read else None
         for x in found:
             is_view = base is not None and _storage(x) == _storage(base)
             node.results.append(Value(x, domain, node, base if is_view else None))
@@ -158,9 +150,7 @@ class _Recorder(TorchFunctionMode):
     def _check(self, node: Node, domain: Domain, named: Any) -> None:
         """Before the call, which might change something."""
         first = node.operands[0] if node.operands else None
-        is_new = (
-            first and first.domain is Domain.ROWS and _storage(first.example) not in self._given
-        )
+        is_new = first and first.has_rows and _storage(first.example) not in self._given
         if named.get("out") is not None or (node.in_place and not is_new):
             raise GraphBreak(f"{node.name} changes a tensor that it did not compute", node.place)
         if torch.is_grad_enabled() != self._has_gradients:

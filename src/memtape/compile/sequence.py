@@ -52,10 +52,8 @@ class SequenceTrace(Trace):
         return self.input(function(np.zeros(1, np.int64)).shape[1:])
 
     def _is_whole(self, x: Proxy) -> bool:
-        number = int(x.columns.flat[0]) >> 32
-        return np.array_equal(
-            x.columns.ravel(), (number << 32) + np.arange(self.buffers[number][1])
-        )
+        number, columns = int(x.columns.flat[0]) >> 32, x.columns.ravel()
+        return np.array_equal(columns, (number << 32) + np.arange(self.buffers[number][1]))
 
     def stored(self, x: Proxy) -> int:
         """The number of a buffer that holds just `x`, and outlasts its stage."""
@@ -140,10 +138,9 @@ class SequenceTrace(Trace):
         """Only what lies between a state and the next stays in the loop."""
         (first, numbers), afters = self._loop, []
         for number, x in zip(numbers, states, strict=True):
-            afters.append(
-                Proxy(self, (number + 1 << 32) + np.arange(x.columns.size)).reshape(*x.shape)
-            )
-            self.emit(program.COPY, afters[-1].columns, self.in_one_run(x))
+            columns = (number + 1 << 32) + np.arange(x.columns.size).reshape(x.shape)
+            afters.append(Proxy(self, columns))
+            self.emit(program.COPY, columns, self.in_one_run(x))
         steps, follows = self.steps[first:], {*numbers}
         leads = {number + 1 for number in numbers}
         for step in steps:

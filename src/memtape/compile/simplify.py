@@ -1,5 +1,6 @@
 """Dropping the instructions of a trace that need not run."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -25,10 +26,8 @@ def simplify(trace: Trace, needed: Iterable[int] = ()) -> None:
         constants = [trace.known.get(step.get(x, -1)) for x in "bc"]
         if step["op"] == program.MULTIPLY_ADD and constants == [1, 0]:
             _make_copy(step, uses, fixed)
-    steps = trace.steps
-    trace.steps = [
-        x for x in steps if not (x["op"] == program.COPY and _skip(x, trace, uses, fixed))
-    ]
+    is_skipped = functools.partial(_skip, trace=trace, uses=uses, fixed=fixed)
+    trace.steps = [x for x in trace.steps if not (x["op"] == program.COPY and is_skipped(x))]
     for step in trace.steps:
         step["flat"] = _is_flat(step, trace)
 
@@ -88,9 +87,7 @@ def _skip(
         return False
     for step, x in others:
         step[x] += shift
-    uses[source] = [
-        use for use in uses[source] if use[0] is not copy and use[0][use[1]] >> 32 == source
-    ]
+    uses[source] = [(y, x) for y, x in uses[source] if y is not copy and y[x] >> 32 == source]
     uses[target] = [use for use in uses[target] if use[0] is not copy] + others
     trace.buffers[target] = min(kind, other), width
     return True

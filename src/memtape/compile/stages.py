@@ -10,7 +10,7 @@ import numpy as np
 from memtape.compile.emit import Step
 from memtape.compile.simplify import operands, span
 from memtape.kernels import functions, program, stages
-from memtape.kernels.jit import Floats, Indices, address_of
+from memtape.kernels.jit import Floats, Indices, address_of, encode
 from memtape.kernels.simd import WIDTH
 
 _BITS = {"a": program.A, "b": program.B, "c": program.C}
@@ -89,7 +89,7 @@ class Program:
             if step["out"] >> 32 in read and buffers["kind"][step["out"] >> 32] == program.SCRATCH:
                 step["wants"] |= program.AGAIN
                 read.update(step[x] >> 32 for x in operands(step, "abc"))
-        return program.encode(steps), buffers
+        return encode(steps, program.INSTRUCTION), buffers
 
     def _mark_writes(self, steps: list[Step], wanted: frozenset[int]) -> set[int]:
         """Let a gradient's first term be written, and give the buffers that need zeros even so."""
@@ -98,9 +98,8 @@ class Program:
         for step in filter(operator.itemgetter("wants"), reversed(steps)):
             for x in "out", *(x for x, bit in _BITS.items() if step["wants"] & bit):
                 number, columns = step[x] >> 32, set(range(step[x], step[x] + span(step, x)))
-                is_own = (
-                    self._buffers["kind"][number] < program.VECTOR and number not in self._later
-                )
+                kind = self._buffers["kind"][number]
+                is_own = kind < program.VECTOR and number not in self._later
                 can_write = x != "out" and x not in _ADDED.get(step["op"], "")
                 if is_own and can_write and begun.isdisjoint(columns):
                     step["writes"] |= _BITS[x]
@@ -116,10 +115,9 @@ class Program:
 def _wants(step: Step, wanted: frozenset[int]) -> int:
     if step["out"] >> 32 not in wanted:
         return 0
-    given = [
-        x for x in differentiable(step) if step["op"] == program.SCAN or step[x] >> 32 in wanted
-    ]
-    return sum(map(_BITS.__getitem__, given)) | program.WEIGHT * bool(step.get("learns"))
+    is_scan = step["op"] == program.SCAN
+    bits = sum(_BITS[x] for x in differentiable(step) if is_scan or step[x] >> 32 in wanted)
+    return bits | program.WEIGHT * bool(step.get("learns"))
 
 
 def _values_read(step: Step) -> list[str]:
@@ -133,7 +131,7 @@ class Operation:
     """A recurrence, attention or hops. The arguments and the rest are as for `Program`.
 
     Args:
-        step: as `PassTrace` records it, with the fields of its row under `stage`.
+        step: as `SequenceTrace` records it, with the fields of its row under `stage`.
     """
 
     def __init__(self, step: Step, later: set[int]) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from memtape.compile.emit import Proxy, ProxyLog, Trace
 from memtape.compile.simplify import simplify
 from memtape.kernels import bfloat16, program, step
-from memtape.kernels.dense import SIGMOID, TANH
-from memtape.kernels.jit import Floats, Indices, aligned
+from memtape.kernels.activations import SIGMOID, TANH
+from memtape.kernels.jit import Floats, Indices, aligned, encode
 from memtape.kernels.packed import pack_weight
 from memtape.kernels.simd import WIDTH
 
@@ -121,10 +121,8 @@ class StepTrace(Trace):
         out, own = self.new(program.SCRATCH, (groups, heads, size)), self.in_one_run(rows)
         shape = {"row_stride": width, "column_stride": heads, "b_width": width, "state": own.size}
         for k in range(groups):
-            asked = self.in_one_run(queries[k])
-            self.emit(
-                step.ATTEND, out[k], asked, b=own[k], weight=log.number, offset=k * width, **shape
-            )
+            place = {"b": own[k], "weight": log.number, "offset": k * width}
+            self.emit(step.ATTEND, out[k], self.in_one_run(queries[k]), **place, **shape)
         self.emit(step.APPEND, own, own, weight=log.number)
         return Proxy(self, out)
 
@@ -149,7 +147,7 @@ class StepTrace(Trace):
         columns, weights, offsets = np.array(self.vectors, np.int64).reshape(-1, 3).T
         targets = starts[columns >> 32] + (columns & 0xFFFFFFFF)
         self._vectors = [(n, targets[weights == n], offsets[weights == n]) for n in set(weights)]
-        self._code = program.encode(self.steps)
+        self._code = encode(self.steps, program.INSTRUCTION)
         products = self._code["op"] == program.DENSE
         self._products, self._may_round = self._code[products], self._code["use_bfloat16"].copy()
         sizes = -(-self._products["width"] // WIDTH) * WIDTH * self._products["depth"]
@@ -169,19 +167,12 @@ class StepTrace(Trace):
             self._scratch[targets] = weights[number][offsets]
         use_bfloat16 = bool(self._may_round.any()) and bfloat16.take()
         self._code["use_bfloat16"] = self._may_round * use_bfloat16
-        fields = [
-            "weight",
-            "offset",
-            "depth",
-            "width",
-            "row_stride",
-            "column_stride",
-            "use_bfloat16",
-        ]
-        for start, one in zip(self._starts.tolist(), self._products[fields].tolist(), strict=True):
-            weight, offset, depth, width, down, across, may_round = one
-            given = (depth, width), np.float32, weights[weight], 4 * offset, (4 * down, 4 * across)
-            panels = pack_weight(np.ndarray(*given).copy(), use_bfloat16 and may_round > 0).ravel()
+        fields = self._products[["weight", "offset", "depth", "width"]].tolist()
+        rest = self._products[["row_stride", "column_stride", "use_bfloat16"]].tolist()
+        for start, one, (down, across, may_round) in zip(self._starts, fields, rest, strict=True):
+            weight, offset, *shape = one
+            matrix = np.ndarray(shape, _FLOAT, weights[weight], 4 * offset, (4 * down, 4 * across))
+            panels = pack_weight(matrix.copy(), use_bfloat16 and may_round > 0).ravel()
             self._panels[start : start + len(panels)] = panels
 
     def run(
@@ -193,9 +184,8 @@ class StepTrace(Trace):
         for source, first in self._sources:
             source(given, first, inputs, steps)
         flat, results = np.empty(count * self._given, _FLOAT), {}
-        finite = step.run(
-            self._code, self._places, self._panels, states, logs, slots, steps, given, flat
-        )
+        code = self._code, self._places, self._panels
+        finite = step.run(*code, states, logs, slots, steps, given, flat)
         for name, start, width in self._results:
             results[name] = np.ndarray((count, width), _FLOAT, flat, start * count)
         return results, finite

@@ -12,10 +12,10 @@ import numpy as np
 from torch import Tensor
 
 from memtape.compile.emit import Proxy, ProxyLog, Trace
-from memtape.compile.graph import GraphBreak
+from memtape.compile.graph import MIXES, GraphBreak
 from memtape.kernels import functions as f
 from memtape.kernels import program
-from memtape.kernels.dense import RELU, SIGMOID, TANH
+from memtape.kernels.activations import RELU, SIGMOID, TANH
 from memtape.kernels.instructions import EPSILON
 from memtape.kernels.jit import Function
 
@@ -201,9 +201,7 @@ def _last(x: Proxy, dim: Any) -> tuple[Proxy, Callable[..., Proxy]]:
     rank = len(x.shape) + x.trace.has_rows
     axes = range(rank) if dim is None or dim in ((), []) else np.ravel(dim) % max(rank, 1)
     axes = [int(axis) - x.trace.has_rows for axis in axes]
-    _require(
-        axes and 0 <= min(axes) <= max(axes) < len(x.shape), "it mixes the rows of different steps"
-    )
+    _require(axes and 0 <= min(axes) <= max(axes) < len(x.shape), MIXES)
     ends = list(range(-len(axes), 0))
     moved = np.moveaxis(x.columns, axes, ends)
 
@@ -356,9 +354,8 @@ def _linear(input: Proxy, weight: Tensor, bias: Tensor | None = None) -> Proxy:
 def _arranged(x: Proxy, own: str, wanted: str) -> Proxy:
     """With the axes named `own` in the order of `wanted`, and a 1 for each that it lacks."""
     columns = x.columns.transpose([own.index(axis) for axis in wanted if axis in own])
-    return Proxy(
-        x.trace, np.expand_dims(columns, [k for k, a in enumerate(wanted) if a not in own])
-    )
+    lacking = [k for k, axis in enumerate(wanted) if axis not in own]
+    return Proxy(x.trace, np.expand_dims(columns, lacking))
 
 
 @entry("einsum")
@@ -371,7 +368,7 @@ def _einsum(equation: str, *operands: Any) -> Proxy:
     (first, x), (second, y) = pairs
     if x.trace.has_rows:
         has_row = second[:1] == first[0] if isinstance(y, Proxy) else first[0] not in second
-        _require(has_row and out[:1] == first[0], "it mixes the rows of different steps")
+        _require(has_row and out[:1] == first[0], MIXES)
         first, second, out = (term.removeprefix(first[0]) for term in (first, second, out))
     summed = "".join(dict.fromkeys(axis for axis in first + second if axis not in out))
     kept, free = ("".join(a for a in out if (a in first) == side) for side in (True, False))
@@ -392,9 +389,8 @@ def _einsum(equation: str, *operands: Any) -> Proxy:
 
 @entry("matmul mm bmm mv dot")
 def _matmul(input: Proxy | Tensor, other: Proxy | Tensor) -> Proxy:
-    a, b = (
-        x.ndim if isinstance(x, Tensor) else len(x.shape) + x.trace.has_rows for x in (input, other)
-    )
+    both = input, other
+    a, b = (x.ndim if isinstance(x, Tensor) else len(x.shape) + x.trace.has_rows for x in both)
     outer = "abcdefgh"[: max(a, b, 2) - 2]
     first = outer[len(outer) + 2 - a :] + "ij" if a > 1 else "j"
     second = outer[len(outer) + 2 - b :] + "jk" if b > 1 else "j"
@@ -426,10 +422,9 @@ def _gru_cell(input: Proxy, h: Proxy, *weights: Any) -> Proxy:
 @entry("lstm_cell")
 def _lstm_cell(input: Proxy, state: Sequence, *weights: Any) -> tuple[Proxy, Proxy]:
     _require(all(isinstance(x, Proxy) for x in state), "the cell is given no state")
-    pairs = zip(*(x.chunk(4) for x in _both(input, state[0], weights)), strict=True)
-    write, keep, new, show = (
-        (a + b).activate(TANH if k == 2 else SIGMOID) for k, (a, b) in enumerate(pairs)
-    )
+    given, recalled = (x.chunk(4) for x in _both(input, state[0], weights))
+    write, keep, show = ((given[k] + recalled[k]).activate(SIGMOID) for k in (0, 1, 3))
+    new = (given[2] + recalled[2]).activate(TANH)
     c = keep * state[1] + write * new
     return show * c.activate(TANH), c
 
@@ -482,15 +477,12 @@ def _attend(
     (heads, depth), groups = queries.shape, math.prod(keys.shape[:-1])
     size = values.shape[-1] if isinstance(values, Proxy) else values
     fits = len(keys.shape) < 3 and keys.shape[-1] == depth and not heads % groups and size > 0
-    fits = fits and (
-        values.shape[:-1] == keys.shape[:-1] if isinstance(values, Proxy) else size <= depth
-    )
-    _require(fits and state.rows is None, "its arguments do not fit")
+    pairs = values.shape[:-1] == keys.shape[:-1] if isinstance(values, Proxy) else size <= depth
+    _require(fits and pairs and state.rows is None, "its arguments do not fit")
     rows = values.join(keys) if isinstance(values, Proxy) else keys
     queries = queries if scale == 1 else queries * (depth**-0.5 if scale is None else scale)
-    means = rows.trace.attend(
-        queries.reshape(groups, -1, depth), rows.reshape(groups, -1), size, state
-    )
+    asked = queries.reshape(groups, -1, depth)
+    means = rows.trace.attend(asked, rows.reshape(groups, -1), size, state)
     return means.reshape(heads, size), ProxyLog(state.number, state.window, rows)
 
 

@@ -42,7 +42,6 @@ def descend(
         clip = np.float32(max_norm / norm if norm > max_norm else 1.0)
         steps[0] += 1
         for i in range(len(weights)):
-            weights[i] -= np.float32(rate) * _ratio(
-                gradient[i] * clip, mean, square, i, betas, epsilon
-            )
+            ratio = _ratio(gradient[i] * clip, mean, square, i, betas, epsilon)
+            weights[i] -= np.float32(rate) * ratio
     return norm

@@ -56,9 +56,8 @@ def attend(
     old = _grouped(to_numpy(stored))
     if torch.is_grad_enabled() or len(low) < rows.shape[0]:
         return _Attend.apply(queries, rows, size, old, offsets, low, high, window)
-    return torch.from_numpy(
-        _once(to_numpy(queries), _grouped(to_numpy(rows)), size, old, low, high)
-    )
+    new = _grouped(to_numpy(rows))
+    return torch.from_numpy(_once(to_numpy(queries), new, size, old, low, high))
 
 
 def _grouped(rows: Floats) -> Floats:
@@ -88,10 +87,7 @@ class Band:
         if threads.count() > 1:
             read = np.minimum(high - low + np.diff(offsets) // 2, window) + 1
             parts = threads.split(offsets, int(read @ np.diff(offsets)) * queries[0].size)
-        self._parts = [
-            (_grouped(old), offsets[part.start : part.stop + 1], low[part], high[part], window)
-            for part in parts
-        ]
+        self._parts = [(old, offsets[p.start : p.stop + 1], low[p], high[p], window) for p in parts]
 
     def forward(self) -> Floats:
         threads.run([functools.partial(_forward, *self._arrays, part) for part in self._parts])
@@ -168,21 +164,13 @@ def _weigh(queries: Floats, keys: Floats, first: int, window: int) -> tuple[Floa
 
 
 @kernel
-def _forward(queries: Floats, new: Floats, out: Floats, band: Any) -> None:
-    attend_forward(queries, new, out, band)
+def _forward(*args: Any) -> None:
+    attend_forward(*args)
 
 
 @kernel
-def _backward(
-    queries: Floats,
-    new: Floats,
-    out: Floats,
-    band: Any,
-    dout: Floats,
-    dqueries: Floats,
-    dnew: Floats,
-) -> None:
-    attend_backward(queries, new, out, band, dout, dqueries, dnew)
+def _backward(*args: Any) -> None:
+    attend_backward(*args)
 
 
 @routine(*_GIVEN)
@@ -222,10 +210,8 @@ def attend_backward(
             weights, left, start, right = _weigh(queries[g, first:last], keys, at, window)
             count, dscores = len(weights), empty(weights.shape)
             asked = queries[g, first:last].reshape(count, -1)
-            mean, dmean = (
-                out[g, first:last].reshape(count, -1),
-                dout[g, first:last].reshape(count, -1),
-            )
+            mean = out[g, first:last].reshape(count, -1)
+            dmean = dout[g, first:last].reshape(count, -1)
             multiply(dmean, values[left // WIDTH : -(-right // WIDTH)], dscores, False)
             for i in range(count):
                 centre = dot(mean, i, dmean, i)

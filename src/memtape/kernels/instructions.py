@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numba import boolean, int64
 
+from memtape.kernels.activations import activated
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import address, at
-from memtape.kernels.dense import activated
 from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.matmul import copy_row, dot
 from memtape.kernels.simd import (
@@ -188,10 +188,9 @@ def select(out: Floats, a: Floats, b: Floats, c: Floats) -> None:
 def select_backward(a: Floats, dout: Floats, dx: Floats, to: Floats, is_first: bool) -> None:
     for i in range(len(dx)):
         for j in range(0, dx.shape[1], WIDTH):
-            first, second = (
-                (load(dout, i, j), splat(0.0)) if is_first else (splat(0.0), load(dout, i, j))
-            )
-            store(dx, i, j, load(to, i, j) + choose(load(a, i, j), first, second))
+            grad, own = load(dout, i, j), load(a, i, j)
+            taken = choose(own, grad, 0.0) if is_first else choose(own, 0.0, grad)
+            store(dx, i, j, load(to, i, j) + taken)
 
 
 @inline

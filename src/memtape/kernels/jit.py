@@ -6,7 +6,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numba
@@ -20,10 +20,8 @@ Indices = NDArray[np.int64]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Vector instructions exist only in compiled code.
-_enabled = contextvars.ContextVar(
-    "kernels",
-    default=os.environ.get("MEMTAPE_KERNELS", "1") != "0" and not numba.config.DISABLE_JIT,
-)
+_is_wanted = os.environ.get("MEMTAPE_KERNELS", "1") != "0"
+_enabled = contextvars.ContextVar("kernels", default=_is_wanted and not numba.config.DISABLE_JIT)
 
 
 def on_kernels(x: Tensor) -> bool:
@@ -120,6 +118,16 @@ def as_floats(x: Tensor | Floats) -> Floats:
     if isinstance(x, np.ndarray):
         return x
     return to_numpy(x if x.dtype is torch.float32 else x.float())
+
+
+def record_type(fields: str) -> np.dtype[Any]:
+    """Of whole numbers, by their names."""
+    return np.dtype([(name, np.int64) for name in fields.split()])
+
+
+def encode(rows: Iterable[Mapping[str, Any]], dtype: Any) -> Any:
+    """As an array of a `record_type`, with 0 for what they leave out."""
+    return np.array([tuple(row.get(name, 0) for name in dtype.names) for row in rows], dtype)
 
 
 def tensors(*arrays: NDArray[Any]) -> tuple[Tensor, ...]:

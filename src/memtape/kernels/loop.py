@@ -25,7 +25,7 @@ from memtape.kernels.program import (
     backward,
     forward,
     locate,
-    operands_of,
+    view_of,
 )
 from memtape.kernels.simd import WIDTH
 
@@ -105,11 +105,9 @@ def run_loop(
             dplaces = locate(buffers, grads, kept, offsets[-1], own[0])
             for step in steps:
                 if step.op == DENSE and step.wants & WEIGHT:
-                    a, dout = (
-                        operands_of(step, places, len(rows)),
-                        operands_of(step, dplaces, len(rows)),
-                    )
-                    add_weight_gradient(step, a[1], dout[0], dweights)
+                    a = view_of(places, step.a, len(rows), step.depth)
+                    dout = view_of(dplaces, step.out, len(rows), step.width)
+                    add_weight_gradient(step, a, dout, dweights)
         else:
             forward(code, weights, values, offsets, ends)
         whole, packed = (darrays, grads) if is_backward else (arrays, values)

@@ -26,12 +26,8 @@ from memtape.kernels.simd import WIDTH, columns, flush, fma, load, sigmoid, stor
 
 @inline
 def _quarters(gates: Floats, n: int) -> tuple[Floats, Floats, Floats, Floats]:
-    return (
-        columns(gates, 0, n),
-        columns(gates, n, n),
-        columns(gates, 2 * n, n),
-        columns(gates, 3 * n, n),
-    )
+    first, second = columns(gates, 0, n), columns(gates, n, n)
+    return first, second, columns(gates, 2 * n, n), columns(gates, 3 * n, n)
 
 
 @routine(*CELL)

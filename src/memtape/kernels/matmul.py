@@ -13,7 +13,7 @@ from numba import types
 
 from memtape.kernels import simd
 from memtape.kernels.build import inline, routine
-from memtape.kernels.build.arrays import address, at, empty, zeros
+from memtape.kernels.build.arrays import address, at, empty
 from memtape.kernels.jit import Floats
 from memtape.kernels.simd import MATRIX, WIDTH, load, splat, store, total, transpose
 from memtape.kernels.tile import add_product, make_tile
@@ -132,14 +132,6 @@ def dot(a: Floats, i: int, b: Floats, k: int) -> float:
     for j in range(0, a.shape[1], WIDTH):
         product = product + load(a, i, j) * load(b, k, j)
     return total(product)
-
-
-@inline
-def column_sums(a: Floats) -> Floats:
-    sums = zeros((1, a.shape[1]))
-    for i in range(len(a)):
-        add_row(a, i, sums)
-    return sums[0]
 
 
 @inline

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from numba import boolean, from_dtype, int64, types
 
+from memtape.kernels.activations import activate, through_activation
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import address, at, empty, zeros
-from memtape.kernels.dense import activate, through_activation
 from memtape.kernels.functions import apply, apply_backward
 from memtape.kernels.instructions import (
     add,
@@ -33,7 +33,7 @@ from memtape.kernels.instructions import (
     select_backward,
     sum_runs,
 )
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats, Indices, record_type
 from memtape.kernels.matmul import PANELS, matmul, multiply, pack_into, panels_at
 from memtape.kernels.simd import MATRIX, WIDTH, load, splat, total
 
@@ -51,10 +51,9 @@ MULTIPLY_ADD, COPY, FUNCTION, SELECT, DENSE, NORMALIZE, REPEAT, SUM, PEAK, SCAN 
 #: `out` to `c` are first columns, and `a` is `depth` wide. The matrix lies at `offset` in a weight.
 #: A scan's state `[B, width]` is the array `state` before its segments, and the next one after.
 #: In `step.py`, a product may `use_bfloat16`. `flat` rows are read as one.
-INSTRUCTION = np.dtype(
-    [(name, np.int64) for name in ("op", "width", "depth", "out", "a", "b", "c", "activation")]
-    + [(name, np.int64) for name in ("weight", "offset", "row_stride", "column_stride")]
-    + [(name, np.int64) for name in ("state", "wants", "writes", "use_bfloat16", "flat")]
+INSTRUCTION = record_type(
+    "op width depth out a b c activation weight offset row_stride column_stride state wants writes "
+    "use_bfloat16 flat"
 )
 #: The bits of `wants`, which says what gets a gradient, and of `writes`, which says which gradients
 #: get their first term, and are not added to. The backward pass `wants` some results `AGAIN`.
@@ -66,9 +65,7 @@ STORED, KEPT, SCRATCH, CARRIED, VECTOR, CONSTANT = range(6)
 #: A kept one lies in the array after those, after `skip` columns' worth of others. The backward
 #: pass adds to a buffer's gradients, from zero if it is to `clear` them. It is `made` by this
 #: program, which takes a `block` of so many rows at a time.
-BUFFER = np.dtype(
-    [(x, np.int64) for x in ("kind", "width", "offset", "skip", "clear", "made", "block")]
-)
+BUFFER = record_type("kind width offset skip clear made block")
 #: The widest product that is quicker without panels.
 _THIN = 4
 #: The narrowest input in which a product looks for zeros.
@@ -78,11 +75,6 @@ CODE = types.Tuple([STEP[::1], from_dtype(BUFFER)[::1], int64[:, ::1]])
 #: The instructions, buffers and vectors; the addresses of the weights and of the arrays; the
 #: segments' offsets; and the rows at which blocks begin and end.
 _GIVEN = CODE, *[int64[::1]] * 4
-
-
-def encode(steps: list[dict[str, Any]]) -> Any:
-    names = INSTRUCTION.names or ()
-    return np.array([tuple(step.get(name, 0) for name in names) for step in steps], INSTRUCTION)
 
 
 @inline
@@ -104,19 +96,15 @@ def _part_of(places: Indices, column: int, rows: int, width: int, part: int) -> 
     buffer, whole = np.uint64(column >> 32), rows * width // WIDTH
     stride = places[buffer, 1] if part == 0 else WIDTH * (places[buffer, 1] > 0)
     first = column & 0xFFFFFFFF if part == 0 else stride * whole * (part - 1)
-    shape = (
-        (rows, width) if part == 0 else (whole, WIDTH) if part == 1 else (1, rows * width % WIDTH)
-    )
-    return at(places[buffer, 0] + 4 * first, shape, (stride, 1))
+    flat = (whole, WIDTH) if part == 1 else (1, rows * width % WIDTH)
+    return at(places[buffer, 0] + 4 * first, flat if part else (rows, width), (stride, 1))
 
 
 @inline
 def _parts_of(step: Any, places: Indices, rows: int, part: int) -> Any:
     out = _part_of(places, step.out, rows, step.width, part)
-    a, b = (
-        _part_of(places, step.a, rows, step.depth, part),
-        _part_of(places, step.b, rows, step.width, part),
-    )
+    a = _part_of(places, step.a, rows, step.depth, part)
+    b = _part_of(places, step.b, rows, step.width, part)
     return out, a, b, _part_of(places, step.c, rows, step.width, part)
 
 
@@ -237,9 +225,8 @@ def pointwise(step: Any, places: Indices, rows: int, zero: int) -> None:
 @inline
 def _onto(grad: Floats, writes: int, zero: int) -> Floats:
     """What a term of `gradient` is added to."""
-    return at(
-        zero if writes else address(grad), grad.shape, (0 if writes else grad.strides[0] >> 2, 1)
-    )
+    first, stride = (zero, 0) if writes else (address(grad), grad.strides[0] >> 2)
+    return at(first, grad.shape, (stride, 1))
 
 
 @routine(STEP, int64[:, ::1], int64[:, ::1], int64, int64)

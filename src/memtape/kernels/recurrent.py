@@ -9,16 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from memtape.kernels import bfloat16, packed, stages
-from memtape.kernels.jit import (
-    Floats,
-    Indices,
-    address_of,
-    exact_cudnn,
-    on_kernels,
-    tensors,
-    to_numpy,
-)
+from memtape.kernels import bfloat16, jit, packed, stages
+from memtape.kernels.jit import Floats, Indices, address_of, on_kernels, tensors, to_numpy
 
 Kind = Literal["lstm", "gru"]
 #: The arrays of a layer that runs alone, and the places of its weights.
@@ -34,13 +26,6 @@ def recur(
     `weights` are the input weight `[D, G]`, the hidden weight `[H, G]`, the bias `[G]` and, for a
     GRU, the hidden bias `[G]`.
     """
-    size = weights[1].shape[0]
-    expected = (offsets[-1], weights[0].shape[0]), (len(offsets) - 1, size * (1 + (kind == "lstm")))
-    if (x.shape, state.shape) != expected:
-        raise ValueError(
-            f"the {kind} got inputs {list(x.shape)} and state {list(state.shape)}, but its "
-            f"segments need {list(map(int, expected[0]))} and {list(expected[1])}"
-        )
     if not (on_kernels(x) and on_kernels(state) and on_kernels(weights[0])):
         return _packed(kind, x, offsets, state, weights)
     if torch.is_grad_enabled():
@@ -65,14 +50,12 @@ class _Call:
         for k, weight in enumerate(self._weights):
             frame.weights[k] = weight
         numbers = {"a": _X, "state": _STATE, "out": _Y, "saved": _SAVED}
-        self._stages, self._shape = stages.encode([row | numbers]), (count, size)
+        self._stages, self._shape = jit.encode([row | numbers], stages.STAGE), (count, size)
 
     def forward(self) -> tuple[Floats, Floats]:
         values = self._frame.values
-        values[_Y], values[_FINAL] = (
-            np.empty(self._shape, np.float32),
-            np.empty_like(values[_STATE]),
-        )
+        values[_Y] = np.empty(self._shape, np.float32)
+        values[_FINAL] = np.empty_like(values[_STATE])
         self._frame.run(self._stages)
         return values[_Y], values[_FINAL]
 
@@ -124,13 +107,12 @@ def _packed(
     first = state[into[1]][None]
     hidden = [half.contiguous() for half in first.chunk(2, -1)] if kind == "lstm" else first
     sizes = torch.from_numpy(np.diff(times))
-    with exact_cudnn():
-        y, *final = getattr(torch, kind)(
-            x[into[0]], sizes, hidden, parameters, True, 1, 0.0, torch.is_grad_enabled(), False
-        )
+    with jit.exact_cudnn():
+        given = x[into[0]], sizes, hidden, parameters
+        y, *final = getattr(torch, kind)(*given, True, 1, 0.0, torch.is_grad_enabled(), False)
     if y.is_cuda and y.grad_fn is not None:
         # The backward pass reads the same switch, long after the block above has ended.
         during = contextlib.ExitStack()
-        y.grad_fn.register_prehook(lambda _: during.enter_context(exact_cudnn()))
+        y.grad_fn.register_prehook(lambda _: during.enter_context(jit.exact_cudnn()))
         y.grad_fn.register_hook(lambda *_: during.close())
     return y[back[0]], torch.cat(final, -1)[0][back[1]]

@@ -58,10 +58,8 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dh: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
-        grads = _backward(
-            *map(to_numpy, ctx.saved_tensors), to_numpy(dh), to_numpy(dfinal), ctx.offsets
-        )
-        return *tensors(*grads), None
+        arrays = map(to_numpy, (*ctx.saved_tensors, dh, dfinal))
+        return *tensors(*_backward(*arrays, ctx.offsets)), None
 
 
 @vectorized

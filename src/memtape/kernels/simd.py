@@ -52,9 +52,12 @@ class _VectorModel(models.PrimitiveModel):
 
 def repeated(builder: Any, scalar: Any) -> Any:
     empty = ir.Constant(ir.VectorType(scalar.type, WIDTH), None)
-    return builder.shuffle_vector(
-        builder.insert_element(empty, scalar, I32(0)), empty, ir.Constant(INTS, None)
-    )
+    first = builder.insert_element(empty, scalar, I32(0))
+    return builder.shuffle_vector(first, empty, ir.Constant(INTS, None))
+
+
+def _lanes_below(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", INTS(list(range(WIDTH))), repeated(builder, count))
 
 
 def _vectors(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
@@ -123,12 +126,7 @@ def _define_access(function: Any) -> None:
             builder.call(_define_short_store(function), function.args)
         builder.ret_void()
         return
-    lanes = ir.Constant(INTS, list(range(WIDTH)))
-    where = (
-        address,
-        I32(4),
-        builder.icmp_signed("<", lanes, repeated(builder, builder.trunc(left, I32))),
-    )
+    where = address, I32(4), _lanes_below(builder, builder.trunc(left, I32))
     if value:
         call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), *value, *where)
         builder.ret_void()
@@ -143,23 +141,15 @@ def _define_short_store(like: Any) -> Any:
     function.attributes.add("noinline")
     builder, (address, left, value) = ir.IRBuilder(function.append_basic_block()), function.args
     for count in (8, 4, 2, 1):
-        low, high = (
-            builder.shuffle_vector(
-                value, value, ir.Constant(ir.VectorType(I32, count), list(lanes))
-            )
-            for lanes in (range(count), range(count, 2 * count))
-        )
-        address, bit = (
-            builder.bitcast(address, low.type.as_pointer()),
-            builder.and_(left, left.type(count)),
-        )
+        kind, halves = ir.VectorType(I32, count), (range(count), range(count, 2 * count))
+        low, high = (builder.shuffle_vector(value, value, kind(list(own))) for own in halves)
+        address = builder.bitcast(address, low.type.as_pointer())
+        bit = builder.and_(left, left.type(count))
         is_set = builder.icmp_signed("!=", bit, left.type(0))
         with builder.if_then(is_set):
             builder.store(low, address, align=4)
-        address, value = (
-            cgutils.pointer_add(builder, address, builder.mul(bit, left.type(4))),
-            builder.select(is_set, high, low),
-        )
+        address = cgutils.pointer_add(builder, address, builder.mul(bit, left.type(4)))
+        value = builder.select(is_set, high, low)
     builder.ret_void()
     return function
 
@@ -198,12 +188,8 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
         for bit in (1, 2, 4, 8):  # Each round swaps one bit of the row with that of the column.
             low = [WIDTH + (n ^ bit) if n & bit else n for n in range(WIDTH)]
             high = [WIDTH + n if n & bit else n ^ bit for n in range(WIDTH)]
-            rows = [
-                builder.shuffle_vector(
-                    rows[n & ~bit], rows[n | bit], ir.Constant(INTS, high if n & bit else low)
-                )
-                for n in range(WIDTH)
-            ]
+            picks = [(n & ~bit, n | bit, INTS(high if n & bit else low)) for n in range(WIDTH)]
+            rows = [builder.shuffle_vector(rows[a], rows[b], lanes) for a, b, lanes in picks]
         for n, value in enumerate(rows):
             row = pointer(builder, target, builder.add(k, k.type(n)))
             builder.store(value, whole(builder, row), align=4)
@@ -230,9 +216,8 @@ def binary(emit: Callable[..., Any]) -> Any:
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded the same way wherever it stands."""
-    return _vector(a, b, c), lambda *site: call(
-        site[1], "llvm.fmuladd.v16f32", FLOATS, *_vectors(*site)
-    )
+    name = "llvm.fmuladd.v16f32"
+    return _vector(a, b, c), lambda *site: call(site[1], name, FLOATS, *_vectors(*site))
 
 
 @intrinsic
@@ -251,16 +236,9 @@ def within(_: Any, low: Any, high: Any, a: Any, b: Any) -> Any:
     """`a` in the lanes from `low` to `high`, which may lie outside the vector, and else `b`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes, (first, end) = (
-            ir.Constant(INTS, list(range(WIDTH))),
-            (
-                repeated(builder, context.cast(builder, args[k], signature.args[k], types.int32))
-                for k in (0, 1)
-            ),
-        )
-        inside = builder.and_(
-            builder.icmp_signed(">=", lanes, first), builder.icmp_signed("<", lanes, end)
-        )
+        ends = (context.cast(builder, args[k], signature.args[k], types.int32) for k in (0, 1))
+        before, upto = (_lanes_below(builder, end) for end in ends)
+        inside = builder.and_(builder.not_(before), upto)
         return builder.select(inside, *_vectors(context, builder, signature, args)[2:])
 
     return _vector(low, high, a, b), emit

@@ -5,7 +5,6 @@ arrays by number, in a *frame* of addresses. Threads may run different segments 
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from memtape.kernels.build.arrays import address, at, empty, whole_at
 from memtape.kernels.edges import hop_backward, hop_forward
 from memtape.kernels.gru import gru_backward, gru_forward
 from memtape.kernels.instructions import add
-from memtape.kernels.jit import Floats, Indices, address_of, aligned
+from memtape.kernels.jit import Floats, Indices, address_of, aligned, record_type
 from memtape.kernels.loop import run_loop
 from memtape.kernels.lstm import lstm_backward, lstm_forward
 from memtape.kernels.program import BUFFER, INSTRUCTION, backward, forward
@@ -33,14 +32,9 @@ from memtape.kernels.program import BUFFER, INSTRUCTION, backward, forward
 PROGRAM, LOOP, LSTM, GRU, ATTENTION, HOPS = range(6)
 #: `a` or `b` is `width` wide. Going backward, a stage `adds` to the gradients that these bits name,
 #: as for `program.wants`, and writes the others.
-STAGE = np.dtype(
-    [(name, np.int64) for name in ("op", "frame", "a", "b", "out", "state", "saved", "adds")]
-    + [(name, np.int64) for name in ("width", "size", "heads", "log", "window", "saved_width")]
-    + [(name, np.int64) for name in ("depth", "group", "groups")]
-    + [
-        (name, np.int64)
-        for name in ("table", "count", "buffers", "buffer_count", "vectors", "vector_count")
-    ]
+STAGE = record_type(
+    "op frame a b out state saved adds width size heads log window saved_width depth group groups "
+    "table count buffers buffer_count vectors vector_count"
 )
 #: The rows of a frame. `PLACES` has where each weight's gradient begins in a flat array. `LOGS` has
 #: four addresses for each: of its rows and, for each segment, of `low`, `high` and its first step.
@@ -79,11 +73,8 @@ class Frame:
     def __init__(self, size: int, offsets: Indices, work: int, use_bfloat16: bool) -> None:
         self.table = np.zeros((LOGS + 1, size), np.int64)
         self.values, self.grads, self.weights, _, self.logs = map(Arrays, self.table)
-        self.offsets, self.use_bfloat16, self._parts = (
-            offsets,
-            use_bfloat16,
-            threads.split(offsets, work),
-        )
+        self.offsets, self.use_bfloat16 = offsets, use_bfloat16
+        self._parts = threads.split(offsets, work)
         #: Whether a backward pass has written over what a recurrence saved.
         self.is_spent = False
 
@@ -107,11 +98,6 @@ def recurrence(kind: str, width: int, size: int) -> dict[str, int]:
     """The fields of a layer that follow from its shape."""
     op, saves = (LSTM, 7) if kind == "lstm" else (GRU, 5)
     return {"op": op, "width": width, "size": size, "saved_width": width + saves * size}
-
-
-def encode(stages: Sequence[dict[str, int]]) -> Any:
-    names = STAGE.names or ()
-    return np.array([tuple(stage.get(name, 0) for name in names) for stage in stages], STAGE)
 
 
 @inline
@@ -263,13 +249,5 @@ def run(
 
 
 @kernel
-def _run(
-    stages: Any,
-    frames: Indices,
-    offsets: Indices,
-    use_bfloat16: bool,
-    low: int,
-    high: int,
-    flat: int,
-) -> None:
-    run(stages, frames, offsets, use_bfloat16, low, high, flat)
+def _run(*args: Any) -> None:
+    run(*args)

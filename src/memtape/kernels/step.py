@@ -8,11 +8,11 @@ from typing import Any
 
 from numba import int64
 
+from memtape.kernels.activations import activate
 from memtape.kernels.banded import attend_row
 from memtape.kernels.bfloat16 import multiply, paired_depth
 from memtape.kernels.build import kernel, routine
 from memtape.kernels.build.arrays import address, at
-from memtape.kernels.dense import activate
 from memtape.kernels.instructions import copy
 from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.matmul import copy_row, panels_at

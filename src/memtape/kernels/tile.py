@@ -22,10 +22,8 @@ from memtape.kernels.simd import (
 
 def _store_sums(builder: Any, sums: dict[Any, Any], out: Any, add: Any) -> None:
     """Each is keyed by its row and its panel. All reads come first, as a row may occur twice."""
-    places = [
-        whole(builder, builder.gep(pointer(builder, out, r), [builder.mul(c, c.type(WIDTH))]))
-        for r, c in sums
-    ]
+    starts = ((pointer(builder, out, r), builder.mul(c, c.type(WIDTH))) for r, c in sums)
+    places = [whole(builder, builder.gep(row, [column])) for row, column in starts]
     with builder.if_then(add):
         for place, own in zip(places, sums.values(), strict=True):
             builder.store(builder.fadd(builder.load(own), builder.load(place, align=4)), own)

@@ -37,16 +37,11 @@ class BC(Learner):
         assert settings.data is not None
         self.bc, self._seed = settings.bc, settings.seed
         self._data = Demonstrations(settings.data, policy, settings.rollout.masks)
-        columns = (self._data.read(index).columns for index in range(len(self._data)))
+        tapes = (self._data.read(index).columns for index in range(len(self._data)))
+        keys = policy.observations.columns
+        read = ([[x["inputs"][key] for key in keys], x["action"]] for x in tapes)
         #: Each episode's fingerprint, and those that the weights had been trained on when loaded.
-        self._marks = np.array(
-            [
-                fingerprint(
-                    [[x["inputs"][key] for key in policy.observations.columns], x["action"]]
-                )
-                for x in columns
-            ]
-        )
+        self._marks = np.array(list(map(fingerprint, read)))
         self._earlier = self._marks[:0]
         self._split()
         #: How many episodes the whole group has read. Each pass has an order of its own.
@@ -77,11 +72,8 @@ class BC(Learner):
 
     def notes(self) -> dict[str, Any]:
         used = self._marks[self._trained[: len(self._trained) * bool(self.position)]]
-        return {
-            "trained_on": base64.b64encode(
-                np.union1d(self._earlier, used).astype("<i8").tobytes()
-            ).decode()
-        }
+        marks = np.union1d(self._earlier, used).astype("<i8")
+        return {"trained_on": base64.b64encode(marks.tobytes()).decode()}
 
     def resumed(self, notes: Mapping[str, Any]) -> None:
         self._earlier = np.frombuffer(base64.b64decode(notes.get("trained_on", "")), "<i8")
@@ -92,10 +84,8 @@ class BC(Learner):
         self._data.require_faithful()
         group, count = self.group, len(self._trained)
         passes, at = divmod(int(self.position), count)
-        orders = [
-            np.random.default_rng([self._seed, passes + i]).permutation(count) for i in (0, 1)
-        ]
-        upcoming = np.concatenate(orders)[at : at + count]
+        draws = (np.random.default_rng([self._seed, passes + i]) for i in (0, 1))
+        upcoming = np.concatenate([own.permutation(count) for own in draws])[at : at + count]
         tape = self._read(self._trained[upcoming[group.rank :: group.size]])
         self.position.add_(group.sum(torch.tensor(0 if tape is None else len(tape.lengths))))
         return tape
@@ -123,11 +113,8 @@ class BC(Learner):
                 batch = episodes.batch(chosen, self.policy.initial_state)
                 output, log_prob, entropy = self._score(batch)
                 loss = -log_prob.sum() + extra_loss(self.losses, self.policy, batch, output)
-                loss, measures, found = (
-                    loss / size,
-                    [-log_prob.sum(), entropy.sum(), loss],
-                    (batch, log_prob),
-                )
+                measures, found = [-log_prob.sum(), entropy.sum(), loss], (batch, log_prob)
+                loss = loss / size
             result = self.group.sum(self.flat_gradient(loss, measures, 3))
             if not math.isfinite(result[-1]):
                 raise not_finite("loss", found, self.algorithm)

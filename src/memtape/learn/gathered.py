@@ -74,10 +74,8 @@ class Gathered:
 
         The next call may write over it.
         """
-        derived, offsets = (
-            [x.derive_all() for x in self._passes],
-            offsets_of(self._layout[chosen, 1]),
-        )
+        derived = [x.derive_all() for x in self._passes]
+        offsets, whole = offsets_of(self._layout[chosen, 1]), [*self._given, self._columns]
         own, jobs = self._differentiator, []
         # A backward pass takes twice a forward one.
         parts = threads.split(offsets, 3 * own.compiled.work * offsets.item(-1))
@@ -87,9 +85,7 @@ class Gathered:
             if share is None or share.segments < len(segments) or share.rows < rows:
                 # Minibatches have about equal steps, so this room mostly serves them all.
                 room = 2 * len(segments), rows + rows // 8
-                share = self._shares[k] = Share(
-                    own, [*self._given, self._columns], self._layout, *room
-                )
+                share = self._shares[k] = Share(own, whole, self._layout, *room)
             jobs.append(functools.partial(share.gradient, segments, derived, size))
         first, *others = threads.run(jobs)
         flat, ends = sum(others, first), list[Any]()
@@ -136,6 +132,5 @@ def _is_fixed(trunk: Trunk, compiled: CompiledTrunk) -> bool:
     starts = optree.tree_leaves(stacked(trunk.memory.initial_state(1)))
     if trunk.embedders or any(getattr(leaf, "requires_grad", False) for leaf in starts):
         return False
-    return compiled.encodes or not (
-        trunk.stack is not None or getattr(trunk.encoder, "views", None)
-    )
+    has_views = trunk.stack is not None or getattr(trunk.encoder, "views", None)
+    return compiled.encodes or not has_views

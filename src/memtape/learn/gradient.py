@@ -21,7 +21,8 @@ from memtape.learn.learner import Learner, flatten
 from memtape.memory.compiled import Part, form_of
 from memtape.policy.compiled.policy import CompiledPolicy, Forward
 from memtape.policy.policy import Output
-from memtape.state.indexing import take, to_device
+from memtape.state.columns import tree_to_device
+from memtape.state.indexing import take
 from memtape.tape.episodes import Batch
 
 Columns = Mapping[Any, Any]
@@ -77,9 +78,8 @@ class Differentiator:
     def outputs(self, batch: Batch) -> dict[str, Floats]:
         """Each head's, at every row."""
         if self.compiled:
-            return dict(
-                zip(self.policy.every_head(), self.compiled.forward(batch).outputs, strict=True)
-            )
+            outputs = self.compiled.forward(batch).outputs
+            return dict(zip(self.policy.every_head(), outputs, strict=True))
         return _arrays(self.policy(batch.inputs, batch.segments, batch.state))
 
     def loss_pass(self, rows: Columns) -> Any:
@@ -107,10 +107,7 @@ class Differentiator:
         if scored is not None:
             output = optree.tree_map(lambda x: take(x, scored), output._replace(state=None))
         columns = minibatch.columns(functools.partial(_arrays, whole))
-        rows = {"parameters": output.parameters, **output.heads}
-        rows |= {
-            k: x if isinstance(x, Tensor) else to_device(x, device) for k, x in columns.items()
-        }
+        rows = {"parameters": output.parameters, **output.heads} | tree_to_device(columns, device)
         terms = torch.stack(self.loss(rows))
         sums = terms.sum(1)
         total = sums[0] + minibatch.extra(output) if self.learner.losses else sums[0]
@@ -121,11 +118,8 @@ class Differentiator:
         return Gradient(flat, terms.numpy(force=True), parts[-2:] if pulls else None)
 
     def _by_passes(self, minibatch: Minibatch, forward: Forward, pulls: bool) -> Gradient:
-        names, scored, passes = (
-            list(self.policy.every_head()),
-            minibatch.scored,
-            self.compiled.passes,
-        )
+        names, scored = list(self.policy.every_head()), minibatch.scored
+        passes = self.compiled.passes
         outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
         columns = minibatch.columns(lambda: dict(zip(names, forward.outputs, strict=True)))
         rows = {**dict(zip(names, outputs, strict=True)), **columns}
@@ -136,10 +130,7 @@ class Differentiator:
         (terms, frame), flat = traced.forward(given), np.zeros(self.room, np.float32)
         wants = (True,) * len(outputs) + (False,) * len(columns)
         shares = [np.full(len(outputs[0]), 1 / minibatch.size, np.float32)]
-        grads: list[Any] = [
-            *traced.backward(frame, shares, wants, flat, places)[: len(outputs)],
-            None,
-        ]
+        grads: Any = [*traced.backward(frame, shares, wants, flat, places)[: len(outputs)], None]
         found = np.stack(terms)
         flat[self.count : self.end] = found.sum(1)
         if self.learner.losses:
@@ -159,10 +150,8 @@ class Differentiator:
         if drecalled is not None:
             grads[0] += drecalled
         both = None if value is None else tensors(value, grads[0].copy())
-        ends = list(zip(forward.given[-1].rows, grads, strict=True))
-        ends += zip(
-            forward.given[-1].derived, passes[-1].derived_in(flat, self.places[-1]), strict=True
-        )
+        last, derived = forward.given[-1], passes[-1].derived_in(flat, self.places[-1])
+        ends = list(zip([*last.rows, *last.derived], [*grads, *derived], strict=True))
         for k, (own, grad) in enumerate(zip(forward.given[:-1], grads, strict=False)):
             wants = tuple(map(_wants, (*own.rows, *own.states)))
             more = passes[k].backward(forward.frames[k], [grad], wants, flat, self.places[k])
@@ -179,20 +168,16 @@ class Differentiator:
     ) -> list[Any]:
         """Add users' terms to the `grads` of the heads' and the memory's outputs, and to `flat`."""
         parameters, *heads, recalled = leaves = [x.requires_grad_() for x in tensors(*seen)]
-        output = Output(
-            parameters, dict(zip(names[1:], heads, strict=True)), recalled, recalled, None
-        )
-        loss = minibatch.extra(output)
+        others = dict(zip(names[1:], heads, strict=True))
+        loss = minibatch.extra(Output(parameters, others, recalled, recalled, None))
         flat[self.count] += loss.item()
         if not loss.requires_grad:
             return grads
         # A term may share a graph with a user's encoder, which is still to be passed through.
         found = self._add_gradients(loss / minibatch.size, flat, leaves, retain_graph=True)
-        pairs = zip(grads, found, strict=True)
-        return [
-            x if more is None else more.numpy().copy() if x is None else x + more.numpy()
-            for x, more in pairs
-        ]
+        more = [x if x is None else x.numpy().copy() for x in found]
+        pairs = zip(grads, more, strict=True)
+        return [x if y is None else y if x is None else x + y for x, y in pairs]
 
     def finish(self, flat: Floats, ends: Sequence[tuple[Any, Floats]]) -> Tensor:
         """Autograd goes on from those of `ends` that it made. Each comes with its gradient."""
@@ -210,9 +195,8 @@ class Differentiator:
         found = torch.autograd.grad(total, [*weights, *others], allow_unused=True, **how)
         for weight, more in zip(weights, found, strict=False):
             if more is not None:
-                flat[self._starts[id(weight)] :][: weight.numel()] += (
-                    more.to_dense().numpy().ravel()
-                )
+                start = self._starts[id(weight)]
+                flat[start : start + weight.numel()] += more.to_dense().numpy().ravel()
         return found[len(weights) :]
 
 

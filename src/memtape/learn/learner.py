@@ -104,9 +104,8 @@ class Learner(nn.Module, ABC):
         """The gradient of `loss` and then `count` measures, to sum over the group; 0 for None."""
         if loss is None:
             return self.adam.weights.new_zeros(len(self.adam.weights) + count)
-        return flatten(
-            [*torch.autograd.grad(loss, self.adam.trained, materialize_grads=True), *measures]
-        )
+        grads = torch.autograd.grad(loss, self.adam.trained, materialize_grads=True)
+        return flatten([*grads, *measures])
 
     def step(self, gradient: Tensor, lr: float, where: Callable[..., Any]) -> float:
         """Clip `gradient`, apply it and return its norm. `where()` is for `not_finite`."""

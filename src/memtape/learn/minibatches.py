@@ -13,10 +13,7 @@ def plan(
     lengths: Indices, count: int, epochs: int, generator: np.random.Generator, group: ProcessGroup
 ) -> list[tuple[Indices, int]]:
     """Every minibatch of every epoch: our segments in it, and the whole group's steps."""
-    none, dealt = (
-        np.zeros(0, np.int64),
-        [partition(lengths, count, generator) for _ in range(epochs)],
-    )
+    none, dealt = lengths[:0], [partition(lengths, count, generator) for _ in range(epochs)]
     minibatches = [one for epoch in dealt for one in epoch + [none] * (count - len(epoch))]
     sizes = group.sum(torch.tensor([int(lengths[one].sum()) for one in minibatches])).tolist()
     return [(one, size) for one, size in zip(minibatches, sizes, strict=True) if size]

@@ -61,10 +61,8 @@ class Novelty(nn.Module):
     def share(self, tape: Tape | None, group: ProcessGroup) -> float:
         """From 1 to 0, after counting the steps of `tape` that tell something about the rewards."""
         if not self.totals[0]:
-            doubts = (
-                [0, 0] if tape is None else [1 - kind for kind in _kinds(tape.columns["reward"])]
-            )
-            self.kinds.copy_(group.sum(torch.tensor(doubts)) == 0)
+            kinds = (True, True) if tape is None else _kinds(tape.columns["reward"])
+            self.kinds.copy_(group.sum(1 - torch.tensor(kinds).long()) == 0)
         elif not max(self._shares()):
             return 0.0
         _, telling, episodes = found = group.sum(torch.tensor(self._count(tape))).tolist()
@@ -105,9 +103,8 @@ class Novelty(nn.Module):
             rows = torch.from_numpy(np.column_stack([x, y]))
             both = group.sum(rows[:, :-1].T @ rows)
             ridge = 1e-4 * max(float(both[-1, -2]), 1) * torch.eye(x.shape[1], device="cpu")
-            return (
-                y - (rows[:, :-1] @ torch.linalg.solve(both[:, :-1] + ridge, both[:, -1])).numpy()
-            )
+            weights = torch.linalg.solve(both[:, :-1] + ridge, both[:, -1])
+            return y - (rows[:, :-1] @ weights).numpy()
 
         last, z = np.zeros(0, bool) if tape is None else tape.last, features.astype(np.float64)
         # Centred, so that ending an episode is worth as much as going on.

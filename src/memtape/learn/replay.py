@@ -62,9 +62,8 @@ class Replay(Learner):
         self.novelty, self._novelty_share = Novelty.of(settings, policy.observations.parts), 0.0
         #: The steps that are still to be replayed, the largest reward, and the longest episode.
         self.counts = nn.Buffer(torch.zeros(3, dtype=torch.float64))
-        self._data = settings.data and Demonstrations(
-            settings.data, policy, settings.rollout.masks, True
-        )
+        masks = settings.rollout.masks
+        self._data = settings.data and Demonstrations(settings.data, policy, masks, True)
         if self._data:
             self._demonstrate(self._data)
 
@@ -122,9 +121,8 @@ class Replay(Learner):
         table = torch.zeros(group.size, 6, dtype=torch.float64)
         played = (0, 0) if tape is None else (len(tape), tape.columns["step"].max() + 1)
         expected = count and count * buffer.steps / len(buffer)
-        table[group.rank] = torch.tensor(
-            [buffer.steps, buffer.bytes, expected, *played, buffer.largest_reward]
-        )
+        row = [buffer.steps, buffer.bytes, expected, *played, buffer.largest_reward]
+        table[group.rank] = torch.tensor(row)
         table = group.sum(table)
         stored, used, size, new = table[:, :4].sum(0).tolist()
         owed, largest, longest = self.counts.tolist()
@@ -146,11 +144,9 @@ class Replay(Learner):
         if not self.adam.steps:  # The first weights may have come from another run.
             self.target.copy_(self.adam.weights)
         totals, norm, width = np.zeros(len(self.measures) + 1), 0.0, len(self.adam.weights)
-        gradient = self.differentiator()
+        gradient, start = self.differentiator(), self.policy.initial_state
         for update in range(updates):
-            batch = (
-                self.episodes.sample(count, generator, self.policy.initial_state) if count else None
-            )
+            batch = self.episodes.sample(count, generator, start) if count else None
             if not update:
                 self._rescale(batch)
             result, found = self.target.new_zeros(width + len(totals) + 2), None
@@ -186,11 +182,8 @@ class Replay(Learner):
         self.scale = max(self.return_scale.value(0), float(self.counts[1])) or 1.0
 
     def _require_bounded(self, highest: float) -> None:
-        name, gamma, (_, largest, longest) = (
-            self.algorithm,
-            self.section.gamma,
-            self.counts.tolist(),
-        )
+        name, gamma = self.algorithm, self.section.gamma
+        _, largest, longest = self.counts.tolist()
         horizon = 1 / (1 - gamma) if gamma < 1 else longest
         if highest > _DIVERGED * max(largest / self.scale * horizon, _DIVERGED):
             raise Error(

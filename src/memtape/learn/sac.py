@@ -12,6 +12,7 @@ A memory that both share is trained by the critic alone.
 import math
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import optree
@@ -19,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.kernels.dense import Dense, apply_dense
 from memtape.learn.extra import extra_loss
 from memtape.learn.group import ProcessGroup
 from memtape.learn.replay import Gradient, Replay
+from memtape.ops.linear import Dense
 from memtape.policy.policy import Output, Policy
 from memtape.policy.sampler import Sampler
 from memtape.settings.sections import Settings
@@ -40,15 +41,11 @@ class Critics(nn.Module):
     def __init__(self, inputs: int, widths: list[int]) -> None:
         super().__init__()
         sizes = [inputs, *widths]
-        self.twins = nn.ModuleList(
-            nn.ModuleList(
-                [
-                    *(Dense(a, b, "relu", 2**0.5) for a, b in pairwise(sizes)),
-                    Dense(sizes[-1], 1, gain=0.1),
-                ]
-            )
-            for _ in range(2)
-        )
+        self.twins: Any = nn.ModuleList([nn.ModuleList(), nn.ModuleList()])
+        layers: Any
+        for layers in self.twins:
+            layers.extend(Dense(a, b, "relu", 2**0.5) for a, b in pairwise(sizes))
+            layers.append(Dense(sizes[-1], 1, gain=0.1))
         self.log_alpha = nn.Parameter(torch.tensor(math.log(_FIRST_ALPHA) / _ALPHA_PACE))
 
     def forward(self, recalled: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
@@ -56,9 +53,9 @@ class Critics(nn.Module):
         values, given = [], torch.cat([recalled, actions], 1)
         for layers in self.twins:
             x = given
-            for layer in layers:  # type: ignore[attr-defined]
-                weights = (w.detach() if frozen else w for w in (layer.weight, layer.bias))
-                x = apply_dense(x, *weights, layer.code)  # type: ignore[call-arg]
+            for layer in layers:
+                weight, bias = (w.detach() if frozen else w for w in (layer.weight, layer.bias))
+                x = layer.activate(nn.functional.linear(x, weight, bias))
             values.append(x)
         return torch.cat(values, 1)
 
@@ -113,9 +110,8 @@ class SAC(Replay):
 
         with self.as_target():
             values = critics(self.run(batch).critic_input, actions).amin(1)
-        returns = self.returns(
-            batch, values.numpy(force=True), bonus=-alpha * log_prob.numpy(force=True)
-        )
+        bonus = -alpha * log_prob.numpy(force=True)
+        returns = self.returns(batch, values.numpy(force=True), bonus)
         recalled = take(output.critic_input, rows)
         values = critics(recalled, to_device(batch["action"], policy.device))
         errors = (values - to_device(returns, policy.device)[:, None]).square().mean(1)

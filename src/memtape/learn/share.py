@@ -41,16 +41,13 @@ class Share:
         copies = []
         for source, target in zip(whole, parts, strict=True):
             for by_row, arrays in ((1, _of_rows), (0, _of_segments)):
-                pairs = zip(arrays(source), arrays(target), strict=True)
-                copies += [
-                    (address_of(a), address_of(b), a[:1].nbytes // 4, by_row) for a, b in pairs
-                ]
+                for a, b in zip(arrays(source), arrays(target), strict=True):
+                    copies.append((address_of(a), address_of(b), a[:1].nbytes // 4, by_row))
         passes = self._passes = [*own.compiled.passes, own.loss_pass({})]
         found = [one.frame(x) for one, x in zip(passes, given, strict=False)]
         self.recalled = [results[0] for results, _ in found]
-        found.append(
-            passes[-2].frame(Inputs(self.recalled, picks[2], derived=passes[-2].derive_all()))
-        )
+        recalled = Inputs(self.recalled, picks[2], derived=passes[-2].derive_all())
+        found.append(passes[-2].frame(recalled))
         read = dict(enumerate([*found[-1][0], *columns.rows[:-1]]))
         last, places = own.loss_inputs(read, picks[2])
         found.append(passes[-1].frame(last))
@@ -116,10 +113,9 @@ def _gradient(
             copy_row(at(source, shape, (0, 1)), 0, at(target, shape, (0, 1)), 0)
     run(stages, frames, offsets, use_bfloat16, 0, count, -1)
     shape = 1, offsets[count]
+    counted = at(address(weights), shape, (0, 1))
     for k in range(len(terms)):
-        flat[place + k] = dot(
-            at(terms[k], shape, (0, 1)), 0, at(address(weights), shape, (0, 1)), 0
-        )
+        flat[place + k] = dot(at(terms[k], shape, (0, 1)), 0, counted, 0)
     for n in range(np.uint64(offsets[count])):
         shares[n] = weights[n] * np.float32(1 / size)
     run(stages, frames, offsets, use_bfloat16, 0, count, address(flat))

@@ -57,12 +57,8 @@ class Soap(Adam):
         cuts = [0, *(matrices[part.start].start for part in parts[1:]), len(gradient)]
         change = functools.partial(self._change, gradient, steps, _EPSILON * second)
         spans = itertools.starmap(slice, itertools.pairwise(cuts))
-        threads.run(
-            [
-                functools.partial(change, matrices[p], span)
-                for p, span in zip(parts, spans, strict=True)
-            ]
-        )
+        pairs = zip(parts, spans, strict=True)
+        threads.run([functools.partial(change, matrices[part], span) for part, span in pairs])
         self.weights.sub_(gradient, alpha=lr * second / first)
         return norm
 
@@ -139,9 +135,8 @@ class _Matrix(nn.Module):
 
     def renew(self, mean: Tensor, square: Tensor) -> None:
         """One step of power iteration on each basis, which the moments follow."""
-        for (m, covariance, basis), (v, _, _) in zip(
-            self._sides(mean), self._sides(square), strict=True
-        ):
+        pairs = zip(self._sides(mean), self._sides(square), strict=True)
+        for (m, covariance, basis), (v, _, _) in pairs:
             covariance.masked_fill_(covariance.abs() < 1e-30, 0)
             renewed = _iterate(covariance, basis)
             if renewed is None:

@@ -16,12 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
-from memtape.compile.record import is_tracing
 from memtape.errors import Error
-from memtape.kernels.dense import Dense
 from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
+from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
 from memtape.state.indexing import Indices, to_device
 from memtape.state.log import Log
@@ -30,28 +28,14 @@ from memtape.tape.segments import Segments
 
 _FREQUENCIES = 10_000.0 ** -(np.arange(16) / 16)
 _GATE_BIAS = 2.0
-_TABLE_STEPS = 2048
 _PER_HEAD = "nhi,hio->nho"
 
 
 def position_code(steps: Indices, like: Tensor) -> Tensor:
     """φ as `[N, 32]`, cosines then sines. Angles are float64, to stay exact in long episodes."""
-    if like.dtype is not torch.float32:
-        return to_device(_code(steps), like.device).to(like.dtype)
-    early = steps.max() < _TABLE_STEPS
-    return to_device(
-        _table().take(steps, 0) if early else _code(steps).astype(np.float32), like.device
-    )
-
-
-def _code(steps: Indices) -> Any:
     angles = steps[:, None] * _FREQUENCIES
-    return np.concatenate([np.cos(angles), np.sin(angles)], 1)
-
-
-@functools.cache
-def _table() -> Any:
-    return _code(np.arange(_TABLE_STEPS)).astype(np.float32)
+    code = np.concatenate([np.cos(angles), np.sin(angles)], 1)
+    return to_device(code, like.device).to(like.dtype)
 
 
 class Attention(Memory):
@@ -87,7 +71,7 @@ class Attention(Memory):
         for layer, log in zip(self.layers, state, strict=True):
             row, queries = layer.prepare(x, code)
             means, after = ops.attend(queries, row, self.output_size, segments, log, scale=1)
-            if not is_tracing() and np.count_nonzero(log.lengths != segments.starts):
+            if type(segments) is Segments and np.count_nonzero(log.lengths != segments.starts):
                 raise ValueError(
                     f"the attention's state has seen {log.lengths} steps, but the segments start "
                     f"at {segments.starts}; pass the state that belongs to them"
@@ -95,18 +79,6 @@ class Attention(Memory):
             finals.append(after)
             x = layer.finish(x, means)
         return x, finals
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        # Whole turns come off in float64, since runtimes have a cosine for float32 only.
-        turns = carry.step.double() * torch.from_numpy(_FREQUENCIES / (2 * torch.pi))
-        angles = (turns - turns.floor()).float()[None] * (2 * torch.pi)
-        x, code = self.embed(x), torch.cat([angles.cos(), angles.sin()], 1)
-        for i, layer in enumerate(self.layers):
-            row, queries = layer.prepare(x, code)
-            rows = carry.append(f"{name}.{i}.rows", row, self.past)
-            scores = (queries[0] @ rows.T).masked_fill(carry.steps_of(rows) < 0, -1e30)
-            x = layer.finish(x, (scores.softmax(1) @ rows[:, : self.output_size])[None])
-        return x
 
 
 class _Layer(nn.Module):

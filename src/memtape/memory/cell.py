@@ -16,9 +16,8 @@ from memtape.compile.guards import Guards
 from memtape.compile.record import is_tracing, operation
 from memtape.errors import ContractError, Error
 from memtape.kernels.packed import plan
-from memtape.memory.compiled import cached
+from memtape.memory.compiled import cached, same_leaves
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
 from memtape.state.indexing import Indices, offsets_of, take
 from memtape.state.tree import (
     PerEpisode,
@@ -104,9 +103,7 @@ class _Steps(Memory):
             result = method(x, state, *([views] if self.views else []))
         except (RuntimeError, ValueError) as error:
             leaves = ", ".join(f"{path} {describe(leaf)}" for path, leaf in named_leaves(state))
-            rule = (
-                "with a leading batch dimension" if self.cell.batched else "with no batch dimension"
-            )
+            rule = f"with {'a leading' if self.cell.batched else 'no'} batch dimension"
             raise ContractError(
                 f"{name}.step failed at step {step} on x {list(x.shape)} and "
                 f"{leaves or 'no state'}: {error}"
@@ -136,17 +133,10 @@ class _Steps(Memory):
         """One step, between two nodes that make it a loop. The state comes `stacked`."""
         leaves, form = optree.tree_flatten(state)
         (x, *seen), before = _begin_loop([x, *views.values()], leaves, segments, self.cell.batched)
-        y, after = self._step(x, form.unflatten(before), dict(zip(views, seen, strict=True)), 0)
-        after, other = optree.tree_flatten(after)
-        if other != form or list(map(describe, after)) != list(map(describe, before)):
-            raise GraphBreak("its state changes shape")
-        y, after = _end_loop(y, after, segments)
+        before = form.unflatten(before)
+        y, after = self._step(x, before, dict(zip(views, seen, strict=True)), 0)
+        y, after = _end_loop(y, same_leaves(before, after), segments)
         return y, form.unflatten(after)
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        from memtape.memory.export.own import step_cell
-
-        return step_cell(self.cell, x, views, carry, name)
 
 
 class _SingleSteps(_Steps):

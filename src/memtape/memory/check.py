@@ -30,6 +30,7 @@ RULES = {
     ),
     "gradients flow": "Remove detach(), .data, no_grad and conversions to NumPy or Python numbers",
 }
+_USUAL = vars(torch.nn.Module())
 _UNCHANGED, _HIDDEN, _RANDOM, _FUTURE, _APART, _SPLIT, _GRADIENT = RULES
 
 
@@ -94,17 +95,12 @@ def _step(trial: Trial) -> tuple[torch.Tensor, dict[int, Any]]:
 
 
 def _attributes(memory: Memory) -> dict[Any, Any]:
-    own = {name: vars(module) | module._buffers for name, module in memory.named_modules()}
-    skipped = vars(torch.nn.Module())
-    return {
-        key: value
-        for name, attributes in own.items()
-        for attribute, tree in attributes.items()
-        if attribute not in skipped
-        for key, value in contents(
-            tree, f"{name}.{attribute}".lstrip(".").removeprefix("cell.")
-        ).items()
-    }
+    found: dict[Any, Any] = {}
+    for name, module in memory.named_modules():
+        for attribute, tree in (vars(module) | module._buffers).items():
+            if attribute not in _USUAL:
+                found |= contents(tree, f"{name}.{attribute}".lstrip(".").removeprefix("cell."))
+    return found
 
 
 def _check_repeatable(trial: Trial) -> None:
@@ -170,9 +166,7 @@ def _check_gradients(trial: Trial, outputs: torch.Tensor) -> None:
         _fail(_GRADIENT, "the output at step 0 has no gradient")
     weighted = y * torch.randn_like(y)
     leaves = {"x": x} | {k: v for k, v in trial.memory.named_parameters() if v.requires_grad}
-    grads = torch.autograd.grad(
-        weighted.sum(), list(leaves.values()), None, True, allow_unused=True
-    )
+    grads = torch.autograd.grad(weighted.sum(), [*leaves.values()], None, True, allow_unused=True)
     for name, grad in zip(leaves, grads, strict=True):
         if grad is None and (name != "x" or _depends(trial, np.arange(len(x)), np.arange(len(x)))):
             _fail(_GRADIENT, f"no gradient reaches {name.removeprefix('cell.')} from any step")

@@ -149,14 +149,9 @@ class Part:
         segments = StandIn("segments", _rows=steps, _count=count, **known)
 
         def run() -> list[Any]:
-            outputs, after = self.call(
-                self.module, rows, segments, self.state_form.unflatten(self.leaves)
-            )
-            after, form = optree.tree_flatten(after)
-            if form != self.state_form or list(map(describe, after)) != list(
-                map(describe, self.leaves)
-            ):
-                raise GraphBreak("its state changes shape")
+            state = self.state_form.unflatten(self.leaves)
+            outputs, after = self.call(self.module, rows, segments, state)
+            return [*outputs, *same_leaves(state, after)]
             return [*outputs, *after]
 
         return record(run, [segments, *rows.values(), *self.leaves], self.guards.tensors)
@@ -174,9 +169,8 @@ class Part:
         def draw(shape: Sequence[int]) -> Tensor:
             return torch.from_numpy(draws.standard_normal(shape, np.float32))
 
-        rows = {
-            k: draw((sum(lengths), *shape)).requires_grad_() for k, (shape, _) in self.form.items()
-        }
+        steps = sum(lengths)
+        rows = {k: draw((steps, *shape)).requires_grad_() for k, (shape, _) in self.form.items()}
         segments = Segments(lengths, keep_state=False)
         segments.views = {name: x for name, x in rows.items() if name is not None}
         wanted = [*rows.values(), *(x for x in self.guards.tensors.values() if x.requires_grad)]
@@ -188,24 +182,27 @@ class Part:
 
         try:
             with eager():
-                expected = results(
-                    self.call(self.module, rows, segments, self.start(len(lengths)))[0]
-                )
+                expected = results(self.call(self.module, rows, segments, self.start(3))[0])
         except Exception as error:
             raise GraphBreak(f"it raised {type(error).__name__} on examples") from error
-        found = results(
-            self.alone.traced(self.alone.given(rows, segments, self.start(len(lengths))))
-        )
+        found = results(self.alone.traced(self.alone.given(rows, segments, self.start(3))))
         for a, b in zip(found, map(Tensor.to_dense, expected), strict=True):
             size = float(b.detach().nan_to_num(0, 0, 0).abs().max()) if b.numel() else 0
             is_sound = b.isfinite()  # Where NaN arises, each has its own way to spread it.
-            if b.dtype is not a.dtype or not torch.allclose(
-                a[is_sound], b[is_sound], 0, _TOLERANCE * size + 1e-5
-            ):
+            limit = _TOLERANCE * size + 1e-5
+            if b.dtype is not a.dtype or not torch.allclose(a[is_sound], b[is_sound], 0, limit):
                 raise GraphBreak(_MISMATCH)
 
 
 _MISMATCH = "its compiled form gave other results than PyTorch did"
+
+
+def same_leaves(before: Tree, after: Tree) -> list[Any]:
+    """Those of a state `after` a step, which has to keep its form."""
+    (old, form), (new, other) = optree.tree_flatten(before), optree.tree_flatten(after)
+    if form != other or list(map(describe, old)) != list(map(describe, new)):
+        raise GraphBreak("its state changes shape")
+    return new
 
 
 def _example(leaf: Any, count: int) -> Any:
@@ -243,15 +240,11 @@ class Sequenced:
         logs = [leaves[i] for i in self._logs]
         if any(not np.array_equal(logs[k].lengths, segments.starts) for k in trace.log_widths):
             raise other_state(segments)
-        read = [
-            *map(rows.__getitem__, self._form),
-            *(f(segments.steps) for f in trace.step_functions),
-        ]
+        read = [rows[name] for name in self._form]
+        read += [function(segments.steps) for function in trace.step_functions]
         stored = [_stored(log, trace.log_widths.get(k, 0)) for k, log in enumerate(logs)]
-        states = [leaves[i] for i in self._tensors]
-        return Inputs(
-            read, segments.offsets, segments.starts, states, stored, self.traced.derive_all()
-        )
+        states, derived = [leaves[i] for i in self._tensors], self.traced.derive_all()
+        return Inputs(read, segments.offsets, segments.starts, states, stored, derived)
 
 
 def other_state(segments: Segments) -> ValueError:
@@ -276,9 +269,8 @@ def run_compiled(memory: Any, x: Any, segments: Any, state: Tree) -> Tensor | No
     if type(segments) is not Segments or segments.keep_state or segments.reads is not None:
         return None
     rows = {None: x} | {name: segments.views.get(name) for name in memory.views}
-    if torch.is_autocast_enabled("cpu") or not all(
-        isinstance(x, Tensor) and on_kernels(x) for x in rows.values()
-    ):
+    fits = all(isinstance(x, Tensor) and on_kernels(x) for x in rows.values())
+    if torch.is_autocast_enabled("cpu") or not fits:
         return None
     if not (part := Part.of(memory, call_memory, form_of(rows))).graph:
         return None

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from memtape.memory.contract import Memory, call
-from memtape.memory.export.carry import Carry, Views
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 from memtape.tape.views import gather_views
@@ -39,11 +38,6 @@ class InSequence(_Composed):
             finals.append(after)
         return x, finals
 
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        for i, part in enumerate(self.parts):
-            x = part._export(x, views, carry, f"{name}.{i}")
-        return x
-
 
 class SideBySide(_Composed):
     """Every part reads the input, and their outputs are joined."""
@@ -54,7 +48,3 @@ class SideBySide(_Composed):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         results = [call(part, x, segments, s) for part, s in zip(self.parts, state, strict=True)]
         return torch.cat([y for y, _ in results], 1), [after for _, after in results]
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        parts = enumerate(self.parts)
-        return torch.cat([part._export(x, views, carry, f"{name}.{i}") for i, part in parts], 1)

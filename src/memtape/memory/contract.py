@@ -6,10 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from memtape.compile.record import is_tracing
 from memtape.errors import ContractError
 from memtape.memory.compiled import run_compiled
-from memtape.memory.export.carry import Carry, Views
 from memtape.state.tree import Tree, require_same_form
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -48,12 +46,6 @@ class Memory(nn.Module, ABC):
         y = run_compiled(self, *args) if len(args) == 3 and not named else None
         return super().__call__(*args, **named) if y is None else (y, None)
 
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        """One step for `x: [1, D]` in tensors alone, with the state in `carry` under `name`."""
-        from memtape.memory.export.own import step_memory
-
-        return step_memory(self, x, views, carry, name)
-
 
 def call(memory: Memory, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
     """Call `memory`, and refuse a result of the wrong form."""
@@ -65,6 +57,6 @@ def call(memory: Memory, x: Tensor, segments: Segments, state: Tree) -> tuple[Te
             f"{name} returned outputs of shape {list(result[0].shape)} for {len(x)} steps with "
             f"output_size = {memory.output_size}; return [{len(x)}, {memory.output_size}]"
         )
-    if segments.keep_state and not is_tracing():
+    if segments.keep_state and type(segments) is Segments:  # A tracer has its own stand-ins.
         require_same_form(state, result[1], len(segments), name)
     return result

@@ -9,11 +9,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.dense import Dense
 from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
 from memtape.memory.lru import scan_pairs
+from memtape.ops.linear import Dense
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -28,10 +27,8 @@ class FFM(Memory):
         self.output_size, traces = size, max(size // 2, 1)
         self.alpha = nn.Parameter(torch.linspace(0.0045, 0.67, traces))
         self.omega = nn.Parameter(2 * math.pi / torch.linspace(1, 1024, _CONTEXTS))
-        self.value, self.input_gate = (
-            Dense(input_size, traces),
-            Dense(input_size, traces, "sigmoid"),
-        )
+        self.value = Dense(input_size, traces)
+        self.input_gate = Dense(input_size, traces, "sigmoid")
         # A small product copies a trace to each context's real part sooner than a broadcast does.
         group = math.gcd(traces, 8)
         real = torch.eye(group).kron(torch.tensor([[1.0, 0.0] * _CONTEXTS]))
@@ -42,22 +39,12 @@ class FFM(Memory):
     def initial_state(self, episodes: int) -> Tree:
         return self.alpha.new_zeros(episodes, len(self.alpha) * _CONTEXTS, 2)
 
-    def write(self, x: Tensor) -> Tensor:
-        u = (self.value(x) * self.input_gate(x)).unflatten(1, self.copies.shape[:2])
-        return torch.einsum("nhi,hio->nho", u, self.copies).flatten(1).unflatten(1, (-1, 2))
-
-    def read(self, h: Tensor, x: Tensor) -> Tensor:
-        z = nn.functional.layer_norm(self.mix(h.flatten(1)), (self.output_size,))
-        return torch.lerp(self.skip(x), z, self.output_gate(x))
-
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        h, after = scan_pairs(self._decay(), self.write(x), segments, state)
-        return self.read(h, x), after
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        return self.read(carry.scan_pairs(f"{name}.h", self._decay(), self.write(x)[0]), x)
-
-    def _decay(self) -> Tensor:
         turn = torch.stack([self.omega.cos(), self.omega.sin()], -1)
-        return ((-self.alpha.abs()).exp()[:, None, None] * turn).flatten(0, 1)
+        decay = ((-self.alpha.abs()).exp()[:, None, None] * turn).flatten(0, 1)
+        u = (self.value(x) * self.input_gate(x)).unflatten(1, self.copies.shape[:2])
+        written = torch.einsum("nhi,hio->nho", u, self.copies).flatten(1).unflatten(1, (-1, 2))
+        h, after = scan_pairs(decay, written, segments, state)
+        z = nn.functional.layer_norm(self.mix(h.flatten(1)), (self.output_size,))
+        return torch.lerp(self.skip(x), z, self.output_gate(x)), after

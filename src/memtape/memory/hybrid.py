@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
-from memtape.kernels.dense import Dense
 from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
 from memtape.memory.recurrent import Recurrent
+from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
 from memtape.state.indexing import Indices, take
@@ -61,27 +60,19 @@ class Hybrid(Memory):
     @no_autocast
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         h, hidden = self.gru(x, segments, state[0])
-        if not self.switch:
-            return self._finish(x, h, self.switch.zeros(h)), [hidden, state[1]]
-        rows, queries = self._prepare(x, h, per_step(self._code_of, segments))
-        means, log = ops.attend(queries, rows, self.width, segments, state[1], scale=1)
-        return self._finish(x, h, means), [hidden, log]
+        log = state[1]
+        read, log = (
+            self._attend(x, h, segments, log) if self.switch else (self.switch.zeros(h), log)
+        )
+        gate, value = self.mix(torch.cat([x, h, read], 1)).chunk(2, 1)
+        return torch.cat([h, read, nn.functional.silu(gate) * value], 1), [hidden, log]
 
     def _code_of(self, steps: Indices) -> Tensor:
         return take(self.code, steps % _PERIOD)
 
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        h = self.gru._export(x, views, carry, f"{name}.gru")
-        if not self.switch:
-            return self._finish(x, h, self.switch.zeros(h))
-        row, queries = self._prepare(x, h, self.code.index_select(0, carry.step[None] % _PERIOD))
-        rows = carry.append(f"{name}.rows", row, self.past)
-        scores = (queries[0] @ rows.T).masked_fill(carry.steps_of(rows) < 0, -1e30)
-        return self._finish(x, h, (scores.softmax(1) @ rows[:, : self.width])[None])
-
-    def _prepare(self, x: Tensor, h: Tensor, code: Tensor) -> tuple[Tensor, Tensor]:
-        """The rows to store, [m, φ], and the queries `[N, heads, ...]` that score them."""
-        heads, width = self.heads, self.width
+    def _attend(self, x: Tensor, h: Tensor, segments: Segments, log: Log) -> tuple[Tensor, Log]:
+        """The log's rows are [m, φ]."""
+        heads, width, code = self.heads, self.width, per_step(self._code_of, segments)
         projected: Any = self.project(torch.cat([x, h], 1))
         m, content = projected.split([width, heads * width], 1)
         same, crossed, bias = self.position.chunk(3)
@@ -89,9 +80,6 @@ class Hybrid(Memory):
         swapped = torch.cat(waves.chunk(2, 2)[::-1], 2)
         place = (waves * same + swapped * crossed + bias) * _SHARPNESS
         queries = torch.cat([content.unflatten(1, (heads, width)) * width**-0.5, place], 2)
-        return torch.cat([nn.functional.layer_norm(m, (width,)), code], 1), queries
-
-    def _finish(self, x: Tensor, h: Tensor, means: Tensor) -> Tensor:
-        read = means.flatten(1)
-        gate, value = self.mix(torch.cat([x, h, read], 1)).chunk(2, 1)
-        return torch.cat([h, read, nn.functional.silu(gate) * value], 1)
+        rows = torch.cat([nn.functional.layer_norm(m, (width,)), code], 1)
+        means, log = ops.attend(queries, rows, width, segments, log, scale=1)
+        return means.flatten(1), log

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -17,6 +16,3 @@ class Identity(Memory):
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         return x, state
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        return x

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
-from memtape.kernels.dense import Dense
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
+from memtape.ops.linear import Dense
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -36,16 +35,9 @@ class LRU(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
         for layer, before in zip(self.layers, state, strict=True):
-            h, after = scan_pairs(layer.decay(), layer.written(x), segments, before)
-            x = layer.read(h, x)
+            x, after = layer(x, segments, before)
             finals.append(after)
         return x, finals
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        for i, layer in enumerate(self.layers):
-            h = carry.scan_pairs(f"{name}.{i}.h", layer.decay(), layer.written(x)[0])
-            x = layer.read(h, x)
-        return x
 
 
 def scan_pairs(a: Tensor, b: Tensor, segments: Segments, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,13 +58,10 @@ class _Layer(nn.Module):
         self.mix = Dense(2 * size + inputs, size, "tanh")
         self.value, self.gate = Dense(size, size), Dense(size, size, "sigmoid")
 
-    def decay(self) -> Tensor:
+    def forward(self, x: Tensor, segments: Segments, state: Tensor) -> tuple[Tensor, Tensor]:
         radius, phase = (-self.nu.exp()).exp(), self.theta.exp()
-        return torch.stack([radius * phase.cos(), radius * phase.sin()], -1)
-
-    def written(self, x: Tensor) -> Tensor:
-        return self.write(x).unflatten(1, (-1, 2)) * self.gamma
-
-    def read(self, h: Tensor, x: Tensor) -> Tensor:
+        decay = torch.stack([radius * phase.cos(), radius * phase.sin()], -1)
+        written = self.write(x).unflatten(1, (-1, 2)) * self.gamma
+        h, after = scan_pairs(decay, written, segments, state)
         y = self.mix(torch.cat([h.flatten(1), x], 1))
-        return self.value(y) * self.gate(y)
+        return self.value(y) * self.gate(y), after

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
-from memtape.kernels.dense import Dense
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
+from memtape.ops.linear import Dense
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -29,19 +28,10 @@ class MinGRU(Memory):
 
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
-        for depth, before in zip(range(len(self.gates)), state, strict=True):
-            x, after = self._layer(depth, x, segments, before)
+        layers = zip(self.gates, self.candidates, self.outputs, state, strict=True)
+        for gate, candidate, output, before in layers:
+            z = gate(x)
+            h, after = ops.scan(1 - z, z * candidate(x), segments, before)
+            x = output(torch.cat([h, x], 1))
             finals.append(after)
         return x, finals
-
-    def _layer(self, depth: int, x: Tensor, segments: Any, state: Tensor) -> tuple[Tensor, Tensor]:
-        z = self.gates[depth](x)
-        h, after = ops.scan(1 - z, z * self.candidates[depth](x), segments, state)
-        return self.outputs[depth](torch.cat([h, x], 1)), after
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        for depth in range(len(self.gates)):
-            before = carry.get(f"{name}.{depth}.h", torch.zeros(self.output_size))
-            x, after = self._layer(depth, x, [0, 1], before[None])
-            carry.after[f"{name}.{depth}.h"] = after[0]
-        return x

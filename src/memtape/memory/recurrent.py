@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from memtape import ops
 from memtape.kernels.recurrent import Kind
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 
@@ -30,22 +29,10 @@ class Recurrent(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         finals = []
         for layer, before in zip(self.layers, state, strict=True):
-            x, after = self._recur(layer, x, segments, before)
+            weights = layer.input_weight.T, layer.hidden_weight.T, layer.bias, layer.hidden_bias
+            x, after = ops.recur(self.kind, x, segments, before, *weights)
             finals.append(after)
         return x, finals
-
-    def _recur(self, layer: Any, x: Tensor, segments: Any, state: Tensor) -> tuple[Tensor, Tensor]:
-        weights = layer.input_weight.T, layer.hidden_weight.T, layer.bias, layer.hidden_bias
-        return ops.recur(self.kind, x, segments, state, *weights)
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        for i, layer in enumerate(self.layers):
-            starts = layer.start[0].split(self.output_size)
-            names = [f"{name}.{i}.{part}" for part in "hc"[: len(starts)]]
-            before = torch.cat(list(map(carry.get, names, starts)))
-            x, after = self._recur(layer, x, [0, 1], before[None])
-            carry.after |= zip(names, after[0].chunk(len(names)), strict=True)
-        return x
 
 
 class _Layer(nn.Module):
@@ -61,7 +48,3 @@ class _Layer(nn.Module):
         self.hidden_bias = nn.Parameter(torch.zeros(gates * size)) if kind == "gru" else None
         start = torch.zeros(1, size * (2 if kind == "lstm" else 1))
         self.start = nn.Parameter(start) if learned_start else nn.Buffer(start, persistent=False)
-
-    def weights(self) -> list[Tensor]:
-        weights: list[Tensor] = [self.input_weight, self.hidden_weight, self.bias]
-        return weights if self.hidden_bias is None else [*weights, self.hidden_bias]

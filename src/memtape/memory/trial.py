@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, gather_views
 
 LENGTHS = np.array([7, 1, 24, 2, 13])
-_TOLERANCE = 1e-4
+_TOLERANCE, _NUMBERS = 1e-4, (int, float, np.number, np.ndarray)
 
 
 class Trial:
@@ -72,14 +72,8 @@ class Trial:
         return rows, y, after, segments._choices
 
     def run_whole(self, x: Tensor | None = None, *, keep_state: bool = True) -> Tensor:
-        count = len(LENGTHS)
-        start = (
-            np.arange(count),
-            np.zeros(count, np.int64),
-            LENGTHS,
-            self.memory.initial_state(count),
-        )
-        return self.run(*start, x=x, keep_state=keep_state)[1]
+        episodes, state = np.arange(len(LENGTHS)), self.memory.initial_state(len(LENGTHS))
+        return self.run(episodes, 0 * episodes, LENGTHS, state, x=x, keep_state=keep_state)[1]
 
     def _read_views(self, episodes: Indices, rows: Indices, segments: Segments) -> Iterator[Any]:
         for name, (view, observations, history, past, columns) in self._views.items():
@@ -108,10 +102,10 @@ def contents(tree: Tree, root: str = "state") -> dict[Any, Any]:
                 found |= {(k, episode): v for k, v in contents(own, path).items()}
         elif isinstance(leaf, Leaf):
             found |= contents(leaf._contents(), path)
+        elif isinstance(leaf, Tensor):
+            found[path] = leaf.detach().to_dense().clone()
         else:
-            found[path] = (
-                leaf.detach().to_dense().clone() if isinstance(leaf, Tensor) else copy.copy(leaf)
-            )
+            found[path] = copy.copy(leaf)
     return found
 
 
@@ -119,19 +113,12 @@ def first_difference(a: dict[Any, Any], b: dict[Any, Any]) -> str | None:
     """The first leaf in which two `contents` differ, if any."""
     for key in a | b:
         path = key if isinstance(key, str) else key[0]
-        one: Any = a.get(key)
-        other: Any = b.get(key)
-        if (
-            isinstance(one, Tensor)
-            and isinstance(other, Tensor)
-            and describe(one) == describe(other)
-        ):
+        one, other = cast(Any, a.get(key)), cast(Any, b.get(key))
+        if type(one) is not type(other) or describe(one) != describe(other):
+            return f"{path} is {describe(one)} in one and {describe(other)} in the other"
+        if isinstance(one, Tensor):
             if not torch.allclose(one, other, _TOLERANCE, _TOLERANCE, equal_nan=True):
                 return f"{path} differs in its values"
-        elif isinstance(one, Tensor) or isinstance(other, Tensor) or type(one) is not type(other):
-            return f"{path} is {describe(one)} in one and {describe(other)} in the other"
-        elif isinstance(one, int | float | np.number | np.ndarray) and not np.allclose(
-            one, other, _TOLERANCE
-        ):
+        elif isinstance(one, _NUMBERS) and not np.allclose(one, other, _TOLERANCE):
             return f"{path} is {one} in one and {other} in the other"
     return None

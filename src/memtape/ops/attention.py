@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from memtape.compile.record import StandIn, operation
@@ -137,7 +138,7 @@ def _plain(
     slots = firsts[:, None] + np.arange((lasts - firsts).max() + 1)
     real, slots = slots <= lasts[:, None], np.minimum(slots, lasts[:, None])
     # The fused attention wants keys and values of one width, so both are the whole row.
-    queries = torch.nn.functional.pad(queries, (rows.shape[2] - queries.shape[2], 0))
+    queries = functional.pad(queries, (rows.shape[2] - queries.shape[2], 0))
 
     def send(index: Any) -> Tensor:
         return torch.from_numpy(index).to(rows.device, non_blocking=True)
@@ -148,15 +149,12 @@ def _plain(
         mask = (read[:, None] >= lows[..., None]) & (read[:, None] < highs[..., None])
         keys = rows[torch.minimum(read, highs[:, -1:] - 1)].transpose(1, 2)[:, :, None]
         keys = keys.expand(-1, -1, queries.shape[1] // rows.shape[1], -1, -1).flatten(1, 2)
-        out = torch.nn.functional.scaled_dot_product_attention(
-            queries[send(slots[part])].transpose(1, 2), keys, keys, mask[:, None], scale=1.0
-        )
+        asked = queries[send(slots[part])].transpose(1, 2)
+        out = functional.scaled_dot_product_attention(asked, keys, keys, mask[:, None], scale=1.0)
         return out.transpose(1, 2)[..., :size].flatten(0, 1)[send(np.flatnonzero(real[part]))]
 
     step = max(_ROWS // span, 1)
     if len(firsts) <= step:
         return group(queries, rows, slice(None))
     parts = [slice(start, start + step) for start in range(0, len(firsts), step)]
-    return torch.cat(
-        [checkpoint(group, queries, rows, part, use_reentrant=False) for part in parts]
-    )
+    return torch.cat([checkpoint(group, queries, rows, x, use_reentrant=False) for x in parts])

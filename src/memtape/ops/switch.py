@@ -38,7 +38,7 @@ class Switch(nn.Module):
 
     def zeros(self, x: Tensor) -> Tensor:
         """`[N, width]`, for `x: [N, ...]`, in a way that can be traced."""
-        return x.split([1, x.shape[1] - 1], 1)[0] * self.row
+        return x[:, :1] * self.row
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.position)

@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from memtape.kernels.build import inline, kernel
 from memtape.kernels.build.arrays import address, at, zeros
-from memtape.kernels.dense import Dense, apply_dense
 from memtape.kernels.jit import Floats, Indices, to_numpy
 from memtape.kernels.matmul import dot
 from memtape.kernels.simd import WIDTH, load, store
+from memtape.ops.linear import Dense
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
 from memtape.state.indexing import to_device
@@ -139,7 +139,7 @@ class Leading(Dense):
     """A first layer whose input may leave out a board's unused features, which come last."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return apply_dense(x, self.weight[:, : x.shape[1]], self.bias, self.code)
+        return self.activate(nn.functional.linear(x, self.weight[:, : x.shape[1]], self.bias))
 
 
 def _relations(marks: Tensor) -> Tensor:

@@ -132,11 +132,8 @@ def in_order_of(trained: Any, space: Any) -> Any:
         return space if same else spaces.Dict(parts)
     if isinstance(space, spaces.Tuple) and isinstance(trained, spaces.Tuple):
         ordered = [*map(in_order_of, trained, space), *space.spaces[len(trained) :]]
-        return (
-            space
-            if all(a is b for a, b in zip(ordered, space, strict=True))
-            else spaces.Tuple(ordered)
-        )
+        same = all(a is b for a, b in zip(ordered, space, strict=True))
+        return space if same else spaces.Tuple(ordered)
     if isinstance(space, spaces.Sequence) and isinstance(trained, spaces.Sequence):
         item = in_order_of(trained.feature_space, space.feature_space)
         return space if item is space.feature_space else spaces.Sequence(item, stack=space.stack)

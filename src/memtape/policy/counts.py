@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
-from memtape.kernels.dense import Dense
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
+from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
 from memtape.state.indexing import Indices, take
@@ -50,44 +49,26 @@ class ActionCounts(Memory):
             return torch.cat([x, self.switch.zeros(x)], 1), state
         return self._count(x, segments, state)
 
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        if not self.switch:
-            return torch.cat([x, self.switch.zeros(x)], 1)
-        return self._count_in_export(x, views, carry, name)
-
     def _count(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        latest = self._latest(segments.views)
-        sums, after = ops.scan(self.keep, latest, segments, state)
-        return self._append(x, sums, per_step(self._fade, segments)), after
-
-    def _count_in_export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        latest = self._latest(views)
-        sums = carry.after[name] = carry.get(name, torch.zeros(2 * self.logits)) + latest[0]
-        return self._append(x, sums[None], self._fade_at(carry))
-
-    def _fade_at(self, carry: Carry) -> Tensor:
-        return self.fades.index_select(0, carry.step[None].clamp(max=len(self.fades) - 1))
+        offsets, _, after = self._offsets(x, segments, state)
+        return torch.cat([x, offsets], 1), after
 
     def _fade(self, steps: Indices) -> Tensor:
         return take(self.fades, np.minimum(steps, len(self.fades) - 1))
 
-    def _taken(self, views: Views) -> tuple[Tensor, Tensor]:
+    def _latest(self, segments: Segments) -> tuple[Tensor, Tensor]:
         """The latest action, as one-hot, and its reward."""
-        return split_at(views[_ACTION], self.logits)[0], views[_REWARD]
+        return segments.views[_ACTION][:, : self.logits], segments.views[_REWARD]
 
-    def _latest(self, views: Views) -> Tensor:
-        taken, reward = self._taken(views)
-        return torch.cat([taken, taken * reward], 1)
-
-    def _append(self, x: Tensor, sums: Tensor, fade: Tensor) -> Tensor:
+    def _offsets(self, x: Tensor, segments: Segments, state: Tensor) -> Any:
+        """With them, how far each action counts as untried, and the state."""
+        (action, reward), fade = self._latest(segments), per_step(self._fade, segments)
+        sums, after = ops.scan(self.keep, torch.cat([action, action * reward], 1), segments, state)
         counts, rewards = sums.chunk(2, 1)
-        doubt = torch.rsqrt(counts + 1)
-        taken = counts - torch.relu(counts - 1)
-        return self._weigh(x, taken * fade, doubt * fade, rewards * doubt * doubt)
-
-    def _weigh(self, x: Tensor, taken: Tensor, doubt: Tensor, mean_reward: Tensor) -> Tensor:
+        doubt, taken = torch.rsqrt(counts + 1), counts - torch.relu(counts - 1)
         a, b, c = (self.rule(x) * GAIN).chunk(3, 1)
-        return torch.cat([x, a * taken + b * doubt + c * mean_reward], 1)
+        offsets = a * (taken * fade) + b * (doubt * fade) + c * (rewards * doubt * doubt)
+        return offsets, torch.relu(1 - counts) * fade, after
 
 
 class PastCounts(nn.Module):
@@ -98,15 +79,7 @@ class PastCounts(nn.Module):
         self.head, self.logits, self.adds = head, logits, adds
 
     def forward(self, x: Tensor) -> Tensor:
-        recalled, offsets = split_at(x, x.shape[1] - self.logits)
-        y = self.head(recalled)
+        y, offsets = self.head(x[:, : -self.logits]), x[:, -self.logits :]
         if not self.adds:
             return y
-        if y.shape[1] == self.logits:
-            return y + offsets
-        logits, rest = split_at(y, self.logits)
-        return torch.cat([logits + offsets, rest], 1)
-
-
-def split_at(x: Tensor, first: int) -> Any:
-    return x.split([first, x.shape[1] - first], 1)
+        return torch.cat([y[:, : self.logits] + offsets, y[:, self.logits :]], 1)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.dense import Dense
 from memtape.kernels.jit import exact_cudnn
+from memtape.ops.linear import Dense
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
 from memtape.state.columns import Columns

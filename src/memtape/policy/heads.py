@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.kernels.dense import Dense
+from memtape.ops.linear import Dense
 from memtape.settings.model import ModelSettings
 from memtape.settings.names import construct, find_class
 

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 
 from memtape import ops
 from memtape.errors import Error
-from memtape.kernels.dense import Dense
-from memtape.memory.export.carry import Carry, Views
-from memtape.ops.steps import per_step
-from memtape.policy.counts import GAIN, ActionCounts, split_at
+from memtape.ops.linear import Dense
+from memtape.policy.counts import GAIN, ActionCounts
 from memtape.settings.model import ModelSettings
 from memtape.spaces.actions import Actions
 from memtape.spaces.joint import JointActions
@@ -57,25 +55,11 @@ class ActionMarks(ActionCounts):
         return [super().initial_state(episodes), self.keep.new_zeros(episodes, self.logits)]
 
     def _count(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
-        latest, fade = self._latest(segments.views), per_step(self._fade, segments)
-        sums, counted = ops.scan(self.keep, latest, segments, state[0])
-        new = self._new_marks(x, *self._taken(segments.views))
-        marks, marked = ops.scan(self.keep[: self.logits], new, segments, state[1])
-        return self._shift(self._append(x, sums, fade), sums, marks, fade), [counted, marked]
-
-    def _count_in_export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        y, own = super()._count_in_export(x, views, carry, name), f"{name}.marks"
-        new = self._new_marks(x, *self._taken(views))
-        marks = carry.after[own] = carry.get(own, torch.zeros(self.logits)) + new[0]
-        return self._shift(y, carry.after[name][None], marks[None], self._fade_at(carry))
-
-    def _new_marks(self, x: Tensor, taken: Tensor, reward: Tensor) -> Tensor:
-        beside, corners = nn.functional.linear(taken, self.rings, None).chunk(2, 1)
+        offsets, untried, counted = self._offsets(x, segments, state[0])
+        action, reward = self._latest(segments)
+        beside, corners = nn.functional.linear(action, self.rings).chunk(2, 1)
         first, second = (self.mark(torch.cat([x, reward], 1)) * GAIN).chunk(2, 1)
-        return beside * first + corners * second
-
-    def _shift(self, y: Tensor, sums: Tensor, marks: Tensor, fade: Tensor) -> Tensor:
-        """An action that has been tried speaks for itself."""
-        recalled, offsets = split_at(y, y.shape[1] - self.logits)
-        untried = torch.relu(1 - sums.chunk(2, 1)[0]) * fade
-        return torch.cat([recalled, offsets + marks * untried], 1)
+        new = beside * first + corners * second
+        marks, marked = ops.scan(self.keep[: self.logits], new, segments, state[1])
+        # An action that has been tried speaks for itself.
+        return torch.cat([x, offsets + marks * untried], 1), [counted, marked]

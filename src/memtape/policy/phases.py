@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from memtape import ops
 from memtape.errors import Error
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
 from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
 from memtape.policy.features import FLAT, flat_size
@@ -64,23 +63,10 @@ class Phases(Memory):
     def forward(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         if not self.switch:
             return self.switch.zeros(x), state
-        angles, after = ops.scan(self.signs, self._turns(segments.views), segments, state)
-        return _waves(angles) * per_step(self._fade, segments), after
-
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        if not self.switch:
-            return self.switch.zeros(x)
-        before = carry.get(name, torch.zeros(_ANGLES))
-        angles = carry.after[name] = self.signs * before + self._turns(views)[0]
-        fade = self.fades.index_select(0, carry.step[None].clamp(max=2 * _STEPS))
-        return _waves(angles[None]) * fade
-
-    def _turns(self, views: Views) -> Tensor:
-        return nn.functional.linear(views[_VIEW], self.turns, None)
+        turns = nn.functional.linear(segments.views[_VIEW], self.turns)
+        angles, after = ops.scan(self.signs, turns, segments, state)
+        waves = torch.sin(torch.cat([angles, angles + math.pi / 2], 1))
+        return waves * per_step(self._fade, segments), after
 
     def _fade(self, steps: Indices) -> Tensor:
         return take(self.fades, np.minimum(steps, 2 * _STEPS))
-
-
-def _waves(angles: Tensor) -> Tensor:
-    return torch.sin(torch.cat([angles, angles + math.pi / 2], 1))

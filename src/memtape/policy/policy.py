@@ -177,10 +177,7 @@ class Policy(nn.Module):
             # A view has a gradient of its own, which tells the other heads' pull apart.
             critic_input = recalled.view_as(recalled)
         parameters = checked_output(self.policy_head, recalled, self.actions.parameter_size)
-        heads = {
-            name: checked_output(self.head(name), critic_input, size)
-            for name, size in self.heads.items()
-        }
+        heads = {k: checked_output(self.head(k), critic_input, n) for k, n in self.heads.items()}
         return Output(parameters, heads, recalled, critic_input, after)
 
     def head(self, name: str) -> Any:

@@ -82,12 +82,11 @@ class Scaler(nn.Module):
     def __init__(self, observations: Observations, enabled: bool) -> None:
         super().__init__()
         columns = list(_scaled_columns(observations)) if enabled else []
-        self.statistics: Any = nn.ModuleList(
-            Statistics(shape, gain, name in observations.wide) for name, shape, gain in columns
-        )
-        self._by_name: dict[str, Any] = dict(
-            zip((name for name, _, _ in columns), self.statistics, strict=True)
-        )
+        self._by_name: dict[str, Any] = {
+            name: Statistics(shape, gain, name in observations.wide)
+            for name, shape, gain in columns
+        }
+        self.statistics: Any = nn.ModuleList(self._by_name.values())
         self._fixed = {name: gain for name, _, gain in _scaled_columns(observations) if gain != 1}
         #: No features at all, on the device of the model.
         self.empty = nn.Buffer(torch.zeros(1, 0), persistent=False)
@@ -123,9 +122,7 @@ def _scaled_columns(observations: Observations) -> Iterator[tuple[str, tuple[int
         if part.kind == "real":
             yield part.name, part.space.shape, 1.0
         elif part.kind == "image":
-            shape = [
-                n if axis == part.channel_axis else 1 for axis, n in enumerate(part.space.shape)
-            ]
+            shape = (n if k == part.channel_axis else 1 for k, n in enumerate(part.space.shape))
             yield part.name, tuple(shape), 1 / 255 if part.space.high.max() == 255 else 1.0
         elif part.kind in ("set", "graph"):
             # A graph's third column holds indices.

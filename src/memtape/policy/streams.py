@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from memtape.kernels.jit import Floats, as_floats, on_kernels, to_numpy
+from memtape.kernels.jit import Floats, on_kernels, to_numpy
 from memtape.policy.compiled.parts import hooked, parts_of
-from memtape.policy.compiled.policy import CompiledPolicy
 from memtape.policy.compiled.step import CompiledStep
 from memtape.policy.distribution import require_finite
 from memtape.policy.policy import Policy
@@ -58,10 +57,9 @@ class Streams:
         self.explore: Callable[[Indices, Indices], np.ndarray] | None = None
         #: All slots, as bytes and as the array in which they were last given.
         self._everyone, self._all = b"", self.steps
-        #: The whole step as one kernel if it can be, or else the heads on kernels, or neither.
+        #: The whole step as one kernel, if it can be.
         self._step: CompiledStep | None = None
-        self._heads: CompiledPolicy | None = None
-        #: What those were made from, and the guards of the users' code in that.
+        #: What that was made from, and the guards of the users' code in that.
         self._sources: list[Any] = []
         self._guards: list[Any] = []
         self._is_compiled, self._changes = False, 0
@@ -115,7 +113,7 @@ class Streams:
         sources = [hooked(policy, *policy.trunks().values()), *(x.graph or x.module for x in parts)]
         if sources != self._sources:
             self._step = CompiledStep.of(policy, self._recalls > 0) if parts else None
-        self._sources, self._heads = sources, None if self._step else CompiledPolicy.of(policy)
+        self._sources = sources
         self._guards = [x.guards for x in parts if x.graph and x.guards.has_users_code]
         if self._step:
             self._step.refresh()
@@ -125,7 +123,7 @@ class Streams:
         if (changes := self._changes + 1) < _MOST_CHANGES:
             self.compile()
         else:
-            self._step, self._heads, self._sources, self._guards = None, None, [], []
+            self._step, self._sources, self._guards = None, [], []
         self._changes = changes
 
     @property
@@ -144,7 +142,7 @@ class Streams:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy's arrays would share nothing with its tensors, so it compiles anew."""
-        return vars(self) | {"_step": None, "_heads": None, "_sources": [], "_guards": []}
+        return vars(self) | {"_step": None, "_sources": [], "_guards": []}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         vars(self).update(values)
@@ -182,9 +180,8 @@ class Streams:
             outputs["recalled"] = evenly(outputs["recalled"], self._recalls)
         own = self.unmasked = outputs["parameters"]
         generator = None if greedy or self.explore else self.generator
-        actions, features, outputs["parameters"] = policy.sample(
-            policy.actions, own, legal, generator
-        )
+        drawn = policy.sample(policy.actions, own, legal, generator)
+        actions, features, outputs["parameters"] = drawn
         if self.explore is not None and (random := self.explore(slots, steps)).any():
             allowed = None if legal is None else legal[random]
             drawn = policy.sample(policy.actions, 0 * own[random], allowed, self.generator)
@@ -213,17 +210,8 @@ class Streams:
             whole = put(whole, fresh, self.policy.initial_state(len(fresh)))
         segments = Segments._single(steps)
         segments.reads = reads
-        call = (
-            tree_to_device(inputs, self._device),
-            segments,
-            whole if everyone else select(whole, slots),
-        )
-        if self._heads is not None:
-            recalled, after = self.policy.recall(*call)
-            self.state = after if everyone else put(whole, slots, after)
-            kept = {"recalled": as_floats(recalled[0])} if self._recalls else {}
-            return self._heads.outputs(recalled) | kept, segments._choices
-        output = self.policy(*call)
+        state = whole if everyone else select(whole, slots)
+        output = self.policy(tree_to_device(inputs, self._device), segments, state)
         self.state = output.state if everyone else put(whole, slots, output.state)
         outputs = {"parameters": output.parameters, **output.heads}
         outputs |= {"recalled": output.recalled.float()} if self._recalls else {}

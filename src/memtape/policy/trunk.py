@@ -1,5 +1,6 @@
 """An encoder and a memory: all of an actor or a critic but its head."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.kernels.dense import Dense
 from memtape.kernels.jit import on_kernels
 from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import call
+from memtape.ops.linear import Dense
 from memtape.policy.boards import Board, Leading
 from memtape.policy.compiled.trunk import CompiledTrunk
 from memtape.policy.counts import ActionCounts, PastCounts
@@ -63,18 +64,17 @@ class Trunk(nn.Module):
         frames = memory.stages()[0][0].frames or 1
         extras = {"previous_action": actions.feature_size, "previous_reward": 1}
         self.extras = [name for name in extras if getattr(model, name)]
-        widths = {name: extras[name] for name in self.extras}
+        previous = {name: extras[name] for name in self.extras}
         boards = boards_in(observations, model, frames)
         self.boards: Any = nn.ModuleList(boards)
-        self.features = FeatureKernel(observations.parts, frames, widths, boards)
+        self.features = FeatureKernel(observations.parts, frames, previous, boards)
         size = self.features.whole
         self.embedders: Any = nn.ModuleList()
         self.encoder: Any
         if isinstance(model.encoder, str):
             custom = find_class(model.encoder, Encoder)
-            self.encoder = construct(
-                custom, {"input_size": size} | self._offer(custom.views), model.encoder_args
-            )
+            offered = {"input_size": size} | self._offer(custom.views)
+            self.encoder = construct(custom, offered, model.encoder_args)
             if not hasattr(self.encoder, "output_size"):
                 raise Error(f"{model.encoder} has no output_size; set it in the constructor")
             self.encoded_size = self.encoder.output_size
@@ -84,11 +84,9 @@ class Trunk(nn.Module):
             embedders = [EMBEDDERS[part.kind](part, frames) for part in parts]
             self.embedders.extend(embedders)
             size += sum(embedder.output_size for embedder in embedders)
-            layers = hidden_layers(
-                size, model.encoder, model.activation, Leading if boards else Dense
-            )
-            self.encoder = nn.Sequential(*layers)
-            self.encoded_size = [size, *model.encoder][-1]
+            kind, widths = Leading if boards else Dense, model.encoder
+            self.encoder = nn.Sequential(*hidden_layers(size, widths, model.activation, kind))
+            self.encoded_size = [size, *widths][-1]
         self._embedded = size - self.features.whole
         self.memory = build_memory(memory, self.encoded_size, self._offer)
         if has_phases(model.phases, observations, memory.has("hybrid")):
@@ -105,10 +103,8 @@ class Trunk(nn.Module):
             )
         places = places_to_mark(model, actions, counted=self.counted > 0)
         if self.counted:
-            size = self.memory.output_size
-            counts = (
-                ActionCounts(size, self.counted) if places is None else ActionMarks(size, places)
-            )
+            n = self.memory.output_size
+            counts = ActionCounts(n, self.counted) if places is None else ActionMarks(n, places)
             if model.action_counts:
                 counts.switch.keep("model.action_counts = true")
             self.memory = InSequence([self.memory, counts])
@@ -124,20 +120,16 @@ class Trunk(nn.Module):
         """A new head of `size` outputs that reads this trunk."""
         width, actions = self.memory.output_size - self.counted, self.actions
         offered = {"input_size": width, "output_size": size, "action_space": actions.space}
-        key, own = (
-            ("policy_head", (_POLICY_GAIN, actions.values)) if is_policy else ("value_head", ())
-        )
-        head = build_head(model, key, offered, *own)
+        if is_policy:
+            head = build_head(model, "policy_head", offered, _POLICY_GAIN, actions.values)
+        else:
+            head = build_head(model, "value_head", offered)
         return PastCounts(head, self.counted, adds=is_policy) if self.counted else head
 
     def _offer(self, views: Mapping[str, View]) -> dict[str, Any]:
-        return {
-            "observation_space": self.observations.space,
-            "action_space": self.actions.space,
-            "view_sizes": view_sizes(
-                gather_views(views), self.observations, self.actions.feature_size
-            ),
-        }
+        sizes = view_sizes(gather_views(views), self.observations, self.actions.feature_size)
+        spaces = {"observation_space": self.observations.space, "action_space": self.actions.space}
+        return spaces | {"view_sizes": sizes}
 
     def forward(
         self,
@@ -159,10 +151,8 @@ class Trunk(nn.Module):
         self, inputs: Columns, segments: Segments, scaler: Scaler, read: Callable[[View], Frames]
     ) -> Columns:
         """Fill `segments.views`, and give `inputs` with a stack's frames grouped."""
-        segments.views = {
-            name: present(view, read(view), self.observations, scaler)
-            for name, view in self.views.items()
-        }
+        show = functools.partial(present, observations=self.observations, scaler=scaler)
+        segments.views = {name: show(view, read(view)) for name, view in self.views.items()}
         return inputs if self.stack is None else inputs | read(self.stack).finished()
 
     def encoder_input(self, inputs: Columns, scaler: Scaler) -> Tensor:

@@ -25,10 +25,8 @@ def view_sizes(
                 f"the view {name!r} cannot give {other[0].name}, which is a {other[0].kind}, as "
                 "flat features; ask for it with raw=True"
             )
-    flat = {
-        name: view for name, view in views.items() if view.column != "observation" or not view.raw
-    }
-    return {name: sizes[view.column] for name, view in flat.items()}
+    flat = (name for name, view in views.items() if view.column != "observation" or not view.raw)
+    return {name: sizes[views[name].column] for name in flat}
 
 
 def present(view: View, frames: Frames, observations: Observations, scaler: Scaler) -> Any:
@@ -37,7 +35,5 @@ def present(view: View, frames: Frames, observations: Observations, scaler: Scal
         rows = frames.columns[name]
         return frames.finish(rows if view.raw else scaler.scale(name, rows))
     if view.raw:
-        return observations.tree(
-            {name: frames.finish(rows) for name, rows in frames.columns.items()}
-        )
+        return observations.tree({k: frames.finish(x) for k, x in frames.columns.items()})
     return frames.finish(torch.cat(flat_features(observations, frames.columns, scaler), 1))

@@ -12,8 +12,8 @@ from memtape.agent.acting import acting_policy
 from memtape.agent.policies import choose_policy, fitting, key_orders, under
 from memtape.agent.record import Record, is_close, probe
 from memtape.errors import Error, suggest
-from memtape.kernels.dense import Dense
 from memtape.learn.algorithms import learner_class
+from memtape.ops.linear import Dense
 from memtape.policy.contract import Spaces, contract_of, require_same_contract
 from memtape.policy.counts import ActionCounts
 from memtape.policy.heads import Head

@@ -114,9 +114,8 @@ def _numbers(leaf: _Leaf, actions: Sequence[Any]) -> Array:
     rows = np.empty((len(actions), *space.shape))
     for index, action in enumerate(actions):
         try:
-            rows[index] = np.reshape(
-                functools.reduce(operator.getitem, leaf.path, action), space.shape
-            )
+            part = functools.reduce(operator.getitem, leaf.path, action)
+            rows[index] = np.reshape(part, space.shape)
         except (TypeError, ValueError, KeyError, IndexError):
             problem = f"the action is {action!r:.80}, but {name} has to be in {space}"
             raise BadRow(index, f"{problem}; give it that form") from None

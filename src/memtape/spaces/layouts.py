@@ -65,9 +65,8 @@ def require_same_layouts(space: Any, trained: Any, wanted: Any) -> None:
     old, new = (given_layouts(space, layout) for layout in (trained, wanted))
     for path, box in leaves_of(space, ()):
         if path in old or path in new:
-            was, now = (
-                side.get(path, "auto").replace("auto", guess_layout(box)) for side in (old, new)
-            )
+            given = (side.get(path, "auto") for side in (old, new))
+            was, now = (word.replace("auto", guess_layout(box)) for word in given)
             if was != now and (len(box.shape) > 2 or "flat" in (was, now)):
                 raise Error(
                     f"the run read {dotted(('observation', *path))} as {was}, and not as {now}; "

@@ -70,9 +70,8 @@ def is_same_mask(mask: Any, observed: Any) -> bool:
 def _split(batch: Any, count: int) -> Sequence[Any]:
     leaves, structure = optree.tree_flatten(batch)
     # A tuple is the parts of one batch, or else a mask for each, as from `envs.call`.
-    if isinstance(batch, list) or (
-        isinstance(batch, tuple) and any(np.ndim(leaf) < 2 for leaf in leaves)
-    ):
+    is_each = isinstance(batch, tuple) and any(np.ndim(leaf) < 2 for leaf in leaves)
+    if isinstance(batch, list) or is_each:
         return batch
     rows = [structure.unflatten(row) for row in zip(*leaves, strict=True)]
     return rows if leaves else [None] * count

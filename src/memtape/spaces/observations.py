@@ -72,9 +72,8 @@ class Observations:
         for part in self.parts:
             values = _follow(batch, part, 0)
             if rows is not None:
-                values = (
-                    values[rows] if isinstance(values, np.ndarray) else [values[i] for i in rows]
-                )
+                is_array = isinstance(values, np.ndarray)
+                values = values[rows] if is_array else [values[i] for i in rows]
             columns |= part.convert(values)
         return columns
 

@@ -109,11 +109,7 @@ class Part:
         """Whether float32 could round its values together, as it does timestamps."""
         space = self.space
         if self.kind in ("set", "graph"):
-            items = (
-                (space.feature_space,)
-                if self.kind == "set"
-                else (space.node_space, space.edge_space)
-            )
+            items = [getattr(space, f"{name}_space", None) for name in ("feature", "node", "edge")]
             leaves = (leaf for item in items if item is not None for leaf in leaves_of(item, ()))
             return any(Part(self.name, *leaf, "flat").is_wide for leaf in leaves)
         dtype: Any = space.dtype
@@ -233,12 +229,10 @@ class Part:
         edges = Ragged(torch.zeros(sum(counts), 0), counts)
         if self.space.edge_space is not None:
             edges = self._items(self.space.edge_space, [graph.edges for graph in graphs], True)
-        for index, (run, size, count) in enumerate(
-            zip(runs, nodes.lengths, edges.lengths, strict=True)
-        ):
-            if (run.size or count) and not (
-                run.shape == (count, 2) and 0 <= run.min() <= run.max() < size
-            ):
+        for index, run in enumerate(runs):
+            size, count = nodes.lengths[index], edges.lengths[index]
+            is_empty = not (run.size or count)
+            if not (is_empty or (run.shape == (count, 2) and 0 <= run.min() <= run.max() < size)):
                 raise BadRow(
                     index,
                     f"{self.name} has {size} nodes and {count} edges, which its edge_links "

@@ -56,6 +56,6 @@ def has_array(rows: Tensor) -> bool:
 
 def take(rows: Tensor, index: Indices) -> Tensor:
     """`rows[index]`."""
-    if has_array(rows):
+    if has_array(rows) and type(index) is np.ndarray:  # An export has a stand-in for it.
         return torch.from_numpy(rows.numpy().take(index, 0))
     return rows.index_select(0, to_device(index, rows.device))

@@ -39,13 +39,11 @@ class _Step(nn.Module):
     def __init__(self, policy: Policy, inputs: list[str], example: Carry) -> None:
         super().__init__()
         self.policy, self.inputs, self.state = policy, inputs, list(example.after)
-        self.carry = lambda tensors: Carry(
-            dict(zip(self.state, tensors, strict=True)), example.starts
-        )
+        self.starts = example.starts
         self.training = False  # Not `eval()`, which would change the mode of each of its parts.
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        carry = self.carry(tensors[len(self.inputs) :])
+        carry = Carry(dict(zip(self.state, tensors[len(self.inputs) :], strict=True)), self.starts)
         outputs = step(self.policy, dict(zip(self.inputs, tensors, strict=False)), carry)
         return [*outputs.values(), *(carry.after[name] for name in self.state)]
 
@@ -59,9 +57,8 @@ def export(policy: Policy, path: Path, *, mask: bool = False, noise: bool = Fals
     space = policy.observation_space
     if mask and not policy.actions.logits:
         raise Error("the mask would be ignored, since every action is continuous; leave it out")
-    mask = (
-        mask or bool(policy.masks) or (isinstance(space, spaces.Dict) and MASK_KEY in space.spaces)
-    )
+    is_observed = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
+    mask = mask or bool(policy.masks) or is_observed
     inputs = blank_inputs(policy, mask and policy.actions.logits > 0, noise)
     with eager():
         state: dict[str, Tensor] = {}
@@ -85,9 +82,8 @@ def _trace(policy: Policy, inputs: dict[str, Tensor], outputs: list[str], carry:
         # Without this switch, a growing axis is taken never to be 0 or 1 long.
         with _quiet(), _SHAPES.patch(backed_size_oblivious=True):
             module = _Step(policy, list(inputs), carry)
-            program = torch.export.export(
-                module, (example,), dynamic_shapes=([{}] * len(inputs) + axes,), strict=False
-            )
+            shapes: Any = ([{}] * len(inputs) + axes,)
+            program = torch.export.export(module, (example,), dynamic_shapes=shapes, strict=False)
             sizes = program.range_constraints.items()  # Those of inputs are named s0, s1 and so on.
             if any(limits.upper < 2**62 for size, limits in sizes if str(size).startswith("s")):
                 raise ValueError("it branches on the size of its state")
@@ -109,10 +105,8 @@ def _trace(policy: Policy, inputs: dict[str, Tensor], outputs: list[str], carry:
 
 def _culprits(policy: Policy) -> str:
     kinds = {type(module) for module in policy.modules()}
-    names = [
-        k.__name__ for k in kinds if k.__module__.partition(".")[0] not in ("memtape", "torch")
-    ]
-    return " or ".join(sorted(names)) or "the policy"
+    own = (k for k in kinds if k.__module__.partition(".")[0] not in ("memtape", "torch"))
+    return " or ".join(sorted(kind.__name__ for kind in own)) or "the policy"
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memtape.envs import MASK_KEY
 from memtape.memory.export.carry import Carry, refusal
+from memtape.memory.export.step import step_memory
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Policy
 from memtape.policy.viewer import present
@@ -45,12 +46,9 @@ def input_dtype(part: Part, policy: Policy) -> Any:
 def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str, Tensor]:
     """Every output but the state, which goes into `carry`."""
     trunk, actions = policy.actor, policy.actions
-    columns = {
-        part.name: (
-            given[part.name] - _start(part) if part.kind == "category" else given[part.name]
-        )
-        for part in policy.observations.parts
-    }
+    columns = {part.name: given[part.name] for part in policy.observations.parts}
+    for part in (part for part in policy.observations.parts if part.kind == "category"):
+        columns[part.name] = columns[part.name] - _start(part)
     if "previous_action" in policy.extras:
         columns["previous_action"] = carry.get("previous_action", torch.zeros(actions.feature_size))
     if "previous_reward" in policy.extras:
@@ -60,23 +58,20 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
         name: carry.append(f"history.{name}", columns[name], window)
         for name, window in policy.history._windows.items()
     }
-    views = {
-        name: present(
-            view, _read(policy, name, view, logs, carry), trunk.observations, policy.scaler
-        )
-        for name, view in trunk.views.items()
-    }
+    views = {}
+    for name, view in trunk.views.items():
+        frames = _read(policy, name, view, logs, carry)
+        views[name] = present(view, frames, trunk.observations, policy.scaler)
     if trunk.stack is not None:
         frames = _read(policy, "stack", trunk.stack, logs, carry)
         columns |= {name: frames.finish(rows) for name, rows in frames.columns.items()}
     x = trunk.encode(columns, views, policy.scaler)
-    parameters = policy.policy_head(trunk.memory._export(x, views, carry, "memory"))[0]
+    parameters = policy.policy_head(step_memory(trunk.memory, x, views, carry))[0]
     if policy.sample.gain != 1:
         parameters = parameters * policy.sample.gain
     if MASK_KEY in given:
-        legal = (
-            actions.join(given[MASK_KEY]) if isinstance(actions, JointActions) else given[MASK_KEY]
-        )
+        legal = given[MASK_KEY]
+        legal = actions.join(legal) if isinstance(actions, JointActions) else legal
         logits = parameters[: actions.logits].masked_fill(~legal, ILLEGAL)
         parameters = torch.cat([logits, parameters[actions.logits :]])
     chosen, features = _choose(actions, parameters, given.get("noise"), policy.sample.squashed)
@@ -123,9 +118,7 @@ def _choose(
         scores = scores + noise * torch.cat([torch.ones(actions.logits), deviations])
     spans = list(zip(actions.offsets[:-1].tolist(), actions.offsets[1:].tolist(), strict=True))
     picks = [scores[low:high].argmax() for low, high in spans]
-    features = [
-        (torch.arange(b - a) == pick).float() for (a, b), pick in zip(spans, picks, strict=True)
-    ]
+    features = [(torch.arange(b - a) == picks[k]).float() for k, (a, b) in enumerate(spans)]
     values = scores[actions.logits :].tanh() if squashed else scores[actions.logits :]
     if actions.values:
         features.append(values.clamp(*torch.from_numpy(actions.bounds)))
@@ -138,12 +131,9 @@ def _choose(
         if leaf.sizes:
             action = torch.stack(picks[leaf.columns]).view(space.shape) + shift
         else:
-            action = (
-                shift + torch.tensor(leaf.scale) * values[leaf.columns].view(space.shape).double()
-            )
+            own = values[leaf.columns].view(space.shape).double()
+            action = shift + torch.tensor(leaf.scale) * own
             action = action if space.dtype.kind == "f" else action.round()
-            action = action.clamp(
-                torch.tensor(space.low).double(), torch.tensor(space.high).double()
-            )
+            action = action.clamp(*(torch.tensor(x).double() for x in (space.low, space.high)))
         chosen[dotted(("action", *leaf.path))] = action.to(getattr(torch, space.dtype.name))
     return chosen, torch.cat(features)

@@ -84,9 +84,8 @@ def routine(*parameters: Any) -> Callable[[Any], Any]:
 def _call(name: str, context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Emit a call of the routine `name`. While it has no entry, Python is asked for one."""
     calls, module, kinds = context.call_conv, builder.module, (numba.none, signature.args)
-    entry = context.get_c_value(
-        builder, calls.get_function_type(*kinds).as_pointer(), f"{name}.entry"
-    )
+    pointer = calls.get_function_type(*kinds).as_pointer()
+    entry = context.get_c_value(builder, pointer, f"{name}.entry")
     with cgutils.if_unlikely(builder, cgutils.is_null(builder, builder.load(entry))):
         python = context.get_python_api(builder)
         link = context.get_c_value(builder, python.pyobj.pointee, f"{name}.link")

@@ -39,9 +39,7 @@ def _array(
 ) -> Any:
     array = context.make_array(kind)(context, builder)
     data, size = builder.bitcast(data, array.data.type), _item_size(context, kind)
-    context.populate_array(
-        array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=owner
-    )
+    context.populate_array(array, data, shape, strides, size, owner)
     return array._getvalue()
 
 
@@ -88,9 +86,7 @@ def at(_: Any, address: Any, shape: Any, strides: Any) -> Any:
     kind = View(types.float32, len(shape), "A")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (first,), sizes, steps = (
-            _sizes(context, builder, *pair) for pair in zip(signature.args, args, strict=True)
-        )
+        (first,), sizes, steps = map(functools.partial(_sizes, context, builder), signature.args, args)
         data = builder.inttoptr(first, cgutils.voidptr_t)
         steps = [builder.mul(step, _item_size(context, kind)) for step in steps]
         return _array(context, builder, kind, data, sizes, steps, None)
@@ -105,11 +101,9 @@ def whole_at(_: Any, address: Any, shape: Any, dtype: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (first,), sizes = (_sizes(context, builder, signature.args[k], args[k]) for k in (0, 1))
-        data, steps = (
-            builder.inttoptr(first, cgutils.voidptr_t),
-            _strides(context, builder, kind, sizes),
-        )
-        return _array(context, builder, kind, data, sizes, steps[1:], None)
+        data = builder.inttoptr(first, cgutils.voidptr_t)
+        steps = _strides(context, builder, kind, sizes)[1:]
+        return _array(context, builder, kind, data, sizes, steps, None)
 
     return kind(address, shape, dtype), emit
 

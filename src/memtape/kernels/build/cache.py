@@ -17,10 +17,7 @@ def enable(compiled: Any) -> None:
         function = compiled.py_func
         # Numba notices edits only in a kernel's own file, so entries are named after the others.
         function.__qualname__ += "_" + _digest(function.__module__)[:12]
-        try:
-            compiled._cache = _cache_class()(function)
-        except (ImportError, AttributeError, TypeError):  # Numba's internals have changed.
-            compiled.enable_caching()
+        compiled._cache = _cache_class()(function)
 
 
 @functools.cache
@@ -34,9 +31,8 @@ def _digest(name: str) -> str:
     }
     others = [_digest(n) for n in sorted(sources) if n[:8] == "memtape." and n != name]
     paths = [Path(str(module.__file__)), *sorted(Path(__file__).parent.glob("*.py"))]
-    return hashlib.sha256(
-        b"".join(map(Path.read_bytes, paths)) + "".join(others).encode()
-    ).hexdigest()
+    content = b"".join(map(Path.read_bytes, paths))
+    return hashlib.sha256(content + "".join(others).encode()).hexdigest()
 
 
 def _emits(value: Any) -> bool:
@@ -67,13 +63,10 @@ def _cache_class() -> type:
 
         def load_overload(self, signature: Any, context: Any) -> Any:
             with contextlib.suppress(Exception):
-                try:
-                    # Numba would first set up the whole compiler, which imports SciPy and costs a
-                    # third of a second and 60 MiB.
-                    rtsys.initialize(context)
-                    found = self._load_overload(signature, context)
-                except (AttributeError, TypeError):  # Numba's internals have changed.
-                    found = super().load_overload(signature, context)
+                # Numba would first set up the whole compiler, which imports SciPy and costs a
+                # third of a second and 60 MiB.
+                rtsys.initialize(context)
+                found = self._load_overload(signature, context)
                 # Two processes that save at once can swap their entries.
                 return found if found.signature.args == tuple(signature) else None
 

@@ -101,10 +101,9 @@ class Blend(nn.Module):
     def metrics(self) -> dict[str, float]:
         """`horizon` is the shares' geometric mean of 1 / (1 − γ), in steps."""
         steps = 1 / np.maximum(1 - np.array(self.gammas), 1e-6)
-        shares = zip(self.gammas, self.shares.tolist(), strict=True)
-        return {"horizon": float(np.prod(steps**self.shares))} | {
-            f"horizon_share_{gamma:g}": share for gamma, share in shares
-        }
+        pairs = zip(self.gammas, self.shares.tolist(), strict=True)
+        shares = {f"horizon_share_{gamma:g}": share for gamma, share in pairs}
+        return {"horizon": float(np.prod(steps**self.shares))} | shares
 
 
 def group_moments(rows: Doubles, group: ProcessGroup) -> tuple[Doubles, Doubles]:

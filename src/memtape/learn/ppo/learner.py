@@ -77,14 +77,8 @@ class PPO(Learner):
         metrics |= self.blend.metrics() if self.blend else {}
         metrics |= {"novelty_share": novelty} if self.novelty else {}
         totals, seen, norms = np.zeros(len(MEASURES)), 0, []
-        count = len(self.adam.weights)
-        for chosen, size in plan(
-            episodes.lengths,
-            self._minibatches(episodes.lengths.sum()),
-            ppo.epochs,
-            generator,
-            group,
-        ):
+        count, minibatches = len(self.adam.weights), self._minibatches(episodes.lengths.sum())
+        for chosen, size in plan(episodes.lengths, minibatches, ppo.epochs, generator, group):
             # `size` counts the whole group's steps, so each weighs the same wherever it ran.
             result = group.sum(objective.gradient(chosen, size, first=not seen))
             if not seen:

@@ -25,20 +25,15 @@ class PPOLoss(nn.Module):
 
     def __init__(self, actions: Actions, ppo: PPOSettings) -> None:
         super().__init__()
-        self.actions, self.has_barrier, self.has_penalty = (
-            actions,
-            bool(ppo.barrier),
-            bool(ppo.kl_penalty),
-        )
+        self.actions = actions
+        self.has_barrier, self.has_penalty = bool(ppo.barrier), bool(ppo.kl_penalty)
         self.coefficients = nn.Buffer(torch.zeros(len(COEFFICIENTS)), persistent=False)
         self.value_weights = nn.Buffer(torch.zeros(1 + len(ppo.horizons)), persistent=False)
 
     def forward(self, batch: Mapping[str, Tensor]) -> tuple[Tensor, ...]:
         """Each of `terms` for each step, from the heads' outputs and what acting recorded."""
-        actions, weight = (
-            self.actions,
-            dict(zip(COEFFICIENTS, self.coefficients.unbind(), strict=True)),
-        )
+        actions = self.actions
+        weight = dict(zip(COEFFICIENTS, self.coefficients.unbind(), strict=True))
         parameters, advantage = batch["parameters"], batch["advantage"]
         if "legal" in batch:
             parameters = masked(actions, parameters, batch["legal"])

@@ -55,24 +55,19 @@ class Objective:
 
         def extra(output: Output) -> Tensor:
             if "legal" in own:
-                output = output._replace(
-                    parameters=masked(policy.actions, output.parameters, own["legal"])
-                )
+                parameters = masked(policy.actions, output.parameters, own["legal"])
+                output = output._replace(parameters=parameters)
             given = {"advantages": own["advantage"], "targets": own["targets"][:, 0]}
             return extra_loss(self._learner.losses, policy, batch, output, **given)
 
-        is_shared = (
-            policy.critic is None and any(x.requires_grad for x in policy.actor.parameters())
-            if first
-            else False
-        )
+        watches = first and policy.critic is None and batch.scored is None
+        pulls = watches and any(x.requires_grad for x in policy.actor.parameters())
         minibatch = Minibatch(batch, batch.scored, lambda _: own, steps, extra)
-        found = self._differentiate(minibatch, is_shared and batch.scored is None, forward)
+        found = self._differentiate(minibatch, pulls, forward)
         if found.pulls:  # How much harder the value head pulls on the shared layers than the rest.
             value, both = found.pulls
-            self.metrics["value_gradient_ratio"] = float(
-                value.norm() / ((both - value).norm() + 1e-12)
-            )
+            ratio = value.norm() / ((both - value).norm() + 1e-12)
+            self.metrics["value_gradient_ratio"] = float(ratio)
         if first and batch.scored is None:
             self.log_ratios = batch, found.terms[PPOLoss.terms.index("log_ratio")]
         elif first:  # Context is encoded with newer weights than it was acted on.
@@ -83,10 +78,8 @@ class Objective:
 
     def _score(self, context: bool) -> tuple[Batch, Tensor, Output]:
         batch, policy = self._batch(context), self._policy
-        output, action, old = (
-            policy.replay(batch),
-            *(take(self._columns[k], batch.rows) for k in ("action", "log_prob")),
-        )
+        output = policy.replay(batch)
+        action, old = (take(self._columns[k], batch.rows) for k in ("action", "log_prob"))
         return batch, log_prob_entropy(policy.actions, output.parameters, action)[0] - old, output
 
     def terms(self) -> tuple[Batch, Tensor] | None:

@@ -12,10 +12,10 @@ from memtape.learn.ppo.horizons import Blend, features_of, group_moments
 from memtape.learn.returns import Doubles
 from memtape.learn.returns import advantages as estimate
 from memtape.learn.traits import traits_of
-from memtape.policy.compiled.policy import CompiledPolicy
 from memtape.policy.distribution import log_prob_entropy
 from memtape.policy.policy import Policy
 from memtape.settings.ppo import PPOSettings
+from memtape.state.columns import tree_to_device
 from memtape.state.indexing import to_device
 from memtape.tape.episodes import Episodes
 from memtape.tape.segments import Segments
@@ -56,12 +56,10 @@ def compute_advantages(
                 advantages[k] = estimate(*given, 1.0)
         arrays = {"action": tape.columns["action"], "targets": targets.T}
         arrays |= {"old_parameters": tape.columns["outputs"]["parameters"]}
-        found = {
-            k: to_device(x.astype(np.float32, order="C"), policy.device) for k, x in arrays.items()
-        }
-        found["log_prob"] = log_prob_entropy(
-            policy.actions, found["old_parameters"], found["action"]
-        )[0]
+        found = {k: x.astype(np.float32, order="C") for k, x in arrays.items()}
+        found = tree_to_device(found, policy.device)
+        acted = found["old_parameters"], found["action"]
+        found["log_prob"] = log_prob_entropy(policy.actions, *acted)[0]
         if tape.columns["legal"].size:
             found["legal"] = to_device(tape.columns["legal"], policy.device)
     mean, variance = group_moments(np.stack([errors[0], targets[0]]), group)
@@ -103,10 +101,7 @@ def bootstraps(tape: Tape, policy: Policy) -> np.ndarray:
     if tape.following is not None:
         rows, inputs, state, _ = tape.following
         segments = Segments(np.ones_like(rows), tape.columns["step"][rows] + 1, keep_state=False)
-        if (compiled := CompiledPolicy.of(policy)) is None:
-            values[rows] = policy(inputs, segments, state).heads["value"].cpu().numpy()
-        else:  # The modules' own kernel then need not be compiled.
-            values[rows] = compiled.outputs(policy.recall(inputs, segments, state)[0])["value"]
+        values[rows] = policy(inputs, segments, state).heads["value"].cpu().numpy()
     return values
 
 

@@ -27,10 +27,8 @@ class PPOTrends(Trends):
     """One policy's latest iterations."""
 
     def __init__(self, settings: Settings, actions: Actions) -> None:
-        self._scales_returns, self._parts = (
-            settings.ppo.scale_returns,
-            actions.choices + actions.values,
-        )
+        self._scales_returns = settings.ppo.scale_returns
+        self._parts = actions.choices + actions.values
         uniform = float(np.log(np.diff(actions.offsets)).sum())
         narrow = math.log(_COLLAPSE * math.sqrt(2 * math.pi * math.e))
         self._floor = _COLLAPSE * uniform + narrow * actions.values

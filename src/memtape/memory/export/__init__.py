@@ -1,1 +1,1 @@
-"""What a memory's `_export` works with, and the export of memories that users write."""
+"""One step of a memory in tensors alone, for ONNX."""

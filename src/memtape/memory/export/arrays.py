@@ -44,10 +44,8 @@ class Array(np.lib.mixins.NDArrayOperatorsMixin):
         function = getattr(torch, _RENAMED.get(name, name))
         if any(isinstance(arg, Tensor) for arg in args):
             return function(*tensors)
-        kinds = [
-            type(x) if type(x) in (int, float) else Array(t).dtype
-            for x, t in zip(args, tensors, strict=True)
-        ]
+        pairs = zip(args, tensors, strict=True)
+        kinds = [type(x) if type(x) in (int, float) else Array(t).dtype for x, t in pairs]
         kinds = ufunc.resolve_dtypes((*kinds, None))
         tensors = [x.to(_torch_type(kind)) for x, kind in zip(tensors, kinds, strict=False)]
         if name in ("cos", "sin"):  # Runtimes have these for float32 only.

@@ -41,9 +41,8 @@ class Carry:
         if not start.shape[0]:
             return before
         rows = torch.cat([start, before])
-        return rows[
-            ((torch.arange(rows.shape[0]) < len(start)) == (self.step == 0)).nonzero()[:, 0]
-        ]
+        is_start = torch.arange(rows.shape[0]) < len(start)
+        return rows[(is_start == (self.step == 0)).nonzero()[:, 0]]
 
     def append(self, name: str, row: Tensor, window: int | None) -> Tensor:
         """`row: [1, ...]` and the `window` rows before it, newest first; all of them for None."""
@@ -55,12 +54,6 @@ class Carry:
         if window is None:
             self.growing[name] = [0]
         return rows
-
-    def scan_pairs(self, name: str, a: Tensor, b: Tensor) -> Tensor:
-        """h' = a h + b as `[1, D, 2]`, for complex numbers as `[D, 2]`, which ONNX lacks."""
-        (re, im), (a_re, a_im) = self.get(name, torch.zeros_like(b)).unbind(1), a.unbind(1)
-        h = self.after[name] = torch.stack([a_re * re - a_im * im, a_re * im + a_im * re], 1) + b
-        return h[None]
 
     def steps_of(self, rows: Tensor) -> Tensor:
         """The step of each row that `append` gave; negative before the episode."""

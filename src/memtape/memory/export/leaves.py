@@ -49,16 +49,18 @@ class OneLog:
         self.lengths, self.first = Array(self._count[None]), Array(self._first[None])
 
     @classmethod
-    def load(cls, carry: Carry, name: str, start: Log) -> "OneLog":
+    def load(cls, carry: Carry, name: str, start: Log, counts_steps: bool = False) -> "OneLog":
+        """One that `counts_steps` has a row for each, and so needs no port for its length."""
         if start.lengths.any():
             raise ValueError("a Log starts with rows")
         if start.window is None:
             carry.growing[f"{name}.rows"] = [0]
-        count = carry.get(f"{name}.length", torch.tensor(0))
+        count = carry.step if counts_steps else carry.get(f"{name}.length", torch.tensor(0))
         return cls(carry.before.get(f"{name}.rows"), count, 0, start.window)
 
     def save(self, carry: Carry, name: str) -> None:
-        carry.after[f"{name}.length"] = self._count
+        if f"{name}.length" in carry.before:
+            carry.after[f"{name}.length"] = self._count
         if self._table is not None and self.window != 0:
             carry.after[f"{name}.rows"] = self._kept(self._table)
 

@@ -56,10 +56,8 @@ class _Distance(Rule):
     def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
         features, segments = nodes.features, nodes.segments
         assert features is not None
-        chosen = segments.choose(
-            lambda: self._pick(scored_blocks(features, segments, self.closeness))
-        )
-        return edges_of(chosen), state
+        blocks = scored_blocks(features, segments, self.closeness)
+        return edges_of(segments.choose(lambda: self._pick(blocks))), state
 
     def closeness(self, now: Tensor, before: Tensor) -> Tensor:
         """Minus the distance: Euclidean, or 1 − the cosine."""

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from memtape.kernels.build import kernel
 from memtape.kernels.build.arrays import empty
-from memtape.kernels.dense import Dense
 from memtape.kernels.jit import Floats
 from memtape.memory.graph.rule import Edges, Nodes, Rule, best, edges_of, scored_blocks
+from memtape.ops.linear import Dense
 from memtape.state.indexing import Indices, ranges, take, to_device
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
@@ -38,10 +38,8 @@ class TopK(Rule):
         self.query = Dense(input_size, input_size, gain=1 / math.sqrt(input_size))
 
     def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
-        segments = nodes.segments
-        chosen = segments.choose(
-            lambda: best(scored_blocks(nodes.log, segments, self._score), self.count)
-        )
+        segments, blocks = nodes.segments, scored_blocks(nodes.log, nodes.segments, self._score)
+        chosen = segments.choose(lambda: best(blocks, self.count))
         edges = edges_of(chosen)
         sources = nodes.log.read(segments.index[edges.rows], edges.steps)
         scores = (take(self.query(nodes.x), edges.rows) * sources).sum(1)

@@ -16,16 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from memtape.compile.record import StandIn, is_tracing, operation
-from memtape.kernels.dense import Dense
 from memtape.kernels.edges import join_neighbours
 from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
-from memtape.memory.export.carry import Carry, Views
 from memtape.memory.graph.distance import pick_features
-from memtape.memory.graph.export import step_graph
 from memtape.memory.graph.fixed import All, Hops
 from memtape.memory.graph.parse import parse_rules
 from memtape.memory.graph.rule import Edges, Nodes
+from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
 from memtape.state.indexing import Indices, to_device
 from memtape.state.log import Log
@@ -117,9 +115,6 @@ class Graph(Memory):
             x = layer(both if share is None else torch.cat([x, both.chunk(2, 1)[1] * share], 1))
         return x, state | {"nodes": logs}
 
-    def _export(self, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-        return step_graph(self, x, views, carry, name)
-
     def _unite(self, found: list[Edges], x: Tensor) -> Edges:
         """An edge that several fixed rules make counts once. Learned edges add their weights."""
         fixed = [edges for edges in found if edges.weights is None]
@@ -129,9 +124,8 @@ class Graph(Memory):
         learned = [edges for edges in found if edges.weights is not None]
         if fixed and (learned or self.aggregate == "mean"):
             rows, steps, _ = fixed[0]
-            weights = (
-                1 / np.bincount(rows)[rows] if self.aggregate == "mean" else np.ones(len(rows))
-            )
+            counts = np.bincount(rows)[rows] if self.aggregate == "mean" else np.ones(len(rows))
+            weights = 1 / counts
             fixed = [Edges(rows, steps, to_device(weights, x.device).to(x.dtype))]
         return concat(fixed + learned)
 

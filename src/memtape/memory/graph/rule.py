@@ -62,9 +62,7 @@ def scored_blocks(
     starts, stops = segments.starts, segments.starts + segments.lengths
     if segments.offsets[-1] == len(segments):
         count = max(_PAIRS // _ROWS // int(stops.max()), 1)
-        groups = [
-            np.arange(i, min(i + count, len(segments))) for i in range(0, len(segments), count)
-        ]
+        groups = np.split(np.arange(len(segments)), range(count, len(segments), count))
         work = [(group, [starts[group, None]]) for group in groups]
     else:
         work = []

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
 
 from memtape.compile.passes import Inputs, Pass
 from memtape.compile.sequence import SequenceTrace
@@ -55,15 +54,6 @@ class CompiledPolicy:
         }
         return cls(policy, trunks if all(trunks.values()) else {}, traced)
 
-    def outputs(self, recalled: Sequence[Tensor]) -> dict[str, Floats]:
-        """Each head's, from each trunk's."""
-        given = self._for_heads(recalled)
-        names = "parameters", *self._policy.heads
-        return dict(zip(names, self._heads.forward(given, keep=False)[0], strict=True))
-
-    def _for_heads(self, recalled: Any) -> Inputs:
-        return Inputs(recalled, np.array([0, len(recalled[0])]), derived=self._heads.derive_all())
-
     def take(self, batch: Batch, take: Any = CompiledTrunk.take) -> list[Inputs]:
         """What each compiled trunk reads, or else what it gathers."""
         policy, segments, found = self._policy, batch.segments, []
@@ -89,7 +79,7 @@ class CompiledPolicy:
         self, recalled: Any, given: Sequence[Inputs] = (), frames: Sequence[Frame] = ()
     ) -> Forward:
         """As `forward`, from each trunk's output."""
-        last = self._for_heads(recalled)
+        last = Inputs(recalled, np.array([0, len(recalled[0])]), derived=self._heads.derive_all())
         outputs, own = self._heads.forward(last)
         return Forward(outputs, [*given, last], [*frames, own])
 

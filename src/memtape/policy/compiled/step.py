@@ -56,9 +56,8 @@ class CompiledStep:
         firsts = 0, len(memory_of(policy.actor).leaves)
         recalled = list(map(self._recall, policy.trunks().values(), firsts))
         self._called = {}
-        for (name, head), (_, size) in zip(
-            heads_of(policy).items(), policy.every_head().values(), strict=True
-        ):
+        for name, head in heads_of(policy).items():
+            size = policy.every_head()[name][1]
             x = recalled[0 if name == "parameters" else -1]
             if not head.graph:
                 self._called[name], self.calls_modules = (head.module, size), True
@@ -135,15 +134,13 @@ class CompiledStep:
         write, encoder = self._writer(trunk.features), encoder_of(trunk)
 
         def grouped(inputs: Columns) -> Columns:
-            return (
-                inputs if trunk.stack is None else inputs | self._frames[id(trunk.stack)].finished()
-            )
+            stack = trunk.stack
+            return inputs if stack is None else inputs | self._frames[id(stack)].finished()
 
         if encoder.graph and not trunk.embedders:
             source = (lambda *at: write(*at[:2], grouped(at[2]))) if trunk.stack else write
-            rows = self._views(trunk, encoder) | {
-                None: self._trace.take((trunk.input_size,), source)
-            }
+            rows = self._views(trunk, encoder)
+            rows[None] = self._trace.take((trunk.input_size,), source)
             return encoder.lower(self._trace, rows)[0][0]
         if len(encoder.form) > 1:
             raise GraphBreak("an eager encoder has views")
@@ -151,15 +148,12 @@ class CompiledStep:
         self.calls_modules, embeds, size = True, bool(trunk.embedders), trunk.encoded_size
 
         def encode(given: Floats, first: int, inputs: Columns, _: Any) -> None:
-            inputs = grouped(inputs)
-            tensors = {
-                k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in inputs.items()
-            }
+            tensors = grouped(tree_to_device(inputs, self._policy.device))
             if embeds:
                 x = trunk.encode(tensors, {}, self._policy.scaler)
             else:
                 features = np.zeros((len(given), trunk.features.size), np.float32)
-                write(features, 0, inputs)
+                write(features, 0, tensors)
                 x = trunk.apply_encoder(torch.from_numpy(features), tensors, {})
             given[:, first : first + size] = as_floats(x)
 

@@ -1,4 +1,4 @@
-"""One step of a user's `Cell` or `Memory`, traced as it is written, on stand-ins for its state."""
+"""One step of a `Cell` or a `Memory`, traced as it is written, on stand-ins for its state."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import operator
 import sys
 import threading
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -15,10 +16,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from memtape.errors import Error
+from memtape.memory.contract import Memory
 from memtape.memory.export import sparse
 from memtape.memory.export.arrays import Array, OneStep, as_tensor, unwrap
 from memtape.memory.export.carry import Carry, Views, refusal
+from memtape.memory.export.graph import step_graph
 from memtape.memory.export.leaves import OneLog, OneRagged, OneSparse
+from memtape.memory.graph.memory import Graph
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
 from memtape.state.sparse import Sparse
@@ -27,9 +31,53 @@ from memtape.state.tree import describe, named_leaves
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _LEAVES: dict[type, Any] = {Log: OneLog, Ragged: OneRagged, Sparse: OneSparse}
 _FIRST = operator.itemgetter(0)
+#: What follows a built-in memory's name in that of a port, for the path of each leaf of its state.
+_PORTS: dict[str, Any] = {
+    **dict.fromkeys(("Recurrent", "MinGRU", "LRU", "FFM"), lambda path: f"{path}.h"),
+    "Hybrid": {".0": ".gru", ".1": ""}.get,
+    "ActionMarks": {".0": "", ".1": ".marks"}.get,
+}
 
 
-def step_cell(cell: Any, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
+@dataclass
+class _Inner:
+    """In place of the state of a memory, which keeps its own in the carry under `name`."""
+
+    name: str = ""
+
+
+def step_memory(memory: Memory, x: Tensor, views: Views, carry: Carry) -> Tensor:
+    """The output for `x: [1, D]`. A user's memory inside a user's may show its state to that."""
+    parts = [part for part in memory.modules() if isinstance(part, Memory)]
+    inside = {x for part in parts if not _is_ours(part) for x in list(part.modules())[1:]}
+    with contextlib.ExitStack() as stack:
+        for part in (part for part in parts if _is_ours(part) or part not in inside):
+            step = functools.partial(_step, part, part.forward, part.initial_state, carry)
+            patch = mock.patch.multiple(part, forward=step, initial_state=lambda _: _Inner())
+            stack.enter_context(patch)
+        return memory(x, OneStep(carry.step, views), _Inner("memory"))[0]
+
+
+def _is_ours(memory: Any) -> bool:
+    return type(memory).forward.__module__.startswith(("memtape.memory.", "memtape.policy."))
+
+
+def _step(
+    memory: Any, forward: Any, start: Any, carry: Carry, x: Tensor, segments: Any, own: _Inner
+) -> tuple[Tensor, _Inner]:
+    if isinstance(memory, Graph) and _is_ours(memory):  # Its edges are found with NumPy.
+        return step_graph(memory, x, segments.views, carry, own.name), own
+    if _is_ours(memory) and hasattr(memory, "cell"):
+        return _step_cell(memory.cell, x, segments.views, carry, own.name), own
+    state = _State(memory, carry, own.name, lambda: _unbatched(start(1)), True)
+    with _standing_in(memory, state.owner):
+        y, after = forward(x, segments, state.read())
+        if not _is_ours(memory) or getattr(memory, "switch", True):
+            state.write(after)
+    return y, own
+
+
+def _step_cell(cell: Any, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
     seen = [{key: views[key] for key in cell.views}] if cell.views else []
     state = _State(cell, carry, name, cell.initial_state, batched=cell.batched)
     with _standing_in(cell, state.owner):
@@ -41,18 +89,6 @@ def step_cell(cell: Any, x: Tensor, views: Views, carry: Carry, name: str) -> Te
     return y.view(1, -1)
 
 
-def step_memory(memory: Any, x: Tensor, views: Views, carry: Carry, name: str) -> Tensor:
-    with contextlib.ExitStack() as stack:
-        for part in memory.modules():
-            if getattr(type(part), "_export", None) not in (None, type(memory)._export):
-                stack.enter_context(_Inner.standing_in(part, views, carry))
-        state = _State(memory, carry, name, lambda: _unbatched(memory.initial_state(1)), True)
-        with _standing_in(memory, state.owner):
-            y, after = memory(x, OneStep(carry.step, views), state.read())
-            state.write(after)
-    return y
-
-
 def _unbatched(state: Any) -> Any:
     return optree.tree_map(lambda leaf: leaf[0] if isinstance(leaf, Tensor) else leaf, state)
 
@@ -62,34 +98,23 @@ def _pairs(x: Any) -> Tensor:
     return torch.view_as_real(x) if x.is_complex() else x
 
 
-class _Inner:
-    """The state of a built-in memory inside a user's, which keeps its own under `name`."""
-
-    def __init__(self, name: str = "") -> None:
-        self.name = name
-
-    @staticmethod
-    def standing_in(part: Any, views: Views, carry: Carry) -> Any:
-        def forward(x: Tensor, segments: Any, state: "_Inner") -> tuple[Tensor, "_Inner"]:
-            return part._export(x, views, carry, state.name), state
-
-        return mock.patch.multiple(part, forward=forward, initial_state=lambda episodes: _Inner())
-
-
 class _State:
     """Between a tree of state and the tensors in `carry`. Dense ones may gain a batch axis."""
 
     def __init__(self, memory: Any, carry: Carry, name: str, start: Any, batched: bool) -> None:
         self.owner = f"the memory {type(memory).__name__}"
         self._carry, self._name, self._batched = carry, name, batched
+        self._is_ours = isinstance(memory, Memory) and _is_ours(memory)
+        self._port = _PORTS.get(type(memory).__name__, str) if self._is_ours else str
+        self._has_halves = self._is_ours and getattr(memory, "kind", None) == "lstm"
         if name not in carry.starts:  # Made before tracing, so that its sizes are known.
             carry.starts[name] = optree.tree_map(sparse.Start.of, start())
         self._structure = optree.tree_structure(carry.starts[name])
         self._starts = self._named(carry.starts[name])
 
     def _named(self, tree: Any) -> dict[str, Any]:
-        leaves = named_leaves(tree, self._name)
-        return {path.replace("[", ".").replace("]", ""): leaf for path, leaf in leaves}
+        leaves = ((k.replace("[", ".").replace("]", ""), x) for k, x in named_leaves(tree, ""))
+        return {self._name + self._port(path): leaf for path, leaf in leaves}
 
     def read(self) -> Any:
         return self._structure.unflatten(self._read(*leaf) for leaf in self._starts.items())
@@ -98,6 +123,10 @@ class _State:
         carry = self._carry
         if isinstance(start, _Inner):
             return _Inner(path)
+        if self._has_halves:
+            return torch.cat(list(map(carry.get, _halves(path), start.chunk(2))))[None]
+        if self._is_ours and isinstance(start, Log):
+            return OneLog.load(carry, path, start, counts_steps=True)
         if type(start) in _NUMBERS:
             return carry.get(path, torch.tensor(start, dtype=_NUMBERS[type(start)]))
         for kind, stand_in in _LEAVES.items():
@@ -122,7 +151,9 @@ class _State:
             if isinstance(new, Tensor):
                 new = _pairs(new)[0] if self._batched else _pairs(new)
             dense = isinstance(old, Tensor)
-            if type(old) in _NUMBERS and isinstance(new, Tensor | int | float | torch.SymInt):
+            if self._has_halves and new is not None:
+                carry.after |= zip(_halves(path), new.chunk(2), strict=True)
+            elif type(old) in _NUMBERS and isinstance(new, Tensor | int | float | torch.SymInt):
                 carry.after[path] = torch.as_tensor(new).to(_NUMBERS[type(old)])
             elif dense and isinstance(new, Tensor):
                 if path not in carry.growing and _pairs(old).shape != new.shape:
@@ -141,12 +172,15 @@ class _State:
         )
 
 
+def _halves(port: str) -> tuple[str, str]:
+    """An LSTM has one for h, and one for c."""
+    return port, f"{port[:-1]}c"
+
+
 class _Redirect(TorchFunctionMode):
-    def __torch_function__(
-        self, function: Any, _: Any, args: Any = (), keywords: Any = None
-    ) -> Any:
-        args, keywords = unwrap((args, keywords or {}))
-        return sparse.MAKERS.get(function, function)(*args, **keywords)
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), named: Any = None) -> Any:
+        args, named = unwrap((args, named or {}))
+        return sparse.MAKERS.get(function, function)(*args, **named)
 
 
 def _length(x: Any) -> Any:
@@ -155,11 +189,8 @@ def _length(x: Any) -> Any:
 
 def _extreme(builtin: Any, pick: Any, *args: Any, **named: Any) -> Any:
     """`max` or `min`. PyTorch's own would decide `max(size - 1, 0)` as if no size were 0."""
-    if (
-        named
-        or len(args) < 2
-        or not any(isinstance(x, torch.SymInt | Tensor | Array) for x in args)
-    ):
+    is_traced = any(isinstance(x, torch.SymInt | Tensor | Array) for x in args)
+    if named or len(args) < 2 or not is_traced:
         return builtin(*args, **named)
     found = functools.reduce(pick, map(as_tensor, args))
     return found if any(isinstance(x, Tensor | Array) for x in args) else found.item()
