@@ -166,7 +166,8 @@ class Trunk(nn.Module):
         parts += [scaler.scale(name, inputs[name]) for name in self.extras]
         if self.boards:
             parts += [board.features(inputs[board.name], scaler) for board in self.boards]
-            return torch.cat(parts, 1)[:, : self.input_size]
+            # Compiled layers leave out a board's unused features.
+            return torch.cat(parts, 1)[:, : self.input_size if on_kernels(scaler.empty) else None]
         if len(parts) == 1:
             return parts[0]
         return torch.cat(parts, 1) if parts else scaler.empty.expand(rows, 0)
