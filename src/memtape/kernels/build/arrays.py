@@ -39,7 +39,8 @@ def _array(
 ) -> Any:
     array = context.make_array(kind)(context, builder)
     data, size = builder.bitcast(data, array.data.type), _item_size(context, kind)
-    context.populate_array(array, data, shape, strides, size, owner)
+    layout = {"shape": shape, "strides": strides, "itemsize": size}
+    context.populate_array(array, data=data, meminfo=owner, **layout)
     return array._getvalue()
 
 
