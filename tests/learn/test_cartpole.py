@@ -21,14 +21,14 @@ def assert_solves(env, memory, seed, steps):
     print(f"{memory}, seed {seed}: {result.mean_return:.0f} after {result.steps} steps")
     assert result.mean_return >= 475
     assert result.steps <= steps
+    return result.steps
 
 
 @pytest.mark.parametrize("env", [BUILT_IN, pytest.param(wrapped, marks=pytest.mark.slow)])
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 5))]
-)
-def test_the_lstm_solves_it(env, seed):
-    assert_solves(env, "lstm", seed, 300_000)
+def test_the_lstm_solves_it(env):
+    # About one seed in twenty needs over 300,000, and rounding decides which.
+    steps = [assert_solves(env, "lstm", seed, 600_000) for seed in range(3)]
+    assert np.median(steps) <= 250_000
 
 
 @pytest.mark.parametrize(

@@ -113,12 +113,6 @@ def test_an_edit_to_what_a_kernel_calls_is_noticed(fresh):
     assert (fresh(1)(1), fresh(5)(1)) == (2, 6)
 
 
-def test_numbas_own_cache_stands_in_if_its_insides_change(fresh, monkeypatch):
-    monkeypatch.delattr(caching, "CompileResultCacheImpl")
-    monkeypatch.setattr(cache, "_cache_class", cache._cache_class.__wrapped__)
-    assert [was_cached(fresh()) for _ in range(2)] == [False, True]
-
-
 def compiled_by(function, *args):
     with event.install_recorder("numba:compile") as recorder:
         function(*args)

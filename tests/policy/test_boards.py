@@ -38,11 +38,13 @@ def test_the_kernel_gives_the_plain_features(name, normalize):
     policy, seen = run.policy, [space.sample() for _ in range(5)]
     inputs = policy.observations.from_list([*seen, np.ones_like(seen[0])])
     inputs = {key: torch.as_tensor(x) for key, x in inputs.items()}
-    found = policy.actor.encoder_input(inputs, policy.scaler)
+    found, _ = policy.actor.encoder_input(inputs, policy.scaler)
     with jit.eager():
-        torch.testing.assert_close(
-            found, policy.actor.encoder_input(inputs, policy.scaler), atol=1e-4, rtol=1e-4
-        )
+        plain, _ = policy.actor.encoder_input(inputs, policy.scaler)
+    unused = plain.shape[1] - found.shape[1]
+    torch.testing.assert_close(
+        torch.nn.functional.pad(found, (0, unused)), plain, atol=1e-4, rtol=1e-4
+    )
     assert not policy.actor.embedders
 
 
@@ -72,7 +74,8 @@ def test_a_pair_of_marks_shows_alike_anywhere():
     boards = torch.zeros(3, 9, 9, dtype=torch.uint8)
     boards[0, 0, :2] = boards[1, 7, 5:7] = torch.tensor([1, 2])
     boards[2, 7, 5:7] = torch.tensor([2, 1])
-    pairs = policy.actor.boards[0].features(boards, policy.scaler)[:, -25:].view(3, 5, 5)
+    before_the_planes = policy.actor.boards[0].features(boards, policy.scaler)[:, : -2 * 103]
+    pairs = before_the_planes[:, -25:].view(3, 5, 5)
     assert pairs.nonzero().tolist() == [[0, 2, 3], [1, 2, 3], [2, 2, 1]]
 
 
