@@ -31,7 +31,7 @@ def main() -> int:
         if sys.platform != "linux":
             parser.error("measuring needs Linux, to pin processes and read their peak memory")
         names = options.only or list(GROUPS)
-        if set(names) - {"own", "release", "cores", "precision", "horizon"}:  # Those have no peers.
+        if set(names) - {"own", "release", "cores", "precision", "horizon", "items"}:  # No peers.
             peers_venv.build()
         failed = [name for name in names if not _measure(name)]
 

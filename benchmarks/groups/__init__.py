@@ -8,6 +8,7 @@ from benchmarks.groups import (
     cores,
     graph,
     horizon,
+    items,
     own,
     popgym,
     precision,
@@ -40,4 +41,5 @@ GROUPS: dict[str, Group] = {
     "graph": graph,
     "horizon": horizon,
     "attention": attention,
+    "items": items,
 }

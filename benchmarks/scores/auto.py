@@ -19,7 +19,7 @@ import gymnasium as gym
 import memtape as mt
 from benchmarks import turns
 from benchmarks.paths import ROOT, SCORES
-from benchmarks.scores import files, plan
+from benchmarks.scores import files, items, plan
 from benchmarks.scores.plan import Job
 
 RESULTS, RUNS = SCORES / "auto.jsonl", ROOT / "runs" / "scores"
@@ -54,6 +54,8 @@ def measure(job: Job, runs: Path = RUNS) -> dict[str, Any]:
         return _view_speed()
     if job.learner == "random":
         return _random(job)
+    if job in plan.items():
+        return items.measure(job)
     if job.learner == "release":
         source = turns.sources(turns.LATEST_RELEASE)["release"]
         return _in_process("memtape_auto", [job.settings(), job.steps, EPISODES], source)

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import turns
 from benchmarks.report.markdown import between, paragraph, table
-from benchmarks.scores import auto, families, plan
+from benchmarks.scores import auto, families, items, plan
 from benchmarks.scores.auto import Results
 from benchmarks.scores.plan import PUBLISHED, STAGES, Job
 
@@ -25,6 +25,8 @@ def rewritten(text: str, results: Results) -> str:
     tables |= {
         "hold-out": families.hold_out,
         "races": families.races,
+        "pointing": items.pointing,
+        "levels": items.levels,
         "speed": _speed,
         "left": _left,
     }

@@ -78,7 +78,17 @@ SEARCHES: dict[str, tuple[dict[str, Any], float, int, int]] = {
 }
 #: The mean return of 100 training episodes that each library races to, and its most CPU seconds.
 RACES, RACE_SECONDS = {"LunarLander-v3": 200, "Hopper-v5": 1500, "MiniGrid-DoorKey-5x5": 0.9}, 420
+_ITEMS = "benchmarks.scores.item_tasks:"
+#: Tasks with a pointer: their settings, their steps, and five times their count of items.
+POINTING: dict[str, tuple[dict[str, Any], int, int]] = {
+    "CuedPick": ({"env": _ITEMS + "CuedPick", "model": {"pointer": "items"}}, 100_000, 40),
+    "Routing": ({"env": _ITEMS + "Routing", "model": {"pointer": True}}, 50_000, 80),
+}
+#: BabyAI 1.1's episodes to 99% success, at its best for each level, and the seeds that are run.
+LEVELS = {"GoToRedBall": (155_000, 2), "GoToLocal": (242_000, 2), "PickupLoc": (710_000, 1)}
 _OTHERS: dict[str, dict[str, Any]] = {
+    **{name: own[0] for name, own in POINTING.items()},
+    **{level: {"env": f"minigrid:BabyAI-{level}-v0"} for level in LEVELS},
     "MiniGrid-DoorKey-5x5": _grid("DoorKey-5x5"),
     "Door100": {"env": "memtape/Door-v0", "env_args": {"length": 100}},
     "CueRecall300": {"env": "memtape/CueRecall-v0", "env_args": {"length": 300}},
@@ -179,6 +189,17 @@ def _family(tasks: dict[str, Any], learners: list[str], seeds: list[int]) -> lis
     return [Job(t, name, k, family_steps(t)) for t in tasks for name in learners for k in seeds]
 
 
+def items() -> list[Job]:
+    """A level stops once it is solved."""
+    pointing = [
+        Job(task, "auto", seed, own[1]) for task, own in POINTING.items() for seed in (0, 1)
+    ]
+    levels = [
+        Job(x, "auto", seed, 1_000_000) for x, own in LEVELS.items() for seed in range(own[1])
+    ]
+    return [*pointing, *levels]
+
+
 def hold_out() -> list[Job]:
     """These are run only when they are asked for, once the setting is final."""
     return [*_family(HOLD_OUT, ["auto"], [0, 1]), *_family(HOLD_OUT, ["ppo", "release"], [0])]
@@ -202,6 +223,7 @@ def jobs() -> list[Job]:
         *(Job(t, "auto", seed, steps) for seed in (0, 1) for steps in STAGES for t in PUBLISHED),
         *(Job(task, "ppo", seed, STAGES[-1]) for seed in (0, 1) for task in PUBLISHED),
         *(Job(task, learner, 0, 0) for task in RACES for learner in RACERS),
+        *items(),
         *ablations(),
     ]
     return list(dict.fromkeys(planned))

@@ -183,6 +183,7 @@ def test_every_entry_is_tried():
     layers = [Layer(function, 5) for function in COMPILED.values()]
     names = {node.name for layer in layers for node in part_of(layer, 5).graph.nodes}
     ours = {"scan", "recur", "attend", "neighbours", "per_step", "begin_loop", "end_loop", "outer"}
+    ours |= {"sum_within", "peak_within"}
     assert {TABLE[name] for name in TABLE.keys() & (names | ours)} == {*TABLE.values()}
 
 

@@ -16,8 +16,9 @@ def leaf(*shape, device="cpu", dtype=torch.float32):
     return torch.randn(*shape, dtype=dtype).to(device).requires_grad_()
 
 
-def test_there_are_four():
-    assert dir(mt.ops) == ["attend", "dense", "recur", "scan"]
+def test_only_the_operations_are_public():
+    within = {"sum_within", "max_within", "softmax_within"}
+    assert set(dir(mt.ops)) == {"attend", "dense", "recur", "scan"} | within
 
 
 @pytest.mark.parametrize("leading", [(), (0,), (5,), (2, 3)], ids=str)

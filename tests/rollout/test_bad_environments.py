@@ -118,7 +118,6 @@ def test_an_environment_that_cannot_be_made_is_explained(env, message):
 @pytest.mark.parametrize(
     "leaf",
     [
-        spaces.Text(5),
         spaces.OneOf([spaces.Discrete(2)]),
         spaces.Sequence(spaces.Sequence(spaces.Discrete(2))),
     ],

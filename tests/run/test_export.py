@@ -4,7 +4,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from support import own_memories as own
-from support.runs import Chain, History, Items, Mixed, Pushing, Viewer, pushed, small, wander
+from support.runs import Chain, History, Mixed, Pushing, Viewer, pushed, small, wander
 
 import memtape as mt
 from memtape.agent.export import step as one_step
@@ -205,7 +205,6 @@ class Whole(History):
         ({"memory": {"kind": Widening}}, r"Widening.*from float32 \[1, 8\] to float32 \[2, 8\]"),
         ({"memory": {"kind": Whole}}, "the view 'all' cannot be exported"),
         ({"memory": GRAPH | {"edges": [previous]}}, "the edge rule .*previous cannot be exported"),
-        ({"env": Items}, "observation cannot be exported"),
     ],
 )
 def test_what_cannot_be_exported_is_refused_by_name(tmp_path, settings, message):

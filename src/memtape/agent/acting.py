@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from memtape.agent.policies import build_policy, fitting, load_weights, under
+from memtape.agent.policies import build_policy, fitting, load_weights, require_same_spaces, under
 from memtape.agent.record import Record, apply_record, is_close, probe
 from memtape.agent.sharing import built_apart
 from memtape.errors import Error
 from memtape.learn.algorithms import learner_class
 from memtape.ops.context import RNGScope
-from memtape.policy.contract import contract_of, is_fixed_in_a_run, require_same_contract
+from memtape.policy.contract import Spaces, contract_of, is_fixed_in_a_run, require_same_contract
 from memtape.policy.policy import Policy
 from memtape.settings.names import pinning
 from memtape.settings.resolve import policies_of
@@ -29,6 +29,20 @@ def acting_policy(saved: Checkpoint, name: str, critic: bool = False) -> Policy:
     if saved.live is None:
         _require_same_code(saved, name, record)
     return _build(saved, name, record, critic)
+
+
+def fitted(saved: Checkpoint, spaces: dict[str, Spaces]) -> Checkpoint:
+    """For an environment with these `spaces`. Only a pointer's count of items may differ."""
+    resized = {}
+    for name, own in saved.spaces.items():
+        trained = contract_of(saved.settings, name, own)
+        if trained["model.pointer"] and own != spaces[name]:
+            wanted = contract_of(saved.settings, name, spaces[name])
+            require_same_contract(trained, wanted, "use an environment with the same items")
+            _require_same_code(saved, name, {} if saved.live else _record_for(saved, name))
+            resized[name] = spaces[name]
+    require_same_spaces(saved.spaces | resized, spaces)
+    return dataclasses.replace(unverified(saved), spaces=spaces) if resized else saved
 
 
 def require_same_policies(saved: Checkpoint, policies: Mapping[str, nn.Module]) -> None:

@@ -75,7 +75,7 @@ class Pass:
         self._recurs = bool(trace.saved)
         #: A scan carries its gradient in the gradient of its state.
         self._scanned = {step["state"] for step in trace.steps if step["op"] == program.SCAN}
-        self._by_rows = not (trace.taken or trace.log_widths)
+        self._by_rows = not (trace.taken or trace.log_widths or trace.joins_rows)
         self._size = max(len(trace.buffers) + 1, len(self._addresses), 4 * len(trace.log_widths))
 
     def _cut(self) -> list[Program | Operation]:

@@ -30,6 +30,8 @@ class SequenceTrace(Trace):
         #: The states that an operation has taken, and the rows' shape of each log that is read.
         self.taken: set[int] = set()
         self.log_widths: dict[int, int] = {}
+        #: Whether a row reads others of its segment, though with no state.
+        self.joins_rows = False
         #: The buffers in which recurrences keep what their backward passes need.
         self.saved: list[int] = []
         #: For the caller to evaluate: what `per_step` was given.
@@ -121,6 +123,12 @@ class SequenceTrace(Trace):
         self._read_log(log, width := x.columns.size)
         row = {"op": stages.HOPS, "width": width, "log": log.number, "table": hops, "work": 0}
         return self._stage(row, (2 * width,), self.stored(x))
+
+    def within(self, x: Proxy, is_peak: bool) -> Proxy:
+        """The sum or the largest of each row's segment."""
+        self.joins_rows = True
+        row = {"op": stages.PEAK if is_peak else stages.SUM, "width": x.columns.size, "work": 0}
+        return self._stage(row, x.shape, self.stored(x))
 
     def _read_log(self, log: ProxyLog, width: int) -> None:
         if log.number in self.log_widths:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from memtape.compile.emit import Proxy, ProxyLog, Trace
 from memtape.compile.graph import MIXES, GraphBreak
+from memtape.compile.sequence import SequenceTrace
 from memtape.kernels import functions as f
 from memtape.kernels import program
 from memtape.kernels.activations import RELU, SIGMOID, TANH
@@ -489,6 +490,16 @@ def _attend(
 @entry("neighbours")
 def _neighbours(x: Proxy, segments: Trace, log: ProxyLog, hops: Any) -> tuple[Proxy, ProxyLog]:
     return x.trace.neighbours(x, log, hops), ProxyLog(log.number, log.window, x)
+
+
+@entry("sum_within")
+def _sum_within(x: Proxy, segments: SequenceTrace) -> Proxy:
+    return segments.within(x, False)
+
+
+@entry("peak_within")
+def _peak_within(x: Proxy, segments: SequenceTrace) -> Proxy:
+    return segments.within(x, True).apply(f.DETACH)
 
 
 @entry("per_step")

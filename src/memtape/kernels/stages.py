@@ -21,6 +21,7 @@ from memtape.kernels.jit import Floats, Indices, address_of, aligned, record_typ
 from memtape.kernels.loop import run_loop
 from memtape.kernels.lstm import lstm_backward, lstm_forward
 from memtape.kernels.program import BUFFER, INSTRUCTION, backward, forward
+from memtape.kernels.within import reduce_within
 
 #:   PROGRAM    runs the `count` instructions at `table`, on its `buffers` and `vectors`
 #:   LOOP       runs them for one time step after another
@@ -29,7 +30,8 @@ from memtape.kernels.program import BUFFER, INSTRUCTION, backward, forward
 #:   ATTENTION  gives `heads` means of `size`, for the queries in `a` and the rows in `b`. Those
 #:              are one of the `groups` in a row of the log, and end with keys of `depth`
 #:   HOPS       gives `a` beside the sum of the rows that the hops in `table` reach
-PROGRAM, LOOP, LSTM, GRU, ATTENTION, HOPS = range(6)
+#:   SUM, PEAK  give each row the sum, or the largest, of its segment's `a`. PEAK's gradient is 0
+PROGRAM, LOOP, LSTM, GRU, ATTENTION, HOPS, SUM, PEAK = range(8)
 #: `a` or `b` is `width` wide. Going backward, a stage `adds` to the gradients that these bits name,
 #: as for `program.wants`, and writes the others.
 STAGE = record_type(
@@ -221,6 +223,16 @@ def _hops(stage: Any, frame: Indices, offsets: Indices, low: int, high: int, fla
     hop_forward(x, out, hops, own, starts, old, _of_segments(frame, stage, 2, low, high))
 
 
+@routine(*_SHARED, int64)
+def _within(stage: Any, frame: Indices, offsets: Indices, low: int, high: int, flat: int) -> None:
+    arrays, own = frame[GRADS if flat >= 0 else VALUES], offsets[low : high + 1]
+    x, out = _rows(arrays[stage.a], _ANY, stage.width), _rows(arrays[stage.out], _ANY, stage.width)
+    if flat < 0:
+        reduce_within(x, out, own, stage.op == PEAK, False)
+    elif stage.op == SUM or not stage.adds:
+        reduce_within(out, x, own, False, stage.adds > 0)
+
+
 @routine(from_dtype(STAGE)[::1], int64[:, :, ::1], int64[::1], boolean, int64, int64, int64)
 def run(
     stages: Any,
@@ -242,6 +254,8 @@ def run(
             _program(stage, frame, offsets, low, high, flat)
         elif stage.op == ATTENTION:
             _attention(stage, frame, offsets, low, high, flat)
+        elif stage.op >= SUM:
+            _within(stage, frame, offsets, low, high, flat)
         elif stage.op == HOPS:
             _hops(stage, frame, offsets, low, high, flat)
         else:

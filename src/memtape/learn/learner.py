@@ -57,7 +57,7 @@ class Learner(nn.Module, ABC):
         self.policy, self.group, self.algorithm = policy, group, settings.algorithm
         self.section = getattr(settings, settings.algorithm)
         offered = {
-            "memory_size": policy.actor.memory.output_size,
+            "memory_size": policy.actor.output_size,
             "observation_space": policy.observations.space,
             "action_space": policy.actions.space,
         }

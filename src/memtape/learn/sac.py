@@ -82,7 +82,7 @@ class SAC(Replay):
 
     def __init__(self, policy: Policy, settings: Settings, group: ProcessGroup) -> None:
         sac, values = settings.sac, policy.actions.values
-        width = (policy.critic or policy.actor).memory.output_size
+        width = (policy.critic or policy.actor).output_size
         critics = Critics(width + values, sac.q_layers).to(policy.device)
         super().__init__(policy, settings, group, critics=critics)
         self._target_entropy = -values if sac.target_entropy is None else sac.target_entropy

@@ -5,7 +5,7 @@ It follows from the settings and spaces that a checkpoint holds, so runs of ever
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gymnasium import spaces
@@ -18,6 +18,8 @@ from memtape.settings.sections import ModelSettings, Settings
 from memtape.spaces.joint import JointActions, actions_for
 from memtape.spaces.observations import Observations, keys_in
 from memtape.spaces.parts import Part
+from memtape.spaces.paths import Path, children_of, dotted
+from memtape.spaces.pointers import find_pointers
 
 #: A policy's observation and action space.
 Spaces = tuple[Any, Any]
@@ -52,13 +54,16 @@ def contract_of(settings: Settings, name: str, both: Spaces) -> Contract:
     model, memory = model_of(settings, name, both[0]), policies_of(settings)[name].memory
     assert memory is not None
     keys = model.keys and [*model.keys, *model.critic_keys]
-    seen = Observations(both[0], keys, [*model.drop_keys, *model.critic_keys], model.layout)
+    pointers, hidden = find_pointers(model.pointer, *both), [*model.drop_keys, *model.critic_keys]
+    seen = Observations(both[0], keys, hidden, model.layout, pointers)
+    pointed = {dotted(("action", *one.action)): one.name for one in pointers}
     has_layers = any(own and isinstance(own, list) for own in (model.encoder, model.policy_head))
     actions = actions_for(both[1], model.joint_actions)
     contract = {
         "the observation keys": [part.name for part in seen.parts],
-        **{f"{part.name} as": _reading(part) for part in seen.parts},
-        "the action space": _form(both[1], bounds=True),
+        **{f"{part.name} as": _reading(part, part.name in pointed.values()) for part in seen.parts},
+        "model.pointer": pointed,
+        "the action space": _form(both[1], True, [one.action for one in pointers]),
         "joint actions": isinstance(actions, JointActions),
         "model.activation": model.activation if has_layers else None,
     }
@@ -99,25 +104,25 @@ def _shown(value: Any) -> str:
     return f"{value[0] if isinstance(value, list) and len(value) == 1 else value}"[:300]
 
 
-def _reading(part: Part) -> str:
+def _reading(part: Part, is_pointed: bool) -> str:
     axis = f", with channels on axis {part.channel_axis}" if part.kind == "image" else ""
-    return f"{part.kind} {_form(part.space, bounds=False)}{axis}"
+    if is_pointed and axis:
+        return f"cells of {part.planes}{axis}"
+    return f"{part.kind} {_form(part.item if part.kind == 'set' else part.space, False)}{axis}"
 
 
-def _form(space: Any, bounds: bool) -> Any:
+def _form(space: Any, bounds: bool, pointers: Sequence[Path] = (), path: Path = ()) -> Any:
     """All of a space that a policy depends on. An observation's bounds and dtype may change."""
+    if path in pointers:
+        return {"start": int(space.start)}
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return [(k, _form(x, bounds, pointers, (*path, k))) for k, x in children_of(space)]
     if isinstance(space, spaces.Box):
         limits = (x.astype("float32").tolist() for x in (space.low, space.high)) if bounds else ()
         return space.shape, *limits
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
         return {"sizes": sizes.tolist(), "start": space.start.tolist()}
-    if isinstance(space, spaces.Dict):
-        return [(key, _form(child, bounds)) for key, child in space.items()]
-    if isinstance(space, spaces.Tuple):
-        return [_form(child, bounds) for child in space]
-    if isinstance(space, spaces.Sequence):
-        return _form(space.feature_space, bounds)
     if isinstance(space, spaces.Graph):
         return _form(space.node_space, bounds), _form(space.edge_space, bounds)
     return getattr(space, "shape", None)

@@ -1,111 +1,66 @@
-"""The default encoders of images, sets and graphs. Each gives `[N, output_size]`."""
+"""The encoders of all that is not flat: images, text, and the items of lists, graphs and boards."""
 
-import math
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.kernels.jit import exact_cudnn
-from memtape.ops.linear import Dense
+from memtape.policy.images import ImageEncoder
+from memtape.policy.items import CellEncoder, GraphEncoder, ItemEncoder, Items, SetEncoder
 from memtape.policy.scaler import Scaler
+from memtape.policy.text import Spotter, TextEncoder
 from memtape.spaces.parts import Part
 from memtape.state.columns import Columns
-from memtape.state.indexing import segment_ids, to_device
-from memtape.state.ragged import Ragged
-from memtape.tape.history import RaggedFrames
 
-_WIDTH = 32
-_IMAGE_FEATURES = 128
+_ITEMS: dict[str, Any] = {"set": SetEncoder, "graph": GraphEncoder, "image": CellEncoder}
 
 
-class ImageEncoder(nn.Module):
-    """Convolutions until the image is about 6 pixels across. Frames become channels."""
+class Embedders(nn.ModuleList):
+    """One for each of `parts`. Text, and flat features of the width `flat`, steer the items'.
 
-    output_size = _IMAGE_FEATURES
+    Args:
+        boards: the images that are read as flat features. Text picks out their cells.
+        pointed: the names of the parts that an action picks from.
 
-    def __init__(self, part: Part, frames: int) -> None:
-        super().__init__()
-        self.part = part
-        self.sides = part.sides
-        channels, sides = frames * part.planes, self.sides
-        layers: list[nn.Module] = []
-        while min(sides) > (2 if len(layers) < 4 else 6):
-            kernel, stride = _kernel_and_stride(min(sides), first=not layers)
-            convolution = nn.Conv2d(channels, 32 if layers else 16, kernel, stride)
-            nn.init.orthogonal_(convolution.weight, math.sqrt(2))
-            layers += [convolution, nn.ReLU()]
-            channels = convolution.out_channels
-            sides = [(n - kernel) // stride + 1 for n in sides]
-        self.convolutions = nn.Sequential(*layers)
-        self.out = Dense(channels * math.prod(sides), self.output_size, "relu")
+    Attributes:
+        items: the names of the parts whose items it gives.
+    """
 
-    def forward(self, columns: Columns, scaler: Scaler) -> Tensor:
-        x = scaler.scale(self.part.name, columns[self.part.name])
-        if self.part.channel_axis == len(self.part.space.shape) - 1:
-            x = x.movedim(-1, -3)
-        x = x.reshape(x.shape[0], -1, *self.sides).contiguous(memory_format=torch.channels_last)
-        with exact_cudnn():
-            return self.out(self.convolutions(x).movedim(1, -1).flatten(1))
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        boards: Sequence[Part],
+        pointed: Collection[str],
+        frames: int,
+        flat: int,
+        attends: bool,
+    ) -> None:
+        texts = {part.name: TextEncoder(part, frames) for part in parts if part.kind == "text"}
+        said, found = sum(one.output_size for one in texts.values()), list[Any]()
+        self.items = []
+        for part in parts:
+            if part.kind == "text":
+                found.append(texts[part.name])
+            elif part.kind == "image" and part.name not in pointed:
+                found.append(ImageEncoder(part, frames))
+            else:
+                found.append(_ITEMS[part.kind](part, frames, flat + said, attends))
+                self.items.append(part.name)
+        found += [Spotter(part, frames, said) for part in boards if said]
+        super().__init__(found)
+        self.output_size = sum(one.output_size for one in found)
 
-
-def _kernel_and_stride(side: int, first: bool) -> tuple[int, int]:
-    if side >= 64:
-        return 8, 4
-    if side >= 20:
-        return 4, 2
-    return 3, 2 if side >= 10 and not first else 1
-
-
-def _each_frame(column: Ragged) -> Ragged:
-    return column.values if isinstance(column, RaggedFrames) else column
-
-
-def _pool(items: Tensor, lengths: Any) -> Tensor:
-    """Each run's mean, maximum and log size; zeros for an empty one. `items` are 0 or more."""
-    index = to_device(segment_ids(lengths), items.device)[:, None].expand_as(items)
-    peaks = items.new_zeros(len(lengths), items.shape[1]).scatter_reduce(0, index, items, "amax")
-    sizes = to_device(np.log1p(lengths, dtype=np.float32)[:, None], items.device)
-    return torch.cat([Ragged(items, lengths).mean(), peaks, sizes], 1)
-
-
-class SetEncoder(nn.Module):
-    """The same layers for each item, then pooling. The items' order does not count."""
-
-    def __init__(self, part: Part, frames: int) -> None:
-        super().__init__()
-        self.name, self.output_size = part.name, frames * (2 * _WIDTH + 1)
-        width = part.columns[part.name]
-        self.items = nn.Sequential(Dense(width, _WIDTH, "relu"), Dense(_WIDTH, _WIDTH, "relu"))
-
-    def forward(self, columns: Columns, scaler: Scaler) -> Tensor:
-        items = _each_frame(columns[self.name])
-        pooled = _pool(self.items(scaler.scale(self.name, items.values)), items.lengths)
-        return pooled.view(-1, self.output_size)
-
-
-class GraphEncoder(nn.Module):
-    """Two rounds of messages along the links, from source to target, then pooling."""
-
-    def __init__(self, part: Part, frames: int) -> None:
-        super().__init__()
-        self.names, self.output_size = list(part.columns), frames * (2 * _WIDTH + 1)
-        node_width, edge_width, _ = part.columns.values()
-        self.nodes = Dense(node_width, _WIDTH, "relu")
-        self.messages = nn.ModuleList(Dense(_WIDTH + edge_width, _WIDTH, "relu") for _ in range(2))
-        self.updates = nn.ModuleList(Dense(2 * _WIDTH, _WIDTH, "relu") for _ in range(2))
-
-    def forward(self, columns: Columns, scaler: Scaler) -> Tensor:
-        nodes, edges, links = (_each_frame(columns[name]) for name in self.names)
-        x = self.nodes(scaler.scale(self.names[0], nodes.values))
-        labels = scaler.scale(self.names[1], edges.values)
-        firsts = to_device(nodes.offsets[:-1].repeat(links.lengths), x.device)
-        sources, targets = (links.values + firsts[:, None]).T
-        for message, update in zip(self.messages, self.updates, strict=True):
-            sent = message(torch.cat([x[sources], labels], 1))
-            x = update(torch.cat([x, torch.zeros_like(x).index_add(0, targets, sent)], 1))
-        return _pool(x, nodes.lengths).view(-1, self.output_size)
-
-
-EMBEDDERS: dict[str, Any] = {"image": ImageEncoder, "set": SetEncoder, "graph": GraphEncoder}
+    def forward(self, columns: Columns, scaler: Scaler, flat: Tensor) -> tuple[Tensor, list[Items]]:
+        """`[N, output_size]`, and the `items`."""
+        found: Any = {one: one(columns, scaler) for one in self if isinstance(one, TextEncoder)}
+        context, items = torch.cat([flat, *found.values()], 1), []
+        for one in self:
+            if isinstance(one, ItemEncoder):
+                found[one], own = one(columns, scaler, context)
+                items.append(own)
+            elif isinstance(one, Spotter):
+                found[one] = one(columns, scaler, context[:, flat.shape[1] :])
+            elif one not in found:
+                found[one] = one(columns, scaler)
+        return torch.cat([found[one] for one in self], 1), items

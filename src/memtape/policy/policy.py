@@ -1,5 +1,6 @@
 """The model: one or two trunks, and the heads that a learner asks for."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from memtape.settings.sections import ModelSettings
 from memtape.spaces.joint import actions_for
 from memtape.spaces.masks import is_same_mask
 from memtape.spaces.observations import Observations
+from memtape.spaces.pointers import could_point, find_pointers, with_items_only
 from memtape.state.columns import Columns
 from memtape.state.indexing import take, to_device
 from memtape.state.tree import Tree
@@ -70,15 +72,21 @@ class Policy(nn.Module):
         for key in set(model.critic_keys) & set(model.drop_keys):
             raise Error(f"{key!r} is both dropped and among model.critic_keys; remove it from one")
         keys = model.keys and [*model.keys, *model.critic_keys]
-        self.observations = Observations(observation_space, keys, model.drop_keys, model.layout)
+        self.pointers = find_pointers(model.pointer, observation_space, action_space)
+        read = functools.partial(Observations, layout=model.layout, pointers=self.pointers)
+        self.observations = read(observation_space, keys, model.drop_keys)
         self.actions = actions = actions_for(action_space, model.joint_actions)
         self.scaler = Scaler(self.observations, model.normalize)
         hidden = [*model.drop_keys, *model.critic_keys]
-        visible = Observations(observation_space, keys, hidden, model.layout)
-        self.actor = Trunk(visible, actions, model, memory)
+        visible = read(observation_space, keys, hidden)
+        self.actor = Trunk(visible, actions, model, memory, self.pointers)
+        #: What `model.pointer` might be, if it is not set and nothing points.
+        is_open = model.pointer is None and not self.pointers
+        self.could_point = could_point(visible.parts, action_space) if is_open else None
         self.critic = None
         if model.critic == "separate":
-            self.critic = Trunk(self.observations, actions, model, model.critic_memory or memory)
+            own = model.critic_memory or memory
+            self.critic = Trunk(self.observations, actions, model, own, self.pointers, False)
         if not model.prune:
             self._keep_every_part()
 
@@ -126,6 +134,10 @@ class Policy(nn.Module):
         if self.masks != "elsewhere":
             same = all(map(is_same_mask, masks, observed))
             self.masks = "observation" if same else "elsewhere"
+
+    def legal(self, seen: Columns, allowed: Any, acts: bool = True) -> Any:
+        """What masks have `allowed`, less what points past the last item. None allows all."""
+        return with_items_only(self.pointers, self.actions.logits, seen, allowed, acts)
 
     @property
     def reads_rewards(self) -> bool:

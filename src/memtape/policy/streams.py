@@ -29,6 +29,8 @@ class Step(NamedTuple):
     #: Each head's, with the policy head's under `parameters` and masked.
     outputs: dict[str, Floats]
     actions: Floats
+    #: `[n, logits]`, or None for all.
+    legal: Any
 
 
 def evenly(rows: Floats, most: int) -> Floats:
@@ -168,6 +170,7 @@ class Streams:
             self._follow()
         policy, index = self.policy, self.index(slots)
         inputs = self.inputs(slots, observations) if policy.extras else observations
+        legal = policy.legal(observations, legal) if policy.pointers else legal
         steps = self.steps if index is _ALL else self.steps[slots]
         shown = 0 * steps if forget else steps
         choices: list[Any] = []
@@ -192,7 +195,7 @@ class Streams:
             self.steps[slots] = steps + 1
         for name in policy.extras:
             self.previous[name][index] = features if name == "previous_action" else 0
-        return Step(inputs, steps, choices, outputs, actions)
+        return Step(inputs, steps, choices, outputs, actions, legal)
 
     def inputs(self, slots: Indices, observations: Columns) -> Columns:
         """What the policy would see next in `slots`. Asking changes nothing."""

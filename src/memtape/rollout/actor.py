@@ -111,6 +111,7 @@ class Actor:
     def _interrupt(self, slots: Indices, how: str, seen: Columns, legal: Any = None) -> None:
         if self._recorder is not None:
             inputs, state = self.streams.inputs(slots, seen), self.streams.state
+            legal = self.streams.policy.legal(seen, legal, acts=False)
             self._recorder.interrupt(self._rows[slots], how, inputs, select(state, slots), legal)
 
     def _finish(self, slots: Indices, infos: list[dict[str, float]]) -> None:
@@ -150,7 +151,7 @@ class Actor:
         step = streams.act(slots, seen, legal, greedy=greedy, forget=forget, reads=self.reads)
         self._envs = streams.placed(self._envs, slots, report.envs)
         if recorder is not None:
-            rows = recorder.add(slots, report.envs, self._episodes[slots], legal, step)
+            rows = recorder.add(slots, report.envs, self._episodes[slots], step)
             self._rows = streams.placed(self._rows, slots, rows)
         return step.actions
 

@@ -108,7 +108,7 @@ class Demonstrations:
                 final = shown[count:] or _by_step(after, space, "next_observations")[-1:]
             columns = self._columns(episode, seen, taken[:count], stopped)
             masks = self._masks_of(episode, seen + final, count, short)
-            columns["legal"] = self._legal(masks[:count], seen, columns["action"])
+            columns["legal"] = self._legal(masks[:count], seen, columns)
             following = self._following(final, masks[count:], count) if final else None
         columns["episode"] = np.full(count, index)
         return Tape(columns, np.array([count]), None, following)
@@ -119,7 +119,7 @@ class Demonstrations:
             inputs = tree_to_device(policy.observations.from_list(final), policy.device)
         except BadRow as bad:
             raise BadRow(count, str(bad)) from None
-        legal = final_legal(policy, masks)
+        legal = policy.legal(inputs, final_legal(policy, masks), acts=False)
         legal = np.zeros((1, policy.actions.logits), bool) if legal is None else legal
         return Following(np.array([count - 1]), inputs, None, legal)
 
@@ -160,16 +160,18 @@ class Demonstrations:
         given = [*given, None][: len(seen)]
         return masks_of_batch(seen, given, len(seen), self._masks in ("auto", "observation"))
 
-    def _legal(self, masks: Any, observations: list[Any], taken: Any) -> Any:
-        actions, count = self._policy.actions, len(taken)
-        if all(mask is None for mask in masks):
-            return np.empty((count, 0), bool)
-        legal = legal_actions(actions, masks)
-        note_masks(self._policy, masks, observations)
+    def _legal(self, masks: Any, observations: list[Any], columns: Columns) -> Any:
+        actions, taken, legal = self._policy.actions, columns["action"], None
+        if has_masks := any(mask is not None for mask in masks):
+            legal = legal_actions(actions, masks)
+            note_masks(self._policy, masks, observations)
+        if (legal := self._policy.legal(columns["inputs"], legal)) is None:
+            return np.empty((len(taken), 0), bool)
         chosen = taken[:, : actions.choices].astype(np.int64) + actions.offsets[:-1]
         if not (allowed := np.take_along_axis(legal, chosen, 1).all(1)).all():
             text = 'the action is one that its mask forbids; mend it, or set rollout.masks = "none"'
-            raise BadRow(int(allowed.argmin()), text)
+            past = "the action points past the last item; mend it"
+            raise BadRow(int(allowed.argmin()), text if has_masks else past)
         return legal
 
 

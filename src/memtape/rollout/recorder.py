@@ -14,7 +14,7 @@ from memtape.tape.tape import Following, Tape
 #: What a tick costs in Python objects, however few its rows.
 _TICK_BYTES = 2500
 #: The columns that a `Step` fills, in its order.
-_STEP = "inputs", "step", "choices", "outputs", "action"
+_STEP = "inputs", "step", "choices", "outputs", "action", "legal"
 
 
 class Recorder:
@@ -24,7 +24,7 @@ class Recorder:
         self._device, self._logits = device, logits
         self.rows = 0
         self.snapshot_bytes = 0
-        #: Each tick's slots, environments, episodes, legal actions or None, and `Step`.
+        #: Each tick's slots, environments, episodes and `Step`.
         self._ticks: list[tuple[Any, ...]] = []
         self._carried = self._measured = self._bytes = 0
         self._rewards: list[tuple[Indices, Any]] = []
@@ -32,11 +32,9 @@ class Recorder:
         self._following: list[Following] = []
         self._endings: dict[str, list[Indices]] = {"terminated": [], "truncated": [], "cut": []}
 
-    def add(
-        self, slots: Indices, envs: Indices, episodes: Indices, legal: Any, step: Step
-    ) -> Indices:
+    def add(self, slots: Indices, envs: Indices, episodes: Indices, step: Step) -> Indices:
         """Record one step of each of `slots`, and return their rows."""
-        self._ticks.append((slots, envs, episodes, legal, step))
+        self._ticks.append((slots, envs, episodes, step))
         first, self.rows = self.rows, self.rows + len(slots)
         return np.arange(first, self.rows)
 
@@ -91,20 +89,20 @@ class Recorder:
         return self._tape(columns | self._marks() | {"reward": rewards}, order), following
 
     def _columns(self) -> dict[str, Any]:
-        slots, envs, episodes, masks, steps = zip(*self._ticks, strict=True)
-        legal = np.empty((self.rows, 0), bool)
+        slots, envs, episodes, steps = zip(*self._ticks, strict=True)
+        parts = {"slot": slots, "env": envs, "episode": episodes}
+        parts.update(zip(_STEP, zip(*steps, strict=True), strict=True))
+        masks, legal = parts.pop("legal"), np.empty((self.rows, 0), bool)
         if any(mask is not None for mask in masks):  # A tick that has none allows everything.
             pairs = zip(masks, map(len, slots), strict=True)
             filled = [np.ones((n, self._logits), bool) if x is None else x for x, n in pairs]
             legal = np.concatenate(filled)
-        parts = {"slot": slots, "env": envs, "episode": episodes}
-        parts.update(zip(_STEP, zip(*steps, strict=True), strict=True))
         return {name: concat(own) for name, own in parts.items()} | {"legal": legal}
 
     def _take_over(self, chunk: dict[str, Any], rewards: Any, state: Tree) -> None:
         step = Step(*(chunk[name] for name in _STEP))
-        legal = chunk["legal"] if chunk["legal"].shape[1] else None
-        rows = self.add(chunk["slot"], chunk["env"], chunk["episode"], legal, step)
+        step = step if step.legal.shape[1] else step._replace(legal=None)
+        rows = self.add(chunk["slot"], chunk["env"], chunk["episode"], step)
         self._carried = len(rows)
         self.record_reward(rows, rewards)
         resumed = np.flatnonzero(chunk["step"])

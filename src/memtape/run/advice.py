@@ -108,6 +108,9 @@ def _options(
     elif online:
         direct[algorithm] = {"window": "episode", "context": None}
     reads_all = overlay({key: x for key, x in own.items() if key != "memory"}, direct)
+    for policy in (one for one in run._trainer.policies.values() if one.could_point):
+        text = "A Discrete action stands beside a list, and can pick an item only as a pointer."
+        yield text, "", merge(own, {"model": {"pointer": policy.could_point}})
     sees_reward = all("previous_reward" in one.extras for one in run._trainer.policies.values())
     if trial > 1 and not sees_reward:
         text = "The policy sees no reward, so it cannot tell how a trial's earlier episodes went."

@@ -6,9 +6,11 @@ from typing import Any
 
 from memtape.learn.algorithms import learner_class
 from memtape.learn.learner import scheduled
+from memtape.policy.policy import Policy
 from memtape.run.names import MOST_NAMES, Names
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
+from memtape.spaces.pointers import pointer_hint
 
 #: The share of `rollout.state_limit_bytes` from which growth is worth a word.
 _FULL = 0.5
@@ -19,13 +21,16 @@ Metrics = Mapping[str, Any]
 class Diagnostics:
     """Each finding is given once for each policy."""
 
-    def __init__(self, settings: Settings, spaces: Mapping[str, tuple[Any, Any]]) -> None:
+    def __init__(self, settings: Settings, policies: Mapping[str, Policy]) -> None:
         self._limit, self._state_bytes = settings.rollout.state_limit_bytes, math.inf
         learner = learner_class(settings.algorithm)
         self._trends = {
-            f"{name}/" if len(spaces) > 1 else "": learner.diagnostics(settings, Actions(space))
-            for name, (_, space) in spaces.items()
+            f"{name}/" * (len(policies) > 1): learner.diagnostics(
+                settings, Actions(x.actions.space)
+            )
+            for name, x in policies.items()
         }
+        self._hints = [pointer_hint(x.could_point) for x in policies.values() if x.could_point]
         self._algorithm = settings.algorithm
         self._lr = getattr(settings, settings.algorithm).lr
         self._said: set[str] = set()
@@ -40,6 +45,8 @@ class Diagnostics:
     def _findings(
         self, metrics: Metrics, target: float | None, names: Iterable[Names]
     ) -> Iterator[tuple[str, str]]:
+        for text in self._hints:
+            yield "a Discrete action stands beside a list", text
         rates = [rate for key, rate in metrics.items() if key.rpartition("/")[2] == "lr"]
         # A schedule may begin at 0.
         if 0 in rates and not scheduled(self._lr, metrics["steps"]):

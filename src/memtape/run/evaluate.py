@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from numpy.random import Generator
 
-from memtape.agent.acting import acting_policy
-from memtape.agent.policies import Router, key_orders, require_same_spaces
+from memtape.agent.acting import acting_policy, fitted
+from memtape.agent.policies import Router, key_orders
 from memtape.errors import Error
 from memtape.ops.context import RNGScope, using_threads
 from memtape.policy.compiled.parts import threads_for
@@ -74,15 +74,10 @@ def evaluate(
     settings, began = checkpoint.settings, time.perf_counter()
     greedy, trial = settings.eval.greedy if greedy is None else greedy, settings.rollout.trial
     trials = -(-int(episodes) // trial)
-    policies = {name: acting_policy(checkpoint, name) for name in checkpoint.spaces}
     learning = [name for name, policy in policies_of(settings).items() if not policy.frozen]
     generator = np.random.default_rng([seed, stream])
-    actors = {}
-    for name, policy in policies.items():
-        learns = name in learning
-        actors[name] = Actor(policy, generator, greedy=greedy and learns, forget=forget and learns)
     #: Each policy's episodes, with the number of their game or trial as `env`.
-    played: dict[str, list[Finished]] = {name: [] for name in actors}
+    played: dict[str, list[Finished]] = {name: [] for name in checkpoint.spaces}
     names, steps, pinned = Names(), 0, checkpoint.live and checkpoint.live.pinned
 
     def scored() -> list[Finished]:
@@ -92,7 +87,11 @@ def evaluate(
         envs = _open(settings, trials, wrap)
     try:
         orders = key_orders(checkpoint.spaces, checkpoint.state.records())
-        require_same_spaces(checkpoint.spaces, Router(settings).spaces(envs.spaces, orders))
+        checkpoint = fitted(checkpoint, Router(settings).spaces(envs.spaces, orders))
+        policies, actors = {name: acting_policy(checkpoint, name) for name in played}, {}
+        for name, policy in policies.items():
+            how: Any = {"greedy": greedy, "forget": forget} if name in learning else {}
+            actors[name] = Actor(policy, generator, **how)
         envs.normalize_for(policies.values(), frozen=True)
         play = _without_pause if trial > 1 and isinstance(envs, VectorEnvs) else _in_rounds
         envs = Trials(envs, trial) if trial > 1 else envs

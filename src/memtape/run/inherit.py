@@ -14,9 +14,17 @@ from memtape.settings.sections import Settings
 from memtape.store.checkpoint import read_weights
 
 #: The settings of a model that come with any of its weights, with all of them, and with a critic.
-_WITH_ANY = ["activation", "boards", "phases", "previous_action", "previous_reward"]
+_WITH_ANY = [
+    "activation",
+    "boards",
+    "item_attention",
+    "phases",
+    "previous_action",
+    "previous_reward",
+]
 _WITH_ALL = (
-    "encoder policy_head keys drop_keys layout normalize action_counts joint_actions action_marks"
+    "encoder policy_head keys drop_keys layout pointer normalize action_counts joint_actions "
+    "action_marks"
 )
 _WITH_CRITIC = ["critic", "critic_memory", "critic_keys", "value_head"]
 

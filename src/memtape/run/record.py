@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import shutil
+import string
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from memtape.spaces.actions import Actions
 from memtape.spaces.masks import legal_actions
 from memtape.spaces.observations import Observations
 from memtape.spaces.paths import leaves_of
+from memtape.spaces.text import MOST_CHARACTERS, is_text
 from memtape.store.atomic import writing
 from memtape.store.checkpoint import Checkpoint
 
@@ -121,7 +123,7 @@ class _Writer:
             try:
                 serialize_space(self.space)
             except NotImplementedError:  # The parts that the model reads may still fit.
-                self.space = Observations(self.space, model.keys, model.drop_keys).space
+                self.space = _with_text(Observations(self.space, model.keys, model.drop_keys).space)
             both = self.space, env.action_space
             for key in (key for space in both for path, _ in leaves_of(space, ()) for key in path):
                 if not (type(key) is int or _is_key(key)):
@@ -204,6 +206,16 @@ class _Recording(gym.Wrapper[Any, Any, Any, Any]):
             infos=kept,
         )
         self._played += 1
+
+
+def _with_text(space: Any) -> Any:
+    """Minari knows no other space of text than `Text`."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _with_text(child)) for key, child in space.items()])
+    is_other = is_text(space) and not isinstance(space, spaces.Text)
+    return (
+        spaces.Text(MOST_CHARACTERS, min_length=0, charset=string.printable) if is_other else space
+    )
 
 
 def _numbers(info: dict[Any, Any]) -> dict[str, Any]:

@@ -80,7 +80,7 @@ class Run:
         # With its own `env_args`, so that an edit to them can be noticed.
         own = self._trainer.settings
         self.settings = dataclasses.replace(own, env_args=dict(own.env_args))
-        self._diagnostics = Diagnostics(own, self._trainer.spaces)
+        self._diagnostics = Diagnostics(own, self._trainer.policies)
         self._stopped: Stop | None = None
         self._advice: str | None = None
         self._eval_return: float | None = None

@@ -14,6 +14,7 @@ from memtape.agent.record import Record, is_close, probe
 from memtape.errors import Error, suggest
 from memtape.learn.algorithms import learner_class
 from memtape.ops.linear import Dense
+from memtape.policy.attention import Reader as ItemReader
 from memtape.policy.contract import Spaces, contract_of, require_same_contract
 from memtape.policy.counts import ActionCounts
 from memtape.policy.heads import Head
@@ -30,7 +31,7 @@ _ACTING = "actor.", "policy_head.", "scaler."
 _PARTS = {
     "encoder": ["scaler", "*.boards", "*.embedders", "*.encoder"],
     "memory": ["actor.memory", "critic.memory"],
-    "heads": ["*_head"],
+    "heads": ["*_head", "*.looks"],
 }
 _IN_PART = (
     "Use the memory, model and spaces that trained them, or take only what fits, as in "
@@ -148,8 +149,9 @@ def _output_layers(policy: Policy) -> list[str] | None:
     if any(isinstance(parts[path], Head) for path in head):
         return None
     counts = [path for path, part in parts.items() if isinstance(part, ActionCounts)]
-    last = [path for path in head if isinstance(parts[path], Dense)][-1]
-    return [last, *(f"{path}.{layer}" for path in counts for layer in ("rule", "mark"))]
+    last = [path for path in head if isinstance(parts[path], Dense)][-1:]
+    last += [f"{path}.scores" for path, part in parts.items() if isinstance(part, ItemReader)]
+    return [*last, *(f"{path}.{layer}" for path in counts for layer in ("rule", "mark"))]
 
 
 def _record(trainer: Training, name: str, source: Source, taken: Mapping[str, Tensor]) -> Record:

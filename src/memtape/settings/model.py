@@ -39,6 +39,12 @@ class ModelSettings:
     boards: bool = setting(
         True, "read an image of up to 19 by 19 cell by cell, not by convolutions"
     )
+    pointer: bool | str | dict[str, bool | str] | None = setting(
+        None, "the key whose items the Discrete action picks from; true, or a table by action key"
+    )
+    item_attention: bool = setting(
+        True, "let the items of a list or graph see each other, and the memory look among them"
+    )
     previous_action: bool = setting(True, "give the encoder the previous action")
     previous_reward: bool = setting(False, "give the encoder the previous reward")
     action_counts: bool | None = setting(

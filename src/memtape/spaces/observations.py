@@ -12,6 +12,7 @@ from memtape.errors import Error, suggest
 from memtape.spaces.layouts import given_layouts
 from memtape.spaces.parts import Part
 from memtape.spaces.paths import Path, children_of, dotted, leaves_of
+from memtape.spaces.pointers import Pointer
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
 from memtape.state.ragged import Ragged
@@ -21,7 +22,7 @@ class Observations:
     """The parts of `space` that are used: those under `keys`, if given, and not under `drop`.
 
     A key is a dotted path, such as `sensors.lidar`, or `1` in a Tuple. The action mask is left out
-    unless `keys` names it. `layout` is the setting `model.layout`.
+    unless `keys` names it. `layout` is `model.layout`, and `pointers` fix that of a Box.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Observations:
         keys: Sequence[str] | None = None,
         drop: Sequence[str] = (),
         layout: str | Mapping[str, str] = "auto",
+        pointers: Sequence[Pointer] = (),
     ) -> None:
         leaves = dict(leaves_of(space, ()))
         known = keys_in(space)
@@ -42,6 +44,9 @@ class Observations:
         if keys is None:
             drop = [*drop, MASK_KEY]
         layouts = given_layouts(space, layout)
+        for one in (one for one in pointers if one.layout):
+            if layouts.setdefault(one.target, one.layout or "") != one.layout:
+                raise Error(f"model.pointer reads {one.name} as {one.layout}; remove its layout")
         self.parts = [
             Part(dotted(("observation", *path)), path, leaf, layouts.get(path, "auto"))
             for path, leaf in leaves.items()
@@ -49,6 +54,8 @@ class Observations:
         ]
         if not self.parts:
             raise Error("no part of the observation is left; keep at least one key")
+        for name in {one.name for one in pointers} - {part.name for part in self.parts}:
+            raise Error(f"model.pointer names {name}, which the actor does not see; keep that key")
         #: Each column's width once flattened. Building it refuses an unsupported space.
         self.columns = {name: n for part in self.parts for name, n in part.columns.items()}
         #: Those that are float64 until they are scaled.

@@ -50,9 +50,11 @@ def _with_old_layout(model: ModelSettings, space: Any) -> ModelSettings:
 
 
 def settings_from_format_2(settings: Settings, spaces: Mapping[str, tuple[Any, Any]]) -> Settings:
-    """It read every image by convolutions, and had no phases."""
-    settings, changes = _with_whole_models(settings), {}
-    leaves = (leaf for space, _ in spaces.values() for _, leaf in leaves_of(space, ()))
+    """It read every image by convolutions, only pooled items, and had no phases."""
+    settings, changes = _with_whole_models(settings), dict[str, Any]()
+    leaves = [leaf for space, _ in spaces.values() for _, leaf in leaves_of(space, ())]
+    if any(isinstance(leaf, gym.spaces.Sequence | gym.spaces.Graph) for leaf in leaves):
+        changes |= {"pointer": False, "item_attention": False}
     if any(isinstance(leaf, gym.spaces.Box) and len(leaf.shape) > 1 for leaf in leaves):
         changes["boards"] = False
     owners = policies_of(settings).values()

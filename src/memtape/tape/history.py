@@ -35,6 +35,11 @@ class RaggedFrames(Ragged):
         return type(self)(select(self.values, ranges(self.offsets[episodes], lengths)), lengths)
 
 
+def each_frame(column: Ragged) -> Ragged:
+    """With a run for each frame, whether or not it is stacked."""
+    return column.values if isinstance(column, RaggedFrames) else column
+
+
 class Frames(NamedTuple):
     """What a view read: its columns with a row for each frame, and how to group them by step."""
 
@@ -65,7 +70,7 @@ class History:
     def __init__(self, views: Iterable[View], observations: Observations) -> None:
         self._sources = {source: [column] for source, (column, _) in SOURCES.items()}
         self._sources["observation"] = list(observations.columns)
-        ragged = (part for part in observations.parts if part.kind in ("set", "graph"))
+        ragged = (part for part in observations.parts if part.is_ragged)
         self._ragged = {name for part in ragged for name in part.columns}
         self._windows: dict[str, int | None] = {}
         for view in views:

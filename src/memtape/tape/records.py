@@ -23,7 +23,7 @@ class Records:
 
     def __init__(self, parts: Iterable[Part], actions: Actions, masked: bool = False) -> None:
         self.parts, self.actions, self.masked = list(parts), actions, masked
-        self._fixed = [part for part in self.parts if part.kind not in ("set", "graph")]
+        self._fixed = [part for part in self.parts if not part.is_ragged]
         self.wide = {name for part in self.parts if part.is_wide for name in part.columns}
         self.ragged = [name for p in self.parts if p not in self._fixed for name in p.columns]
         action = np.float32 if actions.values else np.min_scalar_type(actions.logits)

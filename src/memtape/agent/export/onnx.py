@@ -24,6 +24,7 @@ from memtape.store.atomic import write_whole
 
 # Tracing learns little from an empty tensor, so the example's growing state is a few steps old.
 _EXAMPLE_STEPS = 3
+_ANY = torch.export.Dim.DYNAMIC
 _SHAPES: Any = importlib.import_module("torch.fx.experimental._config")
 
 
@@ -77,12 +78,13 @@ def export(policy: Policy, path: Path, *, mask: bool = False, noise: bool = Fals
 def _trace(policy: Policy, inputs: dict[str, Tensor], outputs: list[str], carry: Carry) -> bytes:
     state = list(carry.after)
     example = [x.clone() for x in (*inputs.values(), *carry.after.values())]
-    axes = [dict.fromkeys(carry.growing.get(name, ()), torch.export.Dim.DYNAMIC) for name in state]
+    axes = [dict.fromkeys(carry.growing.get(name, ()), _ANY) for name in state]
+    ragged = {name for part in policy.observations.parts if part.is_ragged for name in part.columns}
     try:
         # Without this switch, a growing axis is taken never to be 0 or 1 long.
         with _quiet(), _SHAPES.patch(backed_size_oblivious=True):
             module = _Step(policy, list(inputs), carry)
-            shapes: Any = ([{}] * len(inputs) + axes,)
+            shapes: Any = ([{0: _ANY} if name in ragged else {} for name in inputs] + axes,)
             program = torch.export.export(module, (example,), dynamic_shapes=shapes, strict=False)
             sizes = program.range_constraints.items()  # Those of inputs are named s0, s1 and so on.
             if any(limits.upper < 2**62 for size, limits in sizes if str(size).startswith("s")):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from memtape.envs import MASK_KEY
 from memtape.memory.export.carry import Carry, refusal
+from memtape.memory.export.leaves import OneRagged
 from memtape.memory.export.step import step_memory
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Policy
@@ -17,15 +18,23 @@ from memtape.spaces.actions import Actions
 from memtape.spaces.joint import JointActions
 from memtape.spaces.parts import Part
 from memtape.spaces.paths import dotted
+from memtape.spaces.text import CODES
+from memtape.state.columns import Columns
 from memtape.tape.views import SOURCES, View
+
+#: Tracing would take a count of 0 or 1 for a fixed one.
+_EXAMPLE_ITEMS = 3
 
 
 def blank_inputs(policy: Policy, mask: bool, noise: bool) -> dict[str, Tensor]:
     """Every input but the state, with its shape and dtype."""
-    inputs, actions = {}, policy.actions
+    inputs, actions = dict[str, Tensor](), policy.actions
     for part in policy.observations.parts:
-        if part.kind in ("set", "graph"):
-            raise refusal(part.name, "its size varies; pad it with a wrapper, or drop its key")
+        if part.is_ragged:
+            inputs |= item_rows(part, _EXAMPLE_ITEMS, np.random.default_rng(0))
+            if policy.history._windows.keys() & part.columns.keys():
+                raise refusal(part.name, "its size varies, and a view or a stack reads its past")
+            continue
         inputs[part.name] = torch.from_numpy(np.zeros(part.space.shape, input_dtype(part, policy)))
         if part.kind == "category":
             inputs[part.name] += _start(part)
@@ -38,6 +47,29 @@ def blank_inputs(policy: Policy, mask: bool, noise: bool) -> dict[str, Tensor]:
     return inputs
 
 
+def item_rows(part: Part, count: int, generator: np.random.Generator) -> dict[str, Tensor]:
+    """Random values for the ports of a list, a graph or a text, with `count` rows in each."""
+    if part.kind == "text":
+        return {part.name: torch.from_numpy(generator.integers(CODES, size=count))}
+    dtype = np.float64 if part.is_wide else np.float32
+    found = {
+        k: generator.standard_normal((count, n)).astype(dtype) for k, n in part.columns.items()
+    }
+    if part.kind == "graph":
+        found[f"{part.name}.edge_links"] = generator.integers(max(count, 1), size=(count, 2))
+    return {name: torch.from_numpy(x) for name, x in found.items() if x.shape[1]}
+
+
+def as_items(part: Part, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The rows of each of its columns, from its ports. Edges without features have none."""
+    if part.kind == "text":
+        return {part.name: given[part.name].float()[:, None]}
+    links = given.get(f"{part.name}.edge_links")
+    return {
+        k: given[k] if k in given or links is None else links[:, :0].float() for k in part.columns
+    }
+
+
 def input_dtype(part: Part, policy: Policy) -> Any:
     narrow = part.is_wide and not policy.scaler.needs_float64(part.name)
     return np.float32 if narrow else part._dtype
@@ -46,7 +78,7 @@ def input_dtype(part: Part, policy: Policy) -> Any:
 def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str, Tensor]:
     """Every output but the state, which goes into `carry`."""
     trunk, actions = policy.actor, policy.actions
-    columns = {part.name: given[part.name] for part in policy.observations.parts}
+    columns: Columns = {x.name: given[x.name] for x in policy.observations.parts if not x.is_ragged}
     for part in (part for part in policy.observations.parts if part.kind == "category"):
         columns[part.name] = columns[part.name] - _start(part)
     if "previous_action" in policy.extras:
@@ -54,6 +86,8 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
     if "previous_reward" in policy.extras:
         columns["previous_reward"] = torch.where(carry.step == 0, 0.0, given["reward"])[None]
     columns = {name: value[None] for name, value in columns.items()}
+    for part in (part for part in policy.observations.parts if part.is_ragged):
+        columns |= {name: OneRagged(rows) for name, rows in as_items(part, given).items()}
     logs = columns | {
         name: carry.append(f"history.{name}", columns[name], window)
         for name, window in policy.history._windows.items()
@@ -65,19 +99,32 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
     if trunk.stack is not None:
         frames = _read(policy, "stack", trunk.stack, logs, carry)
         columns |= {name: frames.finish(rows) for name, rows in frames.columns.items()}
-    x = trunk.encode(columns, views, policy.scaler)
-    parameters = policy.policy_head(step_memory(trunk.memory, x, views, carry))[0]
+    x, items = trunk.encode(columns, views, policy.scaler)
+    parameters = policy.policy_head(trunk.look(step_memory(trunk.memory, x, views, carry), items))[
+        0
+    ]
     if policy.sample.gain != 1:
         parameters = parameters * policy.sample.gain
-    if MASK_KEY in given:
-        legal = given[MASK_KEY]
-        legal = actions.join(legal) if isinstance(actions, JointActions) else legal
+    if (legal := _legal(policy, given.get(MASK_KEY), columns)) is not None:
         logits = parameters[: actions.logits].masked_fill(~legal, ILLEGAL)
         parameters = torch.cat([logits, parameters[actions.logits :]])
     chosen, features = _choose(actions, parameters, given.get("noise"), policy.sample.squashed)
     if "previous_action" in policy.extras:
         carry.after["previous_action"] = features
     return chosen | {"parameters": parameters}
+
+
+def _legal(policy: Policy, mask: Any, seen: Columns) -> Tensor | None:
+    """As `Policy.legal`."""
+    actions = policy.actions
+    legal = actions.join(mask) if mask is not None and isinstance(actions, JointActions) else mask
+    for one in (one for one in policy.pointers if one.layout is None):
+        legal = torch.ones(actions.logits, dtype=torch.bool) if legal is None else legal
+        before, own, after = legal.split([one.start, one.size, len(legal) - one.start - one.size])
+        places, count = torch.arange(one.size), one.items_in(seen).lengths.tensor
+        own = own & (places < count) | (count == 0) & (places == own.float().argmax())
+        legal = torch.cat([before, own, after])
+    return legal
 
 
 def _start(part: Part) -> Tensor:

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from memtape.agent.export.step import input_dtype
+from memtape.agent.export.step import as_items, input_dtype, item_rows
 from memtape.envs import MASK_KEY
 from memtape.memory.export.carry import refusal
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
 from memtape.spaces.parts import Part
+from memtape.state.ragged import Ragged
 
 #: The lengths of the episodes that are compared.
 EPISODES = 70, 30
@@ -49,6 +50,12 @@ def _episode(session: Any, policy: Policy, length: int, generator: np.random.Gen
     for step in range(length):
         columns: dict[str, Any] = {}
         for part in policy.observations.parts:
+            if part.is_ragged:
+                count = min([step % 7, *(one.size for one in policy.pointers)])
+                given = item_rows(part, count, generator)
+                feed |= {name: rows.numpy() for name, rows in given.items()}
+                columns |= {k: Ragged(x, [count]) for k, x in as_items(part, given).items()}
+                continue
             feed[part.name] = _sample(part, policy, generator)
             columns |= part.convert([feed[part.name]])
         if "reward" in feed and step:

@@ -66,7 +66,7 @@ def fast_paths(trainer: Trainer) -> Section:
     for name, policy in trainer.policies.items():
         whose = f" of {name}" if len(trainer.policies) > 1 else ""
         if any(trunk.embedders for trunk in policy.trunks().values()):
-            rows.append([f"embedders{whose}", "eager: images, sets and graphs run on PyTorch"])
+            rows.append([f"embedders{whose}", "eager, but for attention among items"])
         for role, part in parts_of(policy).items() if kernels else ():
             rows.append([role + whose, f"eager: {part.broken}" if part.broken else "compiled"])
         if off := [switch.name for switch in switches_in(policy) if not switch]:

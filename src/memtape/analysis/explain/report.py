@@ -14,6 +14,8 @@ from memtape.settings.memory import MemorySettings
 from memtape.settings.resolve import policies_of
 from memtape.settings.sections import PolicySettings, Settings
 from memtape.spaces.parts import Part
+from memtape.spaces.paths import dotted
+from memtape.spaces.pointers import pointer_hint
 
 
 def explain(settings: Settings) -> dict[str, Section]:
@@ -37,7 +39,11 @@ def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dic
     policy = seen.policy
     rows = [["environment", settings.env + _form(settings)]]
     rows += [row for part in policy.observations.parts for row in _part(part)]
-    rows += [["action", _space(policy.actions.space)], *_memory("memory", own.memory)]
+    rows += [["action", _space(policy.actions.space)]]
+    for one in policy.pointers:
+        rows.append(["  pointer", f"{dotted(('action', *one.action))} picks from {one.name}"])
+    rows += [["  pointer", f"none: {pointer_hint(policy.could_point)}"]] * bool(policy.could_point)
+    rows += _memory("memory", own.memory)
     if policy.critic is not None:
         rows += _memory("critic's memory", own.model.critic_memory or own.memory)
     sections = {

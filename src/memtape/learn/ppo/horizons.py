@@ -116,7 +116,7 @@ def group_moments(rows: Doubles, group: ProcessGroup) -> tuple[Doubles, Doubles]
 
 def features_of(tape: Tape | None, policy: Policy, group: ProcessGroup) -> np.ndarray:
     """The memory's recorded outputs for each step, standardised, and a constant."""
-    none = np.zeros((0, policy.actor.memory.output_size), np.float32)
+    none = np.zeros((0, policy.actor.output_size), np.float32)
     recalled = evenly(none, FEATURES) if tape is None else tape.columns["outputs"]["recalled"]
     mean, variance = group_moments(recalled.T.astype(np.float64), group)
     rows = np.ones((len(recalled), len(mean) + 1), np.float32)

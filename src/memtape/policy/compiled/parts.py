@@ -40,7 +40,7 @@ def heads_of(policy: Any) -> dict[str, Part]:
     """By the names of `Policy.every_head`. One that gives another width has a break."""
     found, trunks = {}, list(policy.trunks().values())
     for name, (head, size) in policy.every_head().items():
-        width = trunks[0 if name == "parameters" else -1].memory.output_size
+        width = trunks[0 if name == "parameters" else -1].output_size
         found[name] = part = Part.of(head, _call_head, {None: ((width,), torch.float32)})
         if part.graph and part.graph.outputs[0].example.shape[1:] != (size,):
             part.graph, part.broken = None, "its output has another shape than it should"

@@ -46,7 +46,7 @@ class CompiledPolicy:
         heads = list(heads_of(policy).values())
         if not all(graphs := [head.graph for head in heads]):
             return None
-        widths = [trunk.memory.output_size for trunk in policy.trunks().values()]
+        widths = [trunk.output_size for trunk in policy.trunks().values()]
         traced = cached(policy, "heads", [*graphs, *widths], lambda: _side_by_side(heads, widths))
         trunks: Any = {
             key: None if hooked(trunk) else CompiledTrunk.of(trunk, policy.scaler)

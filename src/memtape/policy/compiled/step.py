@@ -68,9 +68,9 @@ class CompiledStep:
 
     @classmethod
     def of(cls, policy: Policy, recalls: bool = False) -> Self | None:
-        """None unless the memories are compiled."""
+        """None unless the memories are compiled, and the heads read nothing else."""
         trunks = policy.trunks().values()
-        if hooked(policy, *trunks) or not all(memory_of(trunk).graph for trunk in trunks):
+        if hooked(policy, *trunks) or any(x.looks or not memory_of(x).graph for x in trunks):
             return None
         try:
             return cls(policy, recalls)
@@ -147,10 +147,10 @@ class CompiledStep:
 
         self.calls_modules, embeds, size = True, bool(trunk.embedders), trunk.encoded_size
 
-        def encode(given: Floats, first: int, inputs: Columns, _: Any) -> None:
+        def encode(given: Floats, first: int, inputs: Columns, steps: Any) -> None:
             tensors = grouped(tree_to_device(inputs, self._policy.device))
             if embeds:
-                x = trunk.encode(tensors, {}, self._policy.scaler)
+                x, _ = trunk.encode(tensors, {}, self._policy.scaler)
             else:
                 features = np.zeros((len(given), trunk.features.size), np.float32)
                 write(features, 0, tensors)

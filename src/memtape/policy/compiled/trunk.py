@@ -26,8 +26,8 @@ class CompiledTrunk:
 
     @classmethod
     def of(cls, trunk: Any, scaler: Scaler) -> Self | None:
-        """None unless the memory is compiled."""
-        if not (on_kernels(scaler.empty) and (memory := memory_of(trunk)).graph):
+        """None unless the memory is compiled, and is the last of the trunk."""
+        if trunk.looks or not (on_kernels(scaler.empty) and (memory := memory_of(trunk)).graph):
             return None
         encoder = encoder_of(trunk)
         return cached(trunk, "pass", [encoder.graph, memory.graph], lambda: cls(encoder, memory))
@@ -48,5 +48,5 @@ class CompiledTrunk:
         self, trunk: Any, inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
     ) -> Inputs:
         """As `take`, but the first rows are the encoder's input whether or not it is compiled."""
-        rows = {None: trunk.encoder_input(inputs, scaler)} | dict[Any, Any](segments.views)
+        rows = {None: trunk.encoder_input(inputs, scaler)[0]} | dict[Any, Any](segments.views)
         return self._parts.given(rows, segments, state)

@@ -17,6 +17,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from torch import Tensor
 
 from memtape.envs import MASK_KEY
+from memtape.errors import Error
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Output, Policy
 from memtape.rllib.actions import ActionLayout
@@ -44,6 +45,8 @@ class MemoryModule(TorchRLModule, ValueFunctionAPI):
         names.given.update(config["given"])
         actions = self.action_space
         self.policy = Policy(self.observation_space, actions, config["model"], config["memory"])
+        if self.policy.pointers:
+            raise Error("model.pointer is not for RLlib's learners; set it to false, or use mt.PPO")
         self.action_dist_cls = Catalog._get_dist_cls_from_action_space(actions, framework="torch")
         self._layout = ActionLayout(actions)
         self._longest = config["bptt_steps"] or np.inf
