@@ -256,7 +256,7 @@ class Part:
 
     def _flat(self, batches: Sequence[Any], stacked: bool) -> tuple[NDArray[Any], list[int]]:
         """This leaf of all items, as `[count, flatdim]`, and the count in each of `batches`."""
-        runs = [() if items is None else items for items in batches]
+        runs: list[Any] = [() if items is None else items for items in batches]
         for key in self.path:
             runs = [run[key] if stacked and len(run) else [x[key] for x in run] for run in runs]
         if max(lengths := list(map(len, runs)), default=0) > MOST_ITEMS:
