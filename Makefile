@@ -29,7 +29,7 @@ bench: .venv/.all
 	$(BIN)/python -m benchmarks
 
 scores: .venv/.all
-	$(PIP) bsuite box2d minatar stable-baselines3 "gymnasium[mujoco]"
+	$(PIP) bsuite box2d minatar open_spiel stable-baselines3 "gymnasium[mujoco]"
 	$(BIN)/python -m benchmarks.scores
 
 $(BIN)/python:

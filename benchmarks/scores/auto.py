@@ -19,7 +19,7 @@ import gymnasium as gym
 import memtape as mt
 from benchmarks import turns
 from benchmarks.paths import ROOT, SCORES
-from benchmarks.scores import files, items, plan
+from benchmarks.scores import files, games, items, plan
 from benchmarks.scores.plan import Job
 
 RESULTS, RUNS = SCORES / "auto.jsonl", ROOT / "runs" / "scores"
@@ -31,7 +31,10 @@ Results = dict[Job, dict[str, Any]]
 
 def digest(job: Job) -> str:
     """Of the job's settings. A result from other settings no longer counts."""
-    return hashlib.sha256(json.dumps(job.settings(), sort_keys=True).encode()).hexdigest()[:8]
+    settings = job.settings()
+    if job not in plan.games():  # A single agent never has a magnet.
+        settings.get("ppo", {}).pop("magnet", None)
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def load(path: Path = RESULTS) -> Results:
@@ -56,6 +59,8 @@ def measure(job: Job, runs: Path = RUNS) -> dict[str, Any]:
         return _random(job)
     if job in plan.items():
         return items.measure(job)
+    if job in plan.games():
+        return games.measure(job)
     if job.learner == "release":
         source = turns.sources(turns.LATEST_RELEASE)["release"]
         return _in_process("memtape_auto", [job.settings(), job.steps, EPISODES], source)

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import turns
 from benchmarks.report.markdown import between, paragraph, table
-from benchmarks.scores import auto, families, items, plan
+from benchmarks.scores import auto, families, games, items, plan
 from benchmarks.scores.auto import Results
 from benchmarks.scores.plan import PUBLISHED, STAGES, Job
 
@@ -27,6 +27,8 @@ def rewritten(text: str, results: Results) -> str:
         "races": families.races,
         "pointing": items.pointing,
         "levels": items.levels,
+        "self-play": games.self_play,
+        "teams": games.teams,
         "speed": _speed,
         "left": _left,
     }

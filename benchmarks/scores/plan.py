@@ -1,6 +1,7 @@
 """What is measured of `mt.Auto`, in the order in which it is measured."""
 
 import csv
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +87,37 @@ POINTING: dict[str, tuple[dict[str, Any], int, int]] = {
 }
 #: BabyAI 1.1's episodes to 99% success, at its best for each level, and the seeds that are run.
 LEVELS = {"GoToRedBall": (155_000, 2), "GoToLocal": (242_000, 2), "PickupLoc": (710_000, 1)}
+_GAMES = "benchmarks.scores.game_tasks:"
+
+
+def _poker(name: str, **args: Any) -> dict[str, Any]:
+    return {"env": _GAMES + "Poker", "env_args": {"name": f"{name}_poker", **args}}
+
+
+#: For self-play: the settings, the steps, and the seeds that are run.
+GAMES = {
+    "Kuhn poker": (_poker("kuhn"), 1_000_000, 2),
+    "Leduc poker": (_poker("leduc"), 3_000_000, 2),
+    "Leduc poker, from memory": (_poker("leduc", latest=True), 3_000_000, 1),
+    "Tic-tac-toe": ({"env": "pettingzoo:classic/tictactoe-v3"}, 400_000, 2),
+    "Connect Four": ({"env": "pettingzoo:classic/connect_four-v3"}, 200_000, 2),
+}
+_ROLES = {name: {"agents": [f"{name}_*"]} for name in ("speaker", "listener")}
+TEAMS = {
+    "Couriers": ({"env": _GAMES + "Couriers"}, 20_000),
+    "Couriers, paid on delivery": (
+        {"env": _GAMES + "Couriers", "env_args": {"sparse": True}},
+        40_000,
+    ),
+    "simple_spread": ({"env": "mpe2:mpe/simple_spread-v4"}, 50_000),
+    "simple_speaker_listener": (
+        {"env": "mpe2:mpe/simple_speaker_listener-v4", "policies": _ROLES},
+        50_000,
+    ),
+}
+WITH_STATE = "auto with the state"
 _OTHERS: dict[str, dict[str, Any]] = {
+    **{name: own[0] for name, own in (GAMES | TEAMS).items()},
     **{name: own[0] for name, own in POINTING.items()},
     **{level: {"env": f"minigrid:BabyAI-{level}-v0"} for level in LEVELS},
     "MiniGrid-DoorKey-5x5": _grid("DoorKey-5x5"),
@@ -162,6 +193,8 @@ class Job:
         changes = ablation | own | {"seed": self.seed, "threads": 1}
         if "model" in ablation and "model" in own:
             changes["model"] = ablation["model"] | own["model"]
+        if self.learner == WITH_STATE:
+            changes["model"] = {"critic_state": True}
         return changes if self.learner in PEERS else mt.preset("auto", **changes)
 
     def stages(self) -> list[int]:
@@ -200,6 +233,12 @@ def items() -> list[Job]:
     return [*pointing, *levels]
 
 
+def games() -> list[Job]:
+    played = [Job(x, "auto", seed, own[1]) for x, own in GAMES.items() for seed in range(own[2])]
+    teams = itertools.product(TEAMS.items(), ("auto", WITH_STATE), (0, 1))
+    return [*played, *(Job(x, learner, seed, own[1]) for (x, own), learner, seed in teams)]
+
+
 def hold_out() -> list[Job]:
     """These are run only when they are asked for, once the setting is final."""
     return [*_family(HOLD_OUT, ["auto"], [0, 1]), *_family(HOLD_OUT, ["ppo", "release"], [0])]
@@ -224,6 +263,7 @@ def jobs() -> list[Job]:
         *(Job(task, "ppo", seed, STAGES[-1]) for seed in (0, 1) for task in PUBLISHED),
         *(Job(task, learner, 0, 0) for task in RACES for learner in RACERS),
         *items(),
+        *games(),
         *ablations(),
     ]
     return list(dict.fromkeys(planned))

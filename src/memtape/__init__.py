@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from memtape.run.algorithms import BC, DQN, PPO, SAC
     from memtape.run.auto import Auto
     from memtape.run.callbacks import Callback
-    from memtape.run.result import Result
+    from memtape.run.match import match
+    from memtape.run.result import Match, Result
     from memtape.run.run import Run
     from memtape.settings.memory import MemorySettings
     from memtape.settings.model import ModelSettings
@@ -51,6 +52,7 @@ _HOMES = {
     "Head": "policy.heads",
     "Log": "state.log",
     "Loss": "learn.extra",
+    "Match": "run.result",
     "Memory": "memory.contract",
     "MemorySettings": "settings.memory",
     "Minibatch": "learn.extra",
@@ -69,6 +71,7 @@ _HOMES = {
     "check": "memory.check",
     "load": "agent.agent",
     "make_memory": "memory.build",
+    "match": "run.match",
     "plot": "analysis.plots.curves",
     "preset": "settings.presets",
     "video": "analysis.video",
@@ -76,10 +79,10 @@ _HOMES = {
 
 __all__ = [
     "BC", "DQN", "PPO", "SAC", "Agent", "Auto", "Callback", "Cell", "ContractError", "Diagnostic",
-    "Encoder", "EnvError", "Error", "EvalSettings", "Head", "Log", "Loss", "Memory",
+    "Encoder", "EnvError", "Error", "EvalSettings", "Head", "Log", "Loss", "Match", "Memory",
     "MemorySettings", "Minibatch", "ModelSettings", "PPOSettings", "PolicySettings", "Ragged",
     "Result", "RolloutSettings", "Run", "Segments", "Sparse", "View", "check", "load",
-    "make_memory", "ops", "plot", "preset", "video",
+    "make_memory", "match", "ops", "plot", "preset", "video",
 ]  # fmt: skip
 __version__ = "0.1.0"
 

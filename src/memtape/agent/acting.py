@@ -18,6 +18,7 @@ from memtape.settings.names import pinning
 from memtape.settings.resolve import policies_of
 from memtape.settings.saved import to_json
 from memtape.settings.sizes import require_usable_sizes
+from memtape.spaces.state import state_of, with_state
 from memtape.store.checkpoint import Checkpoint
 
 _ANYWAY = "pass verify=False (--no-verify) to take the weights with the code as it is"
@@ -40,9 +41,11 @@ def fitted(saved: Checkpoint, spaces: dict[str, Spaces]) -> Checkpoint:
             wanted = contract_of(saved.settings, name, spaces[name])
             require_same_contract(trained, wanted, "use an environment with the same items")
             _require_same_code(saved, name, {} if saved.live else _record_for(saved, name))
-            resized[name] = spaces[name]
+            resized[name] = with_state(spaces[name][0], state_of(own[0])), spaces[name][1]
     require_same_spaces(saved.spaces | resized, spaces)
-    return dataclasses.replace(unverified(saved), spaces=spaces) if resized else saved
+    return (
+        dataclasses.replace(unverified(saved), spaces=saved.spaces | resized) if resized else saved
+    )
 
 
 def require_same_policies(saved: Checkpoint, policies: Mapping[str, nn.Module]) -> None:
@@ -85,6 +88,7 @@ def _build(saved: Checkpoint, name: str, record: Record, critic: bool = False) -
         load_weights(policy.cpu(), saved.state.tensors, f"{name}/policy.")
     _require_same_meaning(saved, name)
     apply_record(policy, record)
+    policy.is_mixed = bool(saved.state.data.get("tally", {}).get("competes"))
     if learner_class(settings.algorithm).offline:
         policy.eval()  # It has never acted in train mode.
     if not critic:

@@ -76,6 +76,8 @@ def make_agent(saved: Checkpoint, policy: str | None, seed: int | None, critic: 
         acting.masks = acting.masks or "elsewhere"
     agent = Agent(acting, seed, rollout.masks, rollout.trial)
     if critic:
+        if acting.observations.states:
+            raise Error("the critic reads state(), which an agent is not given; leave out critic")
         own = under(f"{name}/", saved.state.tensors)
         if "return_scale.sums" not in own or "value" not in acting.heads:
             raise Error(
@@ -169,16 +171,18 @@ class Agent:
         self,
         observation: Any,
         reward: float | None = None,
-        greedy: bool = True,
+        greedy: bool | None = None,
         *,
         mask: Any = None,
     ) -> Any:
         """The next action. `reward` is what the one before it earned.
 
-        `mask` is in the form that the action space's `sample` takes. By default it is the
+        It is `greedy` by default, unless it was trained against itself, where the best play may be
+        mixed. `mask` is in the form that the action space's `sample` takes. By default it is the
         observation's `action_mask`, if there is one. A policy that was trained with rewards as an
         input, or under masks, demands them.
         """
+        greedy = not self._policy.is_mixed if greedy is None else greedy
         try:
             unmasked = mask is None and not (self._policy.masks or isinstance(observation, dict))
             if unmasked and _is_plain(reward):
@@ -217,7 +221,7 @@ class Agent:
         self,
         observations: Any,
         rewards: Any = None,
-        greedy: bool = True,
+        greedy: bool | None = None,
         *,
         masks: Any = None,
         envs: Any = None,
@@ -228,6 +232,7 @@ class Agent:
         environment's batch, and gives a batch that it takes.
         """
         actions, listed = self._policy.actions, isinstance(observations, list)
+        greedy = not self._policy.is_mixed if greedy is None else greedy
         if listed and not observations:
             return []
         slots = None if envs is None else self._slots(envs)
@@ -386,21 +391,23 @@ class Agent:
         self._latest = {}
 
     def export(
-        self, path: str | os.PathLike[str], *, mask: bool = False, noise: bool = False
+        self, path: str | os.PathLike[str], *, mask: bool = False, noise: bool | None = None
     ) -> None:
         """Write one step as an ONNX model, checked against the agent, as `memtape export` does.
 
-        `mask` and `noise` add inputs for legal actions, and for sampling.
+        `mask` and `noise` add inputs for legal actions, and for sampling. By default it samples if
+        `act` does.
         """
         self._export(Path(path), mask, noise)
 
-    def _export(self, path: Path, mask: bool, noise: bool) -> Any:
+    def _export(self, path: Path, mask: bool, noise: bool | None) -> Any:
         from memtape.agent.export.onnx import export
 
         if self._unrestored:
             raise self._not_restored()
         if self._policy.heads:
             raise Error("an export has no critic; make the agent without critic=True")
+        noise = self._policy.is_mixed if noise is None else noise
         with self._lock.lock, RNGScope(0).active():
             return export(self._policy, path, mask=mask, noise=noise)
 

@@ -5,15 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 
 from memtape.errors import Error, suggest
 from memtape.learn.algorithms import learner_class
 from memtape.policy.contract import Spaces, in_order_of, model_of
 from memtape.policy.policy import Policy
-from memtape.settings.resolve import DEFAULT_POLICY, policies_of
+from memtape.rollout.envs import Envs
+from memtape.rollout.scripts import Script, Scripts
+from memtape.settings.resolve import DEFAULT_POLICY, learner_settings, policies_of
 from memtape.settings.sections import Settings
 from memtape.spaces.joint import actions_for
+from memtape.spaces.state import state_of, with_state
 from memtape.store.spaces import encode
 
 #: The most tensors that a message names.
@@ -24,7 +28,10 @@ class Router:
     """Gives an agent the first policy with a pattern that matches its name."""
 
     def __init__(self, settings: Settings) -> None:
-        self.patterns = {name: policy.agents for name, policy in policies_of(settings).items()}
+        policies = settings.policies or policies_of(settings)
+        self.patterns = {name: policy.agents or [name] for name, policy in policies.items()}
+        #: The policies that are scripts, each with the name of its own.
+        self.scripts = {name: policy.script for name, policy in policies.items() if policy.script}
         #: The policy called `default` takes the agents that are left, unless it names its own.
         self._has_default = self.patterns.get(DEFAULT_POLICY) == [DEFAULT_POLICY]
 
@@ -50,7 +57,7 @@ class Router:
         first: dict[str, Any] = {}
         for agent, own in agents.items():
             other = first.setdefault(self(agent), agent)
-            if agents[other] != own:
+            if agents[other] != own and self(agent) not in self.scripts:
                 raise Error(
                     f"the agents {other!r} and {agent!r} share the policy {self(agent)!r}, but "
                     f"have the spaces {agents[other]} and {own}; give each its own under "
@@ -62,17 +69,27 @@ class Router:
                     f"policies.{name} would be ignored: {patterns} matches none of the agents that "
                     f"are left among {list(agents)}; correct policies.{name}.agents"
                 )
-        found, orders = {name: agents[first[name]] for name in self.patterns}, orders or {}
-        for name in found.keys() & orders.keys():
-            found[name] = tuple(map(in_order_of, orders[name], found[name]))
+        found = {name: agents[first[name]] for name in self.patterns if name not in self.scripts}
+        for name, order in (orders or {}).items():
+            if name in found:
+                seen, acted = map(in_order_of, order, found[name])
+                state = in_order_of(state_of(order[0]), state_of(found[name][0]))
+                found[name] = with_state(seen, state), acted
         return found
+
+    def bind(self, envs: Envs, policies: Mapping[str, Policy], generator: Generator) -> None:
+        """Let the agents of `envs` follow `policies` and the scripts."""
+        scripts = {name: Script(script) for name, script in self.scripts.items()}
+        own = Scripts(scripts, self, envs.spaces, generator) if scripts else None
+        envs.bind(policies, self, own)
 
 
 def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
     model, memory = model_of(settings, name, spaces[0]), policies_of(settings)[name].memory
     assert memory is not None
     learner = learner_class(settings.algorithm)
-    heads = learner.heads(settings, actions_for(spaces[1], model.joint_actions))
+    actions = actions_for(spaces[1], model.joint_actions)
+    heads = learner.heads(learner_settings(settings, name), actions)
     return Policy(*spaces, model, memory, heads, learner.sample)
 
 
@@ -94,7 +111,7 @@ def choose_policy(settings: Settings, wanted: str | None) -> str:
         )
     if wanted is None or wanted in names:
         return wanted or names[0]
-    if settings.policies and (name := Router(settings).find(wanted)):
+    if settings.policies and (name := Router(settings).find(wanted)) in names:
         return name
     raise Error(f"the run has no policy {wanted!r}; {suggest(wanted, names)}")
 

@@ -16,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, or a checkpoint file")
     parser.add_argument("--out", metavar="FILE", help="where to write (default: RUN/policy.onnx)")
     parser.add_argument("--mask", action="store_true", help="add an input for the action mask")
-    parser.add_argument("--noise", action="store_true", help="add an input that samples actions")
+    text = "add an input that samples actions (default: if it was trained against itself)"
+    parser.add_argument("--noise", action=argparse.BooleanOptionalAction, help=text)
     add_policy(parser)
     add_checkpoint(parser)
     add_output_flags(parser, progress=False)

@@ -19,8 +19,8 @@ from memtape.errors import Error, suggest
 from memtape.settings.hints import on_command_line
 from memtape.store.layout import is_run
 
-COMMANDS = ["train", "resume", "eval", "record", "explain", "check", "compare", "tune", "presets"]
-COMMANDS += ["plot", "export", "import-rllib"]
+COMMANDS = ["train", "resume", "eval", "match", "record", "explain", "check", "compare", "tune"]
+COMMANDS += ["presets", "plot", "export", "import-rllib"]
 
 
 class _Parser(argparse.ArgumentParser):

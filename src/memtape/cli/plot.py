@@ -7,7 +7,7 @@ from memtape.cli.output import add_output_flags, reporting
 from memtape.cli.saved import add_playing, add_policy, output_path, to_play
 from memtape.errors import Error
 
-_FOR_CURVES = {"metric": "mean_return", "x": "steps", "between": None}
+_FOR_CURVES = {"metric": None, "x": "steps", "between": None}
 _FOR_READS = {"first": 1000, "policy": None, "greedy": None, "checkpoint": "latest"}
 
 
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", nargs="+", metavar="RUN", help="run folders, or a comparison's")
     add("--out", metavar="FILE", help="a .png, .svg or .pdf (default: in RUN)")
-    add("--metric", help="keys of metrics.jsonl, as in entropy,'info/*' (default: mean_return)")
+    add("--metric", help="keys of metrics.jsonl, as in entropy,'info/*' (default: the return)")
     add("--between", type=float, nargs=2, metavar=("FROM", "TO"), help="a range of the x axis")
     add("--x", choices=["steps", "seconds"], help="the x axis (default: steps)")
     add("--reads", action="store_true", help="draw what a graph or attention read at each step")
@@ -49,4 +49,10 @@ def _draw_reads(args: argparse.Namespace, path: Path) -> None:
 def _draw_curves(args: argparse.Namespace, path: Path) -> None:
     from memtape.analysis.plots.curves import plot
 
-    plot(args.runs, *args.metric.split(","), x=args.x, between=args.between, out=path)
+    plot(
+        args.runs,
+        *(args.metric.split(",") if args.metric else ()),
+        x=args.x,
+        between=args.between,
+        out=path,
+    )

@@ -43,6 +43,8 @@ class Learner(nn.Module, ABC):
     explores: ClassVar[bool] = False
     segment_steps: int | None = None
     recalls = 0
+    #: In self-play with a magnet, the mean of its past weights, laid out as `adam.weights`.
+    magnet: Tensor | None = None
 
     @staticmethod
     def heads(settings: Settings, actions: Actions) -> dict[str, int]:

@@ -21,6 +21,7 @@ from memtape.spaces.joint import actions_for
 from memtape.spaces.masks import is_same_mask
 from memtape.spaces.observations import Observations
 from memtape.spaces.pointers import could_point, find_pointers, with_items_only
+from memtape.spaces.state import state_of
 from memtape.state.columns import Columns
 from memtape.state.indexing import take, to_device
 from memtape.state.tree import Tree
@@ -68,13 +69,16 @@ class Policy(nn.Module):
         self.masks: str | None = None
         #: The statistics of the wrappers that it acts behind; see `rollout/normalizers.py`.
         self.normalizers: dict[str, Any] = {}
+        #: Whether it acts by sampling unless it is told not to, as after self-play.
+        self.is_mixed = False
         self.observation_space = observation_space
         for key in set(model.critic_keys) & set(model.drop_keys):
             raise Error(f"{key!r} is both dropped and among model.critic_keys; remove it from one")
         keys = model.keys and [*model.keys, *model.critic_keys]
         self.pointers = find_pointers(model.pointer, observation_space, action_space)
         read = functools.partial(Observations, layout=model.layout, pointers=self.pointers)
-        self.observations = read(observation_space, keys, model.drop_keys)
+        state = state_of(observation_space) if model.critic_state else None
+        self.observations = read(observation_space, keys, model.drop_keys, state=state)
         self.actions = actions = actions_for(action_space, model.joint_actions)
         self.scaler = Scaler(self.observations, model.normalize)
         hidden = [*model.drop_keys, *model.critic_keys]

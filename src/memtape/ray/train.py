@@ -47,7 +47,6 @@ class RayTrainer:
         self.settings = dataclasses.replace(settings, rollout=rollout)
         self.spaces, self.stats = self._copy.spaces, self._copy.stats
         self.policies, self.in_use = self._copy.policies, self._copy.in_use
-        self.agents = self._copy.agents
         #: The policies' tensors and records, as the workers have them.
         self._known: tuple[dict[str, Any], Any] = {}, None
         self._connection: contextlib.ExitStack | None = None

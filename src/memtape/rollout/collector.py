@@ -76,6 +76,9 @@ class Collector:
         found = {}
         for name, actor in self.actors.items():
             found[name], actor.finished = actor.finished, []
+        if scripts := self.envs.scripts:
+            found |= scripts.finished
+            scripts.finished = {name: [] for name in scripts.finished}
         return found
 
     def begin(self, seed: int | None) -> None:

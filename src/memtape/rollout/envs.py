@@ -17,10 +17,13 @@ from memtape.rollout.drivers import SOLE_AGENT, Where
 from memtape.rollout.masking import mask_in
 from memtape.rollout.normalizers import Normalizers, needed_by
 from memtape.rollout.outcomes import Finished
+from memtape.rollout.states import apart
 from memtape.spaces.masks import legal_actions
 from memtape.state.columns import BadRow, Columns
 from memtape.state.indexing import Indices
 
+#: Gives the name of an agent's policy.
+Route = Callable[[Any], str]
 NO_SLOTS = np.zeros(0, np.int64)
 
 
@@ -61,6 +64,8 @@ class Envs(ABC):
     count: int
     steps = episodes = 0
     running = False
+    #: The `Scripts` that play some of the agents, if any do.
+    scripts: Any = None
     #: What holds the environments: a `Host`, or something that offers the same.
     _host: Any
 
@@ -77,7 +82,7 @@ class Envs(ABC):
             if saved := policy.normalizers:
                 self.normalize(saved, frozen, needed_by(saved, policy.extras))
 
-    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
+    def bind(self, policies: Mapping[str, Policy], route: Route, scripts: Any = None) -> None:
         """Say which policies there are, and which an agent follows. This serves a sole agent."""
         self._name = route(SOLE_AGENT)
         self._policy = policies[self._name]
@@ -114,7 +119,10 @@ def located(convert: Callable[[Any], Any], batch: Any, where: Where) -> Any:
 
 def request(policy: Policy, seen: Sequence[Any], masks: Sequence[Any], where: Where) -> Columns:
     """A report's `observations` and `legal`, from those of each waiting stream."""
-    fields = {"observations": located(policy.observations.from_list, seen, where)}
+    seen, states = apart(seen)
+    fields = {
+        "observations": located(lambda x: policy.observations.from_list(x, states), seen, where)
+    }
     if set(map(type, masks)) != {NoneType}:
         fields["legal"] = located(functools.partial(legal_actions, policy.actions), masks, where)
         note_masks(policy, masks, seen)

@@ -57,7 +57,7 @@ class Limits:
             raise Error(self._explain(growth, context))
         is_far = self.used + _FAR * self._rise < self._limit
         self._rest = _REST * (is_far and all(actor.streams.is_traced for actor in self._actors))
-        if self._wait < 0:
+        if self._wait < 0 and slots:  # Scripts may be all that has played.
             self._check_tape(slots)
 
     def _check_tape(self, slots: int) -> None:

@@ -19,6 +19,7 @@ from memtape.rollout.native import make_native, native_args
 from memtape.rollout.plain import PlainEnvs
 from memtape.rollout.processes import Processes
 from memtape.rollout.single import SingleEnvs
+from memtape.rollout.states import NO_STATE, StateDriver
 from memtape.rollout.supersuit import as_vector
 from memtape.rollout.vector import VectorEnvs
 from memtape.settings import names
@@ -27,7 +28,10 @@ from memtape.settings.given import carrying
 from memtape.settings.sections import Settings
 
 
-def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> Envs:
+def open_envs(
+    settings: Settings, wrap: Callable[[Any], Any] | None = None, states: bool = False
+) -> Envs:
+    """With `states`, each observation comes with the environment's `state()`."""
     rollout = settings.rollout
     count = rollout.envs or default_envs(settings.algorithm, rollout.overrun)
     source = find_source(settings.env)
@@ -35,20 +39,28 @@ def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> E
     make: Callable[[], Any] = partial(maker, **settings.env_args)
     if wrap is not None:
         make = partial(lambda inner: wrap(inner()), make)
-    native = native_args(source, settings) if isinstance(source, EnvSpec) else None
+    native = native_args(source, settings) if isinstance(source, EnvSpec) and not states else None
+
+    def driving(inner: Callable[[], Any]) -> Callable[[], Any]:
+        plain = partial(drive, inner, rollout.masks)
+        return partial(StateDriver, plain) if states else plain
+
     if rollout.processes:
         if rollout.processes > count:
             raise Error(
                 f"rollout.processes is {rollout.processes}, but there are only {count} "
                 "environments; lower it"
             )
-        driven = carrying(settings, partial(drive, make, rollout.masks))
+        driven = carrying(settings, driving(make))
         return PlainEnvs(Processes(driven, count, rollout.processes), count)
     try:
         first = as_vector(make() if native is None else make_native(source, count, native))
     except Exception as error:
         raise blame(error, f"the environment {settings.env}", "while being made") from error
     if isinstance(first, VectorEnv):
+        if states:
+            first.close()
+            raise Error(f"{settings.env} is a vector environment, and so {NO_STATE}")
         if rollout.envs not in (None, first.num_envs):
             first.close()
             raise Error(
@@ -57,8 +69,8 @@ def open_envs(settings: Settings, wrap: Callable[[Any], Any] | None = None) -> E
             )
         return VectorEnvs(first, rollout.masks)
     made = [first]
-    host = Host(lambda: drive(made.pop if made else make, rollout.masks), range(count))
-    return SingleEnvs(host) if isinstance(first, gym.Env) else PlainEnvs(host, count)
+    host = Host(driving(lambda: made.pop() if made else make()), range(count))
+    return SingleEnvs(host) if isinstance(first, gym.Env) and not states else PlainEnvs(host, count)
 
 
 def names_function(env: str) -> bool:

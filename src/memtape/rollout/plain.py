@@ -1,15 +1,27 @@
 """Plain environments, with one agent or many, in this process or in others."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED, WAIT, Where
-from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, request
+from memtape.rollout.envs import (
+    Envs,
+    Report,
+    Route,
+    as_rewards,
+    final_legal,
+    last_infos,
+    located,
+    request,
+)
+from memtape.rollout.games import Games
 from memtape.rollout.host import Outcome
 from memtape.rollout.outcomes import Finished
+from memtape.rollout.states import apart
 
 
 class _Group:
@@ -40,7 +52,9 @@ class _Group:
         return self.slots - 1
 
     def report(self) -> Report:
-        convert = self.policy.observations.from_list
+        def convert(seen: Any) -> Any:
+            return self.policy.observations.from_list(*apart(seen))
+
         fields: dict[str, Any] = {"unearned": self.unearned}
         fields["unplayed"] = [episode for _, episode in self.unplayed]
         if self.terminated:
@@ -69,6 +83,9 @@ def _locator(events: list[Any]) -> Where:
 
 
 class PlainEnvs(Envs):
+    #: If it is set, it is told of every reward.
+    games: Games | None = None
+
     def __init__(self, host: Any, count: int) -> None:
         self._host, self.count = host, count
         try:
@@ -77,8 +94,12 @@ class PlainEnvs(Envs):
             host.close()
             raise
 
-    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
-        self._policies, self._route = policies, route
+    def bind(self, policies: Mapping[str, Policy], route: Route, scripts: Any = None) -> None:
+        self._policies, self._route, self.scripts = (
+            policies,
+            functools.lru_cache(4096)(route),
+            scripts,
+        )
 
     def reset(self, seed: int | None) -> dict[str, Report]:
         self._groups = {name: _Group(policy) for name, policy in self._policies.items()}
@@ -87,6 +108,10 @@ class PlainEnvs(Envs):
         #: By environment and agent: the rewards before its first action, unless they are 0.
         self._early: dict[tuple[int, Any], float] = {}
         self._ages = [-1] * self.count
+        if self.scripts:
+            self.scripts.reset()
+        if self.games:
+            self.games.running.clear()
         return self._reports(self._host.reset(seed), True)
 
     def step(self, actions: Mapping[str, Any], restart: bool) -> dict[str, Report]:
@@ -96,6 +121,8 @@ class PlainEnvs(Envs):
             chosen = group.policy.actions.to_list(stored)
             for event, action in zip(group.waiting, chosen, strict=True):
                 given[event[1]][event[2]] = action
+        if self.scripts:
+            self.scripts.act(given)
         self.steps += len(given)
         return self._reports(self._host.step(given, restart), restart)
 
@@ -108,7 +135,8 @@ class PlainEnvs(Envs):
             ages[env] = now = 0 if over else age + 1
             if over:
                 self.episodes += 1
-            for agent, kind, reward, observation, extra in events:
+            own = self.scripts.take(env, events) if self.scripts else events
+            for agent, kind, reward, observation, extra in own:
                 if agent in streams:
                     group, slot = streams[agent]
                     group.paid.append((slot, env, agent, age, reward))
@@ -134,7 +162,10 @@ class PlainEnvs(Envs):
                         group.unearned[slot] = self._early.pop((env, agent))
         self._live = [env for env, _, over in outcomes if restart or not over]
         self.running = bool(self._live)
-        return {name: group.report() for name, group in self._groups.items()}
+        reports = {name: group.report() for name, group in self._groups.items()}
+        if self.games:
+            self.games.add(outcomes)
+        return reports
 
     def _note_early(self, env: int, agent: Any, reward: Any, step: int) -> None:
         if type(reward) in (int, float) and not reward:

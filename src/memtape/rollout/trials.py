@@ -1,14 +1,14 @@
 """Several episodes in a row as one stream, whose memory lasts for them all (RL², 1611.02779)."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import Where
-from memtape.rollout.envs import Envs, Report
+from memtape.rollout.envs import Envs, Report, Route
 from memtape.rollout.outcomes import Finished, mean_infos
 from memtape.rollout.plain import PlainEnvs
 from memtape.state.tree import select
@@ -37,8 +37,9 @@ class Trials(Envs):
         self.inner = self._host = inner
         self.length, self.spaces, self.count = length, inner.spaces, inner.count
 
-    def bind(self, policies: Mapping[str, Policy], route: Callable[[Any], str]) -> None:
-        self.inner.bind(policies, route)
+    def bind(self, policies: Mapping[str, Policy], route: Route, scripts: Any = None) -> None:
+        self.inner.bind(policies, route, scripts)
+        self.scripts = scripts
 
     def reset(self, seed: int | None) -> dict[str, Report]:
         self._streams: dict[str, _Streams] = defaultdict(_Streams)

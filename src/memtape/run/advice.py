@@ -53,8 +53,8 @@ def advise(run: "Run", goal: Settings, folder: Path | None, taken: int) -> str |
     began_untrained = not (stats.began or had_weights or goal.algorithm == "bc")
     if target is None and (gained or now[0] < 2 * first[0] or not began_untrained):
         return None
-    if not gained and _is_constant_sum(run):
-        found = "The players' returns add up to the same in every game, so their mean cannot rise"
+    if not gained and stats.competes:
+        found = "One player's gain is another's loss, so their mean return cannot rise"
         return None if target is None else f"{found}; leave until_return out."
     found = f"The return is {number(mean)}"
     if now[0] != first[0]:
@@ -73,16 +73,6 @@ def advise(run: "Run", goal: Settings, folder: Path | None, taken: int) -> str |
             return printable(f"{found}. {reason} {_command(base, values, goal)}")
     fix = "`memtape tune` searches the settings, and `memtape explain` shows the set-up."
     return f"{found}. {fix} {_go_on(goal, stats, folder)}"
-
-
-def _is_constant_sum(run: "Run") -> bool:
-    """Whether it plays a game against itself in which one's gain is another's loss."""
-    if run._trainer.agents == 1:
-        return False
-    with contextlib.suppress(Error):
-        games, history = run.evaluate(_EPISODES, False)._groups, run._trainer.stats.history
-        return max(games) - min(games) < 1e-6 < max((mark[2] for mark in history), default=0)
-    return False
 
 
 def _rose(then: Any, now: Any) -> bool:

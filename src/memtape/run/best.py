@@ -33,6 +33,10 @@ class Best:
         if self.kept is None or self.kept.score is None or score >= self.kept.score:
             self.kept = dataclasses.replace(saved or self._checkpoint(), score=score)
 
+    def crown(self, score: float, saved: Checkpoint) -> None:
+        """It has been chosen by a match, so its `score` is only for show."""
+        self.kept, self._nominees = dataclasses.replace(saved, score=score), []
+
     def nominate(self, earned: float) -> None:
         """`earned` is training's return."""
         if len(self._nominees) < _NOMINEES or earned >= self._nominees[0][0]:

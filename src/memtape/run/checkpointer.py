@@ -17,6 +17,7 @@ from memtape.ops.context import usual_modes
 from memtape.run.best import Best
 from memtape.run.judge import Judge
 from memtape.run.result import Result
+from memtape.run.self_play import SelfPlay
 from memtape.run.trainer import Training
 from memtape.settings.given import given_in
 from memtape.settings.saved import task_of, to_json
@@ -44,6 +45,7 @@ class Checkpointer:
         self.home: Folder | None = None
         self.judge = Judge(trainer, self.checkpoint)
         self._best = Best(trainer.stats, self.checkpoint)
+        self.self_play = SelfPlay(trainer.stats, self.checkpoint, self._best)
         #: The best, and its form for a file.
         self._sealed: tuple[Checkpoint, Checkpoint] | None = None
         self._draft: dict[str, Any] | None = None
@@ -184,6 +186,8 @@ class Checkpointer:
     def consider(self, evaluated: float | None) -> None:
         """Keep a copy of the run if it may be the best, and anyone is likely to want it."""
         stats, own, best = self._trainer.stats, self.settings.eval, self._best
+        if stats.competes:  # `self_play` chooses.
+            return
         if evaluated is not None:
             best.offer(evaluated)
         elif own.every_steps is None and self.home and (earned := stats.score) is not None:
@@ -259,7 +263,7 @@ def _task(settings: Settings) -> tuple[str, str]:
 
 def _scoring(settings: Settings) -> tuple[str, ...]:
     """What two scores have to share to be compared."""
-    how = [settings.eval.greedy, to_json(settings.eval.env_args, exact=True)]
+    how = [settings.eval.greedy is False, to_json(settings.eval.env_args, exact=True)]
     return *_task(settings), json.dumps(how, sort_keys=True)
 
 

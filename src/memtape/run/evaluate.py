@@ -65,7 +65,8 @@ def evaluate(
     Trials are played whole.
 
     Args:
-        greedy: `eval.greedy` by default. Frozen policies sample, as they do in training.
+        greedy: `eval.greedy` by default, or else unless the policy is mixed. Frozen policies
+            sample, as they do in training.
         longest: if episodes last more ticks, they count as they stand, and no more are played.
         wrap: is applied to each environment that is made.
     """
@@ -77,7 +78,8 @@ def evaluate(
     learning = [name for name, policy in policies_of(settings).items() if not policy.frozen]
     generator = np.random.default_rng([seed, stream])
     #: Each policy's episodes, with the number of their game or trial as `env`.
-    played: dict[str, list[Finished]] = {name: [] for name in checkpoint.spaces}
+    router = Router(settings)
+    played: dict[str, list[Finished]] = {name: [] for name in router.patterns}
     names, steps, pinned = Names(), 0, checkpoint.live and checkpoint.live.pinned
 
     def scored() -> list[Finished]:
@@ -87,15 +89,17 @@ def evaluate(
         envs = _open(settings, trials, wrap)
     try:
         orders = key_orders(checkpoint.spaces, checkpoint.state.records())
-        checkpoint = fitted(checkpoint, Router(settings).spaces(envs.spaces, orders))
-        policies, actors = {name: acting_policy(checkpoint, name) for name in played}, {}
+        checkpoint = fitted(checkpoint, router.spaces(envs.spaces, orders))
+        policies, actors = {name: acting_policy(checkpoint, name) for name in checkpoint.spaces}, {}
         for name, policy in policies.items():
-            how: Any = {"greedy": greedy, "forget": forget} if name in learning else {}
+            is_greedy = not policy.is_mixed if greedy is None else greedy
+            how: Any = {"greedy": is_greedy, "forget": forget} if name in learning else {}
             actors[name] = Actor(policy, generator, **how)
         envs.normalize_for(policies.values(), frozen=True)
         play = _without_pause if trial > 1 and isinstance(envs, VectorEnvs) else _in_rounds
         envs = Trials(envs, trial) if trial > 1 else envs
-        envs.bind(policies, Router(settings))
+        with pinning(pinned):
+            router.bind(envs, policies, generator)
         whole = dataclasses.replace(settings.rollout, steps="episode")
         collector = Collector(envs, actors, Limits(whole, actors, episodes=()))
         with (
@@ -164,10 +168,10 @@ def _in_rounds(
             acting = {env for one in collector.reports.values() for env in one.envs.tolist()}
             steps, ticks = steps + sum(first + env < wanted for env in acting), ticks + 1
             _tick(collector, False, watcher)
-        ended, found = collector.finished(), {}
-        ended = envs.played if isinstance(envs, Trials) else ended
-        for name, going in _going(collector).items():
-            numbered = [one._replace(env=first + one.env) for one in ended[name] + going]
+        ended, going, found = collector.finished(), _going(collector), {}
+        ended |= {name: envs.played[name] for name in going} if isinstance(envs, Trials) else {}
+        for name, own in ended.items():
+            numbered = [one._replace(env=first + one.env) for one in own + going.get(name, [])]
             found[name] = [one for one in numbered if one.env < wanted]
         yield steps, min(first + envs.count, wanted), found
         if envs.running:

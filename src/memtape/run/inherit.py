@@ -26,7 +26,7 @@ _WITH_ALL = (
     "encoder policy_head keys drop_keys layout pointer normalize action_counts joint_actions "
     "action_marks"
 )
-_WITH_CRITIC = ["critic", "critic_memory", "critic_keys", "value_head"]
+_WITH_CRITIC = ["critic", "critic_memory", "critic_keys", "critic_state", "value_head"]
 
 
 def inheriting(values: dict[str, Any], read: Reader = read_weights) -> dict[str, Any]:

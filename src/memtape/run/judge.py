@@ -6,7 +6,7 @@ only says when weights are worth an evaluation.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from memtape.errors import EnvError
 from memtape.run.evaluate import CONFIRMING, evaluate, held_out
@@ -18,6 +18,7 @@ from memtape.store.checkpoint import Checkpoint
 
 #: An episode is cut at so many times the longest of training's last, since it may never end.
 _LONGEST = 10
+T = TypeVar("T")
 
 
 class Judge:
@@ -61,12 +62,16 @@ class Judge:
         return self._play(saved, settings.eval.episodes)
 
     def _play(self, saved: Checkpoint, episodes: int, **how: Any) -> Result:
+        return self.aside(evaluate, saved, episodes, seed=self._trainer.settings.seed, **how)
+
+    def aside(self, play: Callable[..., T], *args: Any, **how: Any) -> T:
+        """Call `play`, which makes its own environments, so that it is sure to end."""
         trainer, settings = self._trainer, self._trainer.settings
         longest = _LONGEST * max(trainer.stats.episode_lengths, default=1) * settings.rollout.trial
-        how |= {"seed": settings.seed, "longest": max(longest, 1000)}
+        how |= {"longest": max(longest, 1000)}
         try:
             wrap = None if settings.rollout.processes else trainer.in_use.spare
-            return evaluate(saved, episodes, wrap=wrap, **how)
+            return play(*args, wrap=wrap, **how)
         except EnvError:  # A simulator may allow no second instance beside training's.
             trainer.close()
-            return evaluate(saved, episodes, **how)
+            return play(*args, **how)

@@ -1,8 +1,9 @@
 """What training and evaluation report."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 Stop = Literal["steps", "until_return", "callback", "signal"]
 #: Where Gymnasium's `RecordEpisodeStatistics` puts the return, before any wrapper outside it.
@@ -48,8 +49,46 @@ class Result:
         samples = self._groups or self.episode_returns
         if self.mean_return is None or len(samples) < 2:
             return None
-        from scipy.special import stdtrit
+        return _around(self.mean_return, samples)
 
-        error = statistics.stdev(samples) / len(samples) ** 0.5
-        margin = float(stdtrit(len(samples) - 1, 0.975)) * error
-        return self.mean_return - margin, self.mean_return + margin
+
+@dataclass(frozen=True)
+class Match:
+    """How the first player did. A player's return in a game is the mean of its agents'.
+
+    Attributes:
+        wins, draws, losses: the games in which its return was above every other player's, equal
+            to the highest, or below it.
+        interval: Student's 95% confidence interval of `mean_return`.
+        seats: its mean return in each.
+        is_behind: whether it earned less than the other players, by more than chance explains.
+    """
+
+    games: int
+    wins: int
+    draws: int
+    losses: int
+    mean_return: float
+    interval: tuple[float, float]
+    seats: dict[str, float]
+    is_behind: bool
+    steps: int
+
+    @classmethod
+    def of(cls, returns: Sequence[Sequence[float]], seats: Sequence[str], steps: int) -> Self:
+        """`returns` has each player's in each game, seat after seat."""
+        own, each = [first for first, *_ in returns], len(returns) // len(seats)
+        margins = [round(first - max(others), 9) for first, *others in returns]
+        counts = sum(x > 0 for x in margins), margins.count(0), sum(x < 0 for x in margins)
+        means = {x: statistics.fmean(own[k * each :][:each]) for k, x in enumerate(seats)}
+        leads = [first - statistics.fmean(others) for first, *others in returns]
+        mean, is_behind = statistics.fmean(own), _around(statistics.fmean(leads), leads)[1] < 0
+        return cls(len(own), *counts, mean, _around(mean, own), means, is_behind, steps)
+
+
+def _around(mean: float, samples: Sequence[float]) -> tuple[float, float]:
+    from scipy.special import stdtrit
+
+    error = statistics.stdev(samples) / len(samples) ** 0.5
+    margin = float(stdtrit(len(samples) - 1, 0.975)) * error
+    return mean - margin, mean + margin

@@ -83,7 +83,8 @@ class Run:
         self._diagnostics = Diagnostics(own, self._trainer.policies)
         self._stopped: Stop | None = None
         self._advice: str | None = None
-        self._eval_return: float | None = None
+        #: The latest of the scores that not every iteration has, for the progress bar.
+        self._scores: dict[str, float | None] = {}
         #: Whether advice has been a warning, and the steps at which it was last looked for.
         self._advised, self._reviewed = False, 0
 
@@ -178,7 +179,7 @@ class Run:
             metrics = self.iterate()
             own = set(metrics)
             try:
-                scores = {"unscaled": metrics.get("unscaled_return"), "eval": self._eval_return}
+                scores = {"unscaled": metrics.get("unscaled_return"), **self._scores}
                 bar.update(stats.steps, metrics["mean_return"], **scores)
                 names = stats.names, self._added
                 for finding in self._diagnostics.review(metrics, goal.until_return, *names):
@@ -260,11 +261,14 @@ class Run:
         try:
             if due or (offline and stats.steps >= checkpointer.settings.steps):
                 result = self._evaluate_offline() if offline else self.evaluate()
-                metrics["eval_return"] = self._eval_return = result.mean_return
+                metrics["eval_return"] = self._scores["eval"] = result.mean_return
                 metrics |= {f"eval_info/{key}": mean for key, mean in result.info.items()}
                 stats.evaluation = result if offline else None
                 if len(result.returns) > 1:
                     metrics |= {f"{name}/eval_return": r for name, r in result.returns.items()}
+            is_last = stats.steps >= checkpointer.settings.steps
+            metrics |= (played := checkpointer.self_play.measure(checkpointer.judge, is_last))
+            self._scores |= {name.replace("_", " "): mean for name, mean in played.items()}
         finally:
             metrics["mean_return"] = stats.mean_return
             checkpointer.record(metrics, draft=bool(self._callbacks))

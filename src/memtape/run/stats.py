@@ -30,12 +30,17 @@ class Stats:
         recent: the return and length of each policy's last `WINDOW` agent episodes.
         infos: the numbers in those episodes' last infos.
         began: the steps that had been taken when the present task began.
+        competes: whether the agents that learn play against each other; None until that shows.
         history: the steps, mean return and its standard error, at growing distances.
     """
 
-    def __init__(self, policies: Sequence[str], learning: Sequence[str], trial: int = 1) -> None:
+    def __init__(
+        self, policies: Sequence[str], learning: Sequence[str], trial: int, scripts: Sequence[str]
+    ) -> None:
         self.iteration = self.steps = self.episodes = 0
-        self._policies, self._learning, self._trial = policies, learning, trial
+        self._policies, self._learning = [*policies, *scripts], learning
+        self._trials = dict.fromkeys(policies, trial) | dict.fromkeys(scripts, 1)
+        self.competes: bool | None = None
         self.forget_returns()
 
     def forget_returns(self) -> None:
@@ -63,7 +68,7 @@ class Stats:
             # Each member fills its own column, so that the sum interleaves their latest episodes.
             table, filled = np.zeros((WINDOW, group.size, 3)), [(*one[:2], 1) for one in own]
             table[WINDOW - len(own) :, group.rank] = np.reshape(filled, (-1, 3))
-            table = group.sum(torch.from_numpy(table)).numpy() / self._trial
+            table = group.sum(torch.from_numpy(table)).numpy() / self._trials[name]
             rows, ranks = table[..., 2].nonzero()
             self.recent[name].extend(map(tuple, table[rows, ranks, :2].tolist()))
             self.infos[name].extend(
@@ -123,13 +128,14 @@ class Stats:
             "names": [sorted(self.names.known), self.names.refused],
             "history": list(self.history),
             "began": self.began,
+            "competes": self.competes,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.iteration, self.steps, self.episodes = (int(state[name]) for name in _COUNTS)
-        self.began = state.get("began", 0)
+        self.began, self.competes = state.get("began", 0), state.get("competes")
         for name in self.recent:
-            self.recent[name] = deque(map(tuple, state["recent"][name]), WINDOW)
+            self.recent[name] = deque(map(tuple, state["recent"].get(name, ())), WINDOW)
             self.infos[name] = deque(state.get("infos", {}).get(name, ()), WINDOW)
         self.names, self.history = Names(*state.get("names", ())), list(state.get("history", ()))
 

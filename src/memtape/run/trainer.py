@@ -22,6 +22,7 @@ from memtape.agent.sharing import protect
 from memtape.errors import Error
 from memtape.learn.adam import following
 from memtape.learn.algorithms import learner_class
+from memtape.learn.averaging import Averaging
 from memtape.learn.extra import measuring
 from memtape.learn.group import ProcessGroup
 from memtape.learn.traits import prune
@@ -37,13 +38,16 @@ from memtape.rollout.envs import Envs
 from memtape.rollout.limit import Limits
 from memtape.rollout.make import names_function, open_envs
 from memtape.rollout.normalizers import Normalizers
+from memtape.rollout.plain import PlainEnvs
+from memtape.rollout.scripts import Script
 from memtape.rollout.spare import InUse
 from memtape.rollout.trials import Trials
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.gradient_limit import GradientLimit
+from memtape.run.rivalry import Rivalry
 from memtape.run.stats import Stats
 from memtape.settings.names import pinning
-from memtape.settings.resolve import policies_of
+from memtape.settings.resolve import learner_settings, policies_of, reads_state
 from memtape.settings.sections import Settings
 from memtape.settings.sizes import require_usable_sizes
 from memtape.store.buffers import Buffers, saves_buffers
@@ -63,7 +67,6 @@ class Training(Protocol):
         spaces: each policy's observation and action space.
         stats: the whole run's counts, current after `iterate` and `restore`.
         in_use: the user's environments that are being stepped in this process.
-        agents: how many an environment has.
     """
 
     settings: Settings
@@ -71,7 +74,6 @@ class Training(Protocol):
     policies: dict[str, Policy]
     stats: Stats
     in_use: InUse
-    agents: int
 
     def iterate(self) -> dict[str, Any]: ...
 
@@ -122,7 +124,9 @@ class Trainer:
         self.settings = dataclasses.replace(settings, rollout=rollout)
         self.rng_scope = RNGScope(settings.seed, device)
         try:
-            self.spaces, self.agents = self.router.spaces(envs.spaces, orders), len(envs.spaces)
+            self.spaces = self.router.spaces(envs.spaces, orders)
+            for script in self.router.scripts.values():
+                Script(script)
             _require_whole_trials(settings, envs)
             self._first_normalizers = envs.normalizers()
             # One thread, since the QR behind orthogonal weights rounds differently with more.
@@ -132,7 +136,7 @@ class Trainer:
                     protect(policy := build_policy(settings, name, spaces))
                     self.policies[name] = policy.to(device)
                 self.learners = {
-                    name: learner(self.policies[name], settings, self.group)
+                    name: learner(self.policies[name], learner_settings(settings, name), self.group)
                     for name, own in policies_of(settings).items()
                     if not own.frozen
                 }
@@ -142,7 +146,11 @@ class Trainer:
         self.generator = np.random.default_rng([settings.seed, self.group.rank])
         if self.group.rank:
             self._derive_random(0)
-        self.stats = Stats(list(self.policies), list(self.learners), settings.rollout.trial)
+        names = list(self.policies), list(self.learners)
+        self.stats = Stats(*names, settings.rollout.trial, list(self.router.scripts))
+        learning = [agent for agent in envs.spaces if self.router(agent) in self.learners]
+        self._rivalry = Rivalry(learning) if len(learning) > 1 else None
+        self._magnets: dict[str, Averaging] = {}
         self.threads = threads_for(settings.threads, self.policies.values())
         most = settings.rollout.tape_limit_bytes
         self._limits = {name: GradientLimit(own, most) for name, own in self.learners.items()}
@@ -153,7 +161,8 @@ class Trainer:
         """Environments that draw from the global generators are made the same each time."""
         in_use, scope = InUse(), RNGScope(settings.seed, stream=MAKING + self.group.rank)
         with scope.active(), pinning(self._pinned):
-            return open_envs(settings, None if settings.rollout.processes else in_use.add), in_use
+            wrap = None if settings.rollout.processes else in_use.add
+            return open_envs(settings, wrap, reads_state(settings)), in_use
 
     def change_task(self, env_args: dict[str, Any]) -> None:
         settings = dataclasses.replace(self.settings, env_args=env_args)
@@ -179,8 +188,10 @@ class Trainer:
             envs.normalize_for(self.policies.values(), frozen=False)
             # Between two episodes of a trial, a vector environment's slot may sit out a tick.
             waits = list(envs.spaces) != [SOLE_AGENT] or (trial > 1 and type(envs) is VectorEnvs)
+            if isinstance(envs, PlainEnvs) and self._rivalry and self.stats.competes is None:
+                envs.games = self._rivalry.games
             envs = Trials(envs, trial) if trial > 1 else envs
-            envs.bind(self.policies, self.router)
+            self.router.bind(envs, self.policies, self.generator)
             actors = {
                 name: Actor(
                     policy,
@@ -210,7 +221,10 @@ class Trainer:
     def iterate(self) -> dict[str, Any]:
         """One rollout and its update. With several policies, a metric is `policy/metric`."""
         try:
-            with self.working():
+            with self.working(), contextlib.ExitStack() as stack:
+                for name, magnet in self._magnets.items():
+                    with following(learner := self.learners[name]):
+                        learner.magnet = stack.enter_context(magnet.iteration(learner.adam))
                 return self._iterate()
         except BaseException:
             # Environments and streams may be half way through a tick.
@@ -230,7 +244,18 @@ class Trainer:
         learned = self.learn(rollout.tapes)
         self._off = [x for own in self.policies.values() for x in switches_in(own) if not x]
         self.stats.add(rollout, self.group)
+        if self._rivalry and self.stats.competes is None and isinstance(self._envs, PlainEnvs):
+            self.stats.competes = self._rivalry.decide(self.group)
+            self._envs.games = self._rivalry.games if self.stats.competes is None else None
+            self._make_magnets()
         return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
+
+    def _make_magnets(self) -> None:
+        self._magnets = {}
+        for name, learner in self.learners.items():
+            learner.magnet = None
+            if self.stats.competes and vars(learner.section).get("magnet"):
+                self._magnets[name] = Averaging(learner.adam, recent=4, least=0)
 
     def _require_known_scale(self) -> None:
         is_new = self._first_normalizers.get("obs_rms", {"count": 1})["count"] < 1
@@ -280,6 +305,7 @@ class Trainer:
             for prefix, module in self._modules().items()
             for key, value in module.state_dict().items()
         }
+        tensors |= {f"lead.{k}": x.lead.to("cpu", copy=True) for k, x in self._magnets.items()}
         tensors |= {f"random.{key}": state for key, state in self.rng_scope.tensors().items()}
         data = {"tally": self.stats.state(), "generator": self.generator.bit_generator.state}
         for learner in self.learners.values():
@@ -301,6 +327,9 @@ class Trainer:
         for learner in self.learners.values():
             learner.resumed(state.data)
         self.stats.restore(state.data["tally"])
+        self._make_magnets()
+        for name, magnet in self._magnets.items():
+            magnet.lead.copy_(state.tensors.get(f"lead.{name}", magnet.lead))
         if self._collector is not None:  # Its environments are in the middle of episodes.
             self.close()
         if self.group.rank:

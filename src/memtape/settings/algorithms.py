@@ -16,7 +16,7 @@ _UNUSED = {
     "dqn": [],
     "sac": ["model.value_head"],
     "bc": [
-        *("model.critic", "model.value_head"),
+        *("model.critic", "model.critic_state", "model.value_head"),
         *("rollout.steps", "rollout.min_steps", "rollout.min_agent_steps"),
     ],
 }
@@ -89,7 +89,7 @@ def for_algorithm(settings: Settings, values: Any) -> Settings:
         if found != usual:
             users = " or ".join(name for name in ALGORITHMS if key not in _UNUSED[name])
             raise Error(f"{key} would be ignored by {algorithm}; remove it, or use {users}")
-    if settings.data and sum(not policy.frozen for policy in settings.policies.values()) > 1:
+    if settings.data and sum(not (x.frozen or x.script) for x in settings.policies.values()) > 1:
         raise Error(
             f"{algorithm} trains one policy on its data; freeze the others, or train each in turn"
         )

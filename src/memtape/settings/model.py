@@ -31,6 +31,7 @@ class ModelSettings:
         None, "a separate critic's memory; like the actor's if not set"
     )
     critic_keys: list[str] = setting(list, "observation keys that only a separate critic sees")
+    critic_state: bool = setting(False, "let a separate critic read the environment's state() too")
     keys: list[str] | None = setting(None, "the observation keys to use; all if not set")
     drop_keys: list[str] = setting(list, "observation keys to leave out")
     layout: Layout | dict[str, Layout] = setting(

@@ -36,6 +36,9 @@ class PPOSettings:
     barrier: Schedule = setting(
         0.0, "weight of a barrier that keeps every action possible, or a schedule"
     )
+    magnet: Weight = setting(
+        0.0, "in a game against itself, weight of a pull toward the mean of its past weights"
+    )
     novelty_until: Natural = setting(
         0, "seek new observations until so many recent steps have had a telling reward"
     )

@@ -13,7 +13,7 @@ from memtape.settings.data import name_data
 from memtape.settings.fields import value_in
 from memtape.settings.memory import MemorySettings, resolve_memory
 from memtape.settings.ppo import PPOSettings
-from memtape.settings.sections import ModelSettings, PolicySettings, Settings
+from memtape.settings.sections import ALGORITHMS, ModelSettings, PolicySettings, Settings
 
 DEFAULT_POLICY = "default"
 
@@ -35,13 +35,48 @@ def resolve(values: Mapping[str, Any] | Settings) -> Settings:
         )
         for name, policy in settings.policies.items()
     }
+    policies = {name: _resolve_learner(settings, name, own) for name, own in policies.items()}
     memory = resolve_memory(settings.memory, "memory")
     model = _resolve_model(settings.model, "model")
-    return dataclasses.replace(settings, memory=memory, model=model, policies=policies)
+    settings = dataclasses.replace(settings, memory=memory, model=model, policies=policies)
+    if settings.data and reads_state(settings):
+        raise Error("demonstrations hold no state(); leave out data or model.critic_state")
+    return settings
+
+
+def learner_settings(settings: Settings, name: str) -> Settings:
+    """With the policy's own values laid over the algorithm's section."""
+    algorithm = settings.algorithm
+    if not (own := getattr(settings.policies.get(name), algorithm, None)):
+        return settings
+    section = getattr(settings, algorithm)
+    values = convert(vars(section) | own, type(section), f"policies.{name}.{algorithm}")
+    return dataclasses.replace(settings, **{algorithm: values})
+
+
+def _resolve_learner(settings: Settings, name: str, policy: PolicySettings) -> PolicySettings:
+    given = [key for key, x in vars(policy).items() if x and key not in ("agents", "script")]
+    for key in given:
+        if policy.script or (key in ALGORITHMS and (policy.frozen or key != settings.algorithm)):
+            why = "frozen" if policy.frozen else f"trained by {settings.algorithm}"
+            raise Error(
+                f"policies.{name}.{key} would be ignored, since the policy is "
+                f"{'a script' if policy.script else why}; remove it"
+            )
+    if settings.algorithm not in given:
+        return policy
+    _refuse_ignored(laid := learner_settings(settings, name))
+    section, keys = getattr(laid, settings.algorithm), getattr(policy, settings.algorithm)
+    own: Any = {settings.algorithm: {key: getattr(section, key) for key in keys}}
+    return dataclasses.replace(policy, **own)
+
+
+def reads_state(settings: Settings) -> bool:
+    return any(own.model and own.model.critic_state for own in policies_of(settings).values())
 
 
 def policies_of(settings: Settings) -> dict[str, PolicySettings]:
-    """The run's policies, each with its agents, memory and model filled in."""
+    """The run's policies but for scripts, each with its agents, memory and model filled in."""
     policies = settings.policies or {DEFAULT_POLICY: PolicySettings(agents=["*"])}
     return {
         name: dataclasses.replace(
@@ -52,6 +87,7 @@ def policies_of(settings: Settings) -> dict[str, PolicySettings]:
             weights=policy.weights or settings.weights,
         )
         for name, policy in policies.items()
+        if not policy.script
     }
 
 
@@ -77,6 +113,8 @@ def keys_of(model: ModelSettings) -> ModelSettings:
 
 
 def _resolve_model(model: ModelSettings, path: str) -> ModelSettings:
+    if model.critic_state:
+        model = dataclasses.replace(model, critic="separate")
     for key in ("critic_memory", "critic_keys"):
         if getattr(model, key) and model.critic == "shared":
             raise Error(f'{path}.{key} would be ignored; set {path}.critic = "separate"')
@@ -95,7 +133,7 @@ def _resolve_model(model: ModelSettings, path: str) -> ModelSettings:
 
 
 def _refuse_ignored(settings: Settings) -> None:
-    ppo, policies = settings.ppo, settings.policies.values()
+    ppo, policies = settings.ppo, [own for own in settings.policies.values() if not own.script]
     if ppo.minibatch_steps is not None and ppo.minibatches != PPOSettings.minibatches:
         raise Error("ppo.minibatches would be ignored; remove it or ppo.minibatch_steps")
     for key, value in ("ppo.context", ppo.context), ("rollout.overrun", settings.rollout.overrun):
@@ -116,8 +154,8 @@ def _refuse_ignored(settings: Settings) -> None:
             raise Error(
                 f"{settings.algorithm}.{name}: the steps of a schedule must rise, but are {points}"
             )
-    if policies and all(policy.frozen for policy in policies):
-        raise Error("every policy is frozen, so nothing would learn; unfreeze one")
+    if settings.policies and all(policy.frozen for policy in policies):
+        raise Error("every policy is frozen or a script, so nothing would learn; let one learn")
     usual = MemorySettings(), resolve_memory(MemorySettings(), "memory"), keys_of(settings.model)
     for name in ("memory", "model"):
         unchanged = getattr(settings, name) in usual

@@ -55,6 +55,10 @@ class PolicySettings:
     )
     frozen: bool = setting(False, "act without learning")
     weights: str | None = setting(None, "a run folder to take its first weights from")
+    script: str | None = setting(None, "random, or a module:function that plays in a model's place")
+    ppo: dict[str, Any] = setting(dict, "laid over the run's ppo, as in {lr = 1e-3}")
+    dqn: dict[str, Any] = setting(dict, "the same for dqn")
+    sac: dict[str, Any] = setting(dict, "the same for sac")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +67,9 @@ class EvalSettings:
         None, "evaluate this often while training; never if not set"
     )
     episodes: Count = setting(20, "episodes in an evaluation")
-    greedy: bool = setting(True, "take the likeliest action in an evaluation")
+    greedy: bool | None = setting(
+        None, "take the likeliest action in an evaluation; if not set, except after self-play"
+    )
     env_args: dict[str, Any] = setting(
         dict, "laid over env_args in an evaluation, for a held-out task"
     )

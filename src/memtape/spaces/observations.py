@@ -23,6 +23,7 @@ class Observations:
 
     A key is a dotted path, such as `sensors.lidar`, or `1` in a Tuple. The action mask is left out
     unless `keys` names it. `layout` is `model.layout`, and `pointers` fix that of a Box.
+    The parts of the space `state` follow the others, and are in neither `space` nor `tree`.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Observations:
         drop: Sequence[str] = (),
         layout: str | Mapping[str, str] = "auto",
         pointers: Sequence[Pointer] = (),
+        state: Any = None,
     ) -> None:
         leaves = dict(leaves_of(space, ()))
         known = keys_in(space)
@@ -56,20 +58,23 @@ class Observations:
             raise Error("no part of the observation is left; keep at least one key")
         for name in {one.name for one in pointers} - {part.name for part in self.parts}:
             raise Error(f"model.pointer names {name}, which the actor does not see; keep that key")
+        self._seen, leaves = self.parts, {} if state is None else dict(leaves_of(state, ()))
+        self.states = [Part(dotted(("state", *at)), at, x, "auto") for at, x in leaves.items()]
+        self.parts = self._seen + self.states
         #: Each column's width once flattened. Building it refuses an unsupported space.
         self.columns = {name: n for part in self.parts for name, n in part.columns.items()}
         #: Those that are float64 until they are scaled.
         self.wide = {name for part in self.parts if part.is_wide for name in part.columns}
         self._whole = space
         #: The space without what is left out.
-        self.space = self._nest({part.path: part.space for part in self.parts}, True)
+        self.space = self._nest({part.path: part.space for part in self._seen}, True)
 
-    def from_list(self, observations: Sequence[Any]) -> Columns:
+    def from_list(self, observations: Sequence[Any], states: Any = None) -> Columns:
         columns: Columns = {}
         for part in self.parts:
-            values = observations
+            values = states if self.states and part in self.states else observations
             if part.path:
-                values = [_follow(value, part, index) for index, value in enumerate(observations)]
+                values = [_follow(value, part, index) for index, value in enumerate(values)]
             columns |= part.convert(values)
         return columns
 
@@ -92,7 +97,7 @@ class Observations:
             part.path: {name.rpartition(".")[2]: columns[name] for name in part.columns}
             if part.kind == "graph"
             else columns[part.name]
-            for part in self.parts
+            for part in self._seen
         }
         return leaves[()] if () in leaves else self._nest(leaves, False)
 

@@ -265,7 +265,8 @@ class Part:
             )
         if not (runs := [run for run in runs if len(run)]):
             return np.zeros((0, self.columns[self.name]), np.float32), lengths
-        rows = self._array(runs[0] if len(runs) == 1 else np.concatenate(runs))
+        joined: Any = runs[0] if len(runs) == 1 else np.concatenate(runs)
+        rows = self._array(joined)
         rows = rows.reshape(len(rows), -1)
         if self.kind != "category":
             return rows, lengths

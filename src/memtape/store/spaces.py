@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from memtape.settings.saved import to_json
+from memtape.spaces.state import state_of, with_state
 
 
 def encode(space: Any, bounds: bool = True, exact: bool = False) -> Any:
@@ -19,6 +20,8 @@ def encode(space: Any, bounds: bool = True, exact: bool = False) -> Any:
 
     if space is None:
         return None
+    if exact and (state := state_of(space)) is not None:
+        return ["With state", inner(with_state(space, None)), inner(state)]
     if isinstance(space, spaces.Box):
         limits = (_bound(space.low), _bound(space.high)) if bounds else ()
         bounded = map(_bound, (space.bounded_below, space.bounded_above))
@@ -50,6 +53,8 @@ def decode(data: Any) -> Any:
     match data:
         case None:
             return None
+        case ["With state", seen, state]:
+            return with_state(decode(seen), decode(state))
         case ["Box", low, high, shape, dtype, *bounded]:
             box = spaces.Box(_filled(low, shape, dtype), _filled(high, shape, dtype), shape, dtype)
             if bounded:  # Integers cannot hold the infinity from which Box tells these.

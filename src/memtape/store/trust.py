@@ -63,7 +63,7 @@ def admit(settings: Settings, folder: Path | None, trust: bool, unused: Collecti
                 _require_function(name, makes_envs=True)
         elif not _in_args(path) or (hosted and "args" in path):
             _require_importable(name)
-            if path[-1] == "edges":
+            if path[-1] in ("edges", "script"):
                 _require_function(name, makes_envs=False)
 
 
@@ -135,7 +135,9 @@ def _require_function(name: str, makes_envs: bool) -> None:
     if home in (_STANDARD, _UNRELATED):
         _refuse(name, home)
     if makes_envs or home != DEPENDENT:
-        _refuse(name, f"is not known to make {'an environment' if makes_envs else 'edges'}")
+        _refuse(
+            name, f"is not known to make {'an environment' if makes_envs else 'edges or actions'}"
+        )
 
 
 def _makes_envs(target: Any, module: str, home: str) -> bool:

@@ -44,7 +44,7 @@ def plot(
         runs: a run, a run's folder or a comparison's, or a list of these. The seeds of a
             comparison get one line, with a band for their range.
         metrics: names such as `"entropy"`, or patterns such as `"info/*"`. By default
-            `"mean_return"`.
+            `"mean_return"`, or after self-play `"vs_*"`.
         x: `"steps"` or `"seconds"`.
         between: the range of `x` to draw, as a pair.
         out: a .png, .svg or .pdf file to write as well.
@@ -72,7 +72,7 @@ def plot(
                 groups[label if len(given) == 1 else f"{number}: {label}"] = [folder]
         title = ", ".join(dict.fromkeys(envs))
         path = None if out is None else Path(out)
-        return plot_curves(groups, path, title, metrics or ["mean_return"], x, between)
+        return plot_curves(groups, path, title, metrics, x, between)
 
 
 def _labelled(folder: Path, alone: bool) -> list[tuple[str, Path]]:
@@ -96,13 +96,15 @@ def plot_curves(
     groups: Mapping[str, Sequence[Path]],
     path: Path | None,
     title: str,
-    metrics: Sequence[str] = ("mean_return",),
+    metrics: Sequence[str] = (),
     axis: str = "steps",
     between: Sequence[float] | None = None,
 ) -> Figure:
     """A line for each group of runs. Several runs get their mean, range and interval."""
     logs = [[_read(run, axis, between) for run in runs] for runs in groups.values()]
-    names = _matching(metrics, [log for own in logs for log in own], between)
+    every = [log for own in logs for log in own]
+    usual = "vs_*" if any(log.get("vs_random") for log in every) else "mean_return"
+    names = _matching(metrics or [usual], every, between)
     columns = math.ceil(math.sqrt(len(names) / 1.5))
     rows = math.ceil(len(names) / columns)
     # Each line of the legend needs a quarter of an inch.

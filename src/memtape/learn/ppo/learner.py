@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from memtape.errors import counted
+from memtape.learn.gradient import Differentiator
 from memtape.learn.group import ProcessGroup
 from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, Trends, scheduled
@@ -20,10 +21,12 @@ from memtape.learn.ppo.objective import Objective
 from memtape.learn.ppo.targets import TimeLimit, compute_advantages
 from memtape.learn.ppo.trends import PPOTrends
 from memtape.learn.returns import ReturnScale
+from memtape.policy.distribution import masked
 from memtape.policy.heads import FIRST_LOG_DEVIATION
 from memtape.policy.policy import Policy
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
+from memtape.state.indexing import to_device
 from memtape.tape.episodes import Episodes
 from memtape.tape.tape import Tape
 
@@ -31,6 +34,10 @@ from memtape.tape.tape import Tape
 _SLOWEST = 0.1
 #: For continuous actions, the barrier is an entropy bonus of so many times its weight.
 _WIDENING = 0.125
+#: With a magnet: the share of the learning rate, and the entropy bonus as a share of its weight.
+_GAME_RATE, _GAME_ENTROPY = 0.3, 0.25
+#: The magnet reads a tape in so many parts, and so needs less memory than an update.
+_PARTS = 2
 
 
 class PPO(Learner):
@@ -60,15 +67,20 @@ class PPO(Learner):
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         ppo, group, episodes = self.ppo, self.group, self.episodes
         lr = scheduled(ppo.lr, steps) * (float(self.pace) if self._is_paced else 1)
+        magnet = 0.0 if self.magnet is None else ppo.magnet
+        lr *= _GAME_RATE if magnet else 1
         scales = self._scales()
         novelty = self.novelty.share(episodes.tape, group) if self.novelty else 0.0
         helpers = self.blend, self.time_limit, self.novelty
         columns, shares, explained = compute_advantages(
-            episodes, self.policy, ppo, scales, group, *helpers, novelty
+            episodes, self.policy, ppo, scales, group, *helpers, novelty, bool(magnet)
         )
         clip, entropy, barrier = (scheduled(x, steps) for x in (ppo.clip, ppo.entropy, ppo.barrier))
         widening = _WIDENING * barrier if barrier and self._has_narrowed() else 0.0
-        coefficients = [clip, entropy, barrier, widening, float(self.kl_weight)]
+        if self.magnet is not None and columns:
+            columns["reference"] = self._reference(self.magnet, columns.get("legal"))
+        entropy += _GAME_ENTROPY * magnet
+        coefficients = [clip, entropy, barrier, widening, float(self.kl_weight), magnet]
         self.loss.coefficients.copy_(torch.tensor(coefficients))
         self.loss.value_weights.copy_(torch.from_numpy(ppo.value_weight * shares))
         objective = Objective(self, self.loss, columns)
@@ -98,6 +110,23 @@ class PPO(Learner):
         metrics |= dict(zip(MEASURES, (totals / seen).tolist(), strict=True))
         metrics |= {"updates": len(norms), "gradient_norm": sum(norms) / max(len(norms), 1)}
         return metrics | objective.metrics | self._hold_divergence(metrics["kl"])
+
+    @torch.no_grad()
+    def _reference(self, weights: Tensor, legal: Tensor | None) -> Tensor:
+        """The policy head's output under `weights`, for each step of the tape."""
+        policy, episodes, own = self.policy, self.episodes, self.adam.weights.clone()
+        segments, found = np.arange(len(episodes.lengths)), []
+        self.adam.weights.copy_(weights)
+        try:
+            model = Differentiator(self, self.loss)
+            for chosen in np.array_split(segments, min(len(segments), _PARTS)):
+                batch = episodes.batch(chosen, policy.initial_state, context=False)
+                found.append((batch.rows, model.outputs(batch)["parameters"].copy()))
+        finally:
+            self.adam.weights.copy_(own)
+        rows, outputs = map(np.concatenate, zip(*found, strict=True))
+        reference = to_device(outputs[rows.argsort()], policy.device)
+        return reference if legal is None else masked(policy.actions, reference, legal)
 
     def _has_narrowed(self) -> bool:
         """Whether there are continuous actions, and they deviate less than a new policy's do.

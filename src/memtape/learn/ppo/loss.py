@@ -10,7 +10,7 @@ from memtape.settings.ppo import PPOSettings
 from memtape.spaces.actions import Actions
 
 MEASURES = ("policy_loss", "value_loss", "entropy", "kl", "clip_fraction")
-COEFFICIENTS = ("clip", "entropy", "barrier", "widening", "kl")
+COEFFICIENTS = ("clip", "entropy", "barrier", "widening", "kl", "magnet")
 
 
 class PPOLoss(nn.Module):
@@ -53,5 +53,7 @@ class PPOLoss(nn.Module):
             loss = loss - weight["widening"] * parameters[:, -actions.values :].sum(1)
         if self.has_penalty:
             loss = loss + weight["kl"] * divergence(actions, batch["old_parameters"], parameters)
+        if "reference" in batch:
+            loss = loss + weight["magnet"] * divergence(actions, parameters, batch["reference"])
         kl = ratio - 1 - log_ratio
         return loss, policy_loss, errors[:, 0], entropy, kl, (clipped != ratio).float(), log_ratio

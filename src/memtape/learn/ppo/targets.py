@@ -35,11 +35,13 @@ def compute_advantages(
     limit: "TimeLimit | None",
     novelty: Novelty | None = None,
     share: float = 0.0,
+    competes: bool = False,
 ) -> tuple[dict[str, Tensor], Doubles, float]:
     """What the loss reads for each step, each value's share in it, and the explained variance.
 
     The values and their `scales` are for `ppo.gamma`, and then for each of `ppo.horizons`.
-    `share` is that of `novelty` in the advantage.
+    `share` is that of `novelty` in the advantage. If it `competes`, an equilibrium needs every
+    reward to count in full.
     """
     tape, gammas, found = episodes.tape, [ppo.gamma, *ppo.horizons], {}
     ends = None if limit is None else limit.update(tape, group)
@@ -70,7 +72,7 @@ def compute_advantages(
         rising = np.roll(advantages * np.array(scales)[:, None], -1, 0)
         delay = novelty.delay(policy.actions.logits) if novelty else 0.0
         # Where things move by degrees, an action shows in the rewards only after many steps.
-        if delay < 1 and traits_of(tape, policy.observations.parts, group).is_smooth:
+        if competes or (delay < 1 and traits_of(tape, policy.observations.parts, group).is_smooth):
             delay = 1.0
         advantage = blend.update(rising, features, policy, found, group, delay)
         mean, variance = group_moments(errors, group)
