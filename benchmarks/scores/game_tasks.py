@@ -88,15 +88,15 @@ class Poker(pettingzoo.AECEnv):
 class Couriers(pettingzoo.ParallelEnv):
     """Each courier sees only its own place and address, and all share their rewards.
 
-    They are paid for each delivery if `sparse`, and else lose the distance that is left to cover.
+    At each step they lose the mean distance that is left. At the end they pay a toll, which is
+    drawn at the start with the deviation `toll`, and which only the state shows.
     """
 
-    def __init__(self, sparse=False, count=6, side=9, steps=40):
-        self._sparse = sparse
+    def __init__(self, toll=0.0, count=6, side=9, steps=40):
         self.possible_agents, self.metadata = [f"courier_{k}" for k in range(count)], {}
-        self._side, self._steps, self._random = side, steps, np.random.default_rng()
+        self._deviation, self._side, self._steps = toll, side, steps
         self._seen, self._moves = gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(4)
-        self.state_space = gym.spaces.Box(0, 2 * side, (count + 1,))
+        self._random = np.random.default_rng()
 
     def observation_space(self, agent):
         return self._seen
@@ -108,6 +108,7 @@ class Couriers(pettingzoo.ParallelEnv):
         self._random = self._random if seed is None else np.random.default_rng(seed)
         self.agents, self._left = list(self.possible_agents), self._steps
         self._places = self._random.integers(self._side, size=(len(self.agents), 2, 2))
+        self._toll = self._deviation * self._random.normal()
         return self._observe(), {agent: {} for agent in self.agents}
 
     def _observe(self):
@@ -115,19 +116,16 @@ class Couriers(pettingzoo.ParallelEnv):
         return dict(zip(self.possible_agents, rows, strict=True))
 
     def state(self):
-        """Each courier's distance from its address, and the time left."""
+        """Each courier's distance from its address, the time left, and the toll."""
         distances = np.abs(self._places[:, 0] - self._places[:, 1]).sum(1)
-        return np.append(distances, self._left * self._side / self._steps).astype(np.float32)
+        return np.array([*distances, self._left, self._toll], np.float32)
 
     def step(self, actions):
         moves = np.array([(0, 1), (1, 0), (0, -1), (-1, 0)])[[actions[x] for x in self.agents]]
         here, address = self._places[:, 0], self._places[:, 1]
         here[:] = (here + moves).clip(0, self._side - 1)
-        arrived = (here == address).all(1)
-        if self._sparse:
-            address[arrived] = self._random.integers(self._side, size=(arrived.sum(), 2))
-        reward = arrived.sum() if self._sparse else -np.abs(here - address).mean()
         self._left -= 1
+        reward = -np.abs(here - address).mean() - self._toll * (not self._left)
         each = functools.partial(dict.fromkeys, self.possible_agents)
         self.agents = self.agents if self._left else []
         return (

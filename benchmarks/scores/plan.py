@@ -105,10 +105,7 @@ GAMES = {
 _ROLES = {name: {"agents": [f"{name}_*"]} for name in ("speaker", "listener")}
 TEAMS = {
     "Couriers": ({"env": _GAMES + "Couriers"}, 20_000),
-    "Couriers, paid on delivery": (
-        {"env": _GAMES + "Couriers", "env_args": {"sparse": True}},
-        40_000,
-    ),
+    "Couriers, with a toll": ({"env": _GAMES + "Couriers", "env_args": {"toll": 100}}, 20_000),
     "simple_spread": ({"env": "mpe2:mpe/simple_spread-v4"}, 50_000),
     "simple_speaker_listener": (
         {"env": "mpe2:mpe/simple_speaker_listener-v4", "policies": _ROLES},
