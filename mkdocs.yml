@@ -52,6 +52,7 @@ nav:
       - tuning.md
       - videos-and-plots.md
       - environments.md
+      - simulators.md
       - items.md
       - many-agents.md
       - replay.md
