@@ -96,9 +96,9 @@ def _poker(name: str, **args: Any) -> dict[str, Any]:
 
 #: For self-play: the settings, the steps, and the seeds that are run.
 GAMES = {
-    "Kuhn poker": (_poker("kuhn"), 1_000_000, 2),
-    "Leduc poker": (_poker("leduc"), 3_000_000, 2),
-    "Leduc poker, from memory": (_poker("leduc", latest=True), 3_000_000, 1),
+    "Kuhn poker": (_poker("kuhn"), 500_000, 2),
+    "Leduc poker": (_poker("leduc"), 1_500_000, 2),
+    "Leduc poker, from memory": (_poker("leduc", latest=True), 1_500_000, 1),
     "Tic-tac-toe": ({"env": "pettingzoo:classic/tictactoe-v3"}, 400_000, 2),
     "Connect Four": ({"env": "pettingzoo:classic/connect_four-v3"}, 200_000, 2),
 }

@@ -31,6 +31,7 @@ from memtape.state.indexing import Indices
 from memtape.state.tree import select
 from memtape.store.checkpoint import Checkpoint, read_checkpoint
 from memtape.store.trees import read_tree, require_fitting_state, write_tree
+from memtape.store.trust import NO_PLAY
 from memtape.tape.history import widened
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -65,7 +66,7 @@ def load(
         critic: run the critic too, for `agent.value`. Observations then need its keys.
         verify: refuse a model whose code no longer computes what it did in training.
     """
-    saved = read_checkpoint(run, checkpoint, trust=trust, unused=("env", "ray_address"))
+    saved = read_checkpoint(run, checkpoint, trust=trust, unused=("env", "ray_address", NO_PLAY))
     return make_agent(saved if verify else unverified(saved), policy, seed, critic)
 
 

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
 
         with Run(**values) as training:
             out = args.out or _new_folder(settings)
-            say(f"Training on {settings.env} in {out}")
+            say(f"Training on {settings.env or settings.data} in {out}")
             report(*train(training, out, args, out=out, overwrite=args.overwrite))
 
 
@@ -63,7 +63,7 @@ def train(training: Any, folder: Any, args: argparse.Namespace, **options: Any) 
 
 def _new_folder(settings: Settings) -> Path:
     """A folder in runs/ that is made by this call, so no other process has the same one."""
-    name = slug(f"{re.split('[/:]', settings.env)[-1]}-{settings.memory.kind}")
+    name = slug(f"{re.split('[/:]', settings.env or 'clone')[-1]}-{settings.memory.kind}")
     with writing(runs := Path("runs")):
         runs.mkdir(exist_ok=True)
     for count in itertools.count(1):

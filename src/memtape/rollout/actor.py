@@ -26,7 +26,7 @@ _MOST_NUMBERS = 256
 class Actor:
     """Args:
     records: whether to keep a tape.
-    takes_turns: whether a stream can still await its reward when the rollout is cut.
+    takes_turns: whether a stream can still await its reward when it or the rollout is cut.
     segment_steps: the most steps in a segment, after which the state is kept again.
     explores: whether to take random actions too. Only episodes with none count as `finished`.
     recalls: as for `Streams`.
@@ -86,6 +86,11 @@ class Actor:
             streams.record_reward(paid, report.rewards)
             if recorder is not None:
                 recorder.record_reward(rows, report.rewards)
+        if len(lost := report.lost):
+            if recorder is not None:
+                recorder.drop(self._rows[lost], select(self._before, lost))
+            for slot in lost.tolist():
+                self._begin(slot)
         if report.unearned or report.unplayed:
             for slot, amount in report.unearned.items():
                 self._returns[slot] += amount

@@ -23,6 +23,7 @@ class Rollout(NamedTuple):
     episodes: int
     finished: dict[str, list[Finished]]
     state_bytes: int
+    restarts: int = 0
 
 
 class Collector:
@@ -46,6 +47,7 @@ class Collector:
     def collect(self, rollout: RolloutSettings) -> Rollout:
         """Episodes that the rollout cuts go on in the next."""
         envs, before, ended = self.envs, self.envs.steps, self.envs.episodes
+        restarts = envs.restarts
         self.begin(self._seed)
         self._seed, whole, acted = None, rollout.steps == "episode", 0
         goal = before + max(rollout.min_steps, 0 if whole else envs.count * int(rollout.steps))
@@ -60,7 +62,7 @@ class Collector:
         self.limit.check()
         tapes = {name: self.actors[name].cut(report) for name, report in self.reports.items()}
         counts = envs.steps - before, envs.episodes - ended
-        return Rollout(tapes, *counts, self.finished(), self.limit.used)
+        return Rollout(tapes, *counts, self.finished(), self.limit.used, envs.restarts - restarts)
 
     def _overrun(self, steps: int, episodes: int) -> None:
         """Go on to a tick that ends an episode, once `episodes` have ended, but not past `steps`.

@@ -11,8 +11,9 @@ from memtape.errors import EnvError
 from memtape.rollout.infos import numbers_in
 from memtape.rollout.masking import MaskSource, plain_source
 
-#: What an event asks for: an action, nothing yet, or the end of the agent's episode.
-ACT, WAIT, TERMINATED, TRUNCATED = range(4)
+#: What an event asks for: an action, nothing yet, or the end of the agent's episode. The last says
+#: that the environment has been replaced, with the cause in the mask's place if it was at fault.
+ACT, WAIT, TERMINATED, TRUNCATED, LOST = range(5)
 #: The agent, one of the above, the reward for its last action, its observation, and its
 #: action mask, or at an end the numbers in its last info. A truncation's observation is a pair
 #: with its mask.

@@ -51,6 +51,8 @@ class Report(NamedTuple):
     unearned: dict[int, float] = {}
     #: The episodes of agents whose game ended before their first turn.
     unplayed: list[Finished] = []
+    #: The slots whose environment failed before it answered their last action.
+    lost: Indices = NO_SLOTS
 
 
 class Envs(ABC):
@@ -62,7 +64,7 @@ class Envs(ABC):
 
     spaces: dict[Any, tuple[Any, Any]]
     count: int
-    steps = episodes = 0
+    steps = episodes = restarts = 0
     running = False
     #: The `Scripts` that play some of the agents, if any do.
     scripts: Any = None

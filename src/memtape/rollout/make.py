@@ -15,6 +15,7 @@ from memtape.errors import Error, suggest
 from memtape.rollout.drivers import drive
 from memtape.rollout.envs import Envs
 from memtape.rollout.host import Host, blame
+from memtape.rollout.logged import NO_ENV
 from memtape.rollout.native import make_native, native_args
 from memtape.rollout.plain import PlainEnvs
 from memtape.rollout.processes import Processes
@@ -22,10 +23,22 @@ from memtape.rollout.single import SingleEnvs
 from memtape.rollout.states import NO_STATE, StateDriver
 from memtape.rollout.supersuit import as_vector
 from memtape.rollout.vector import VectorEnvs
+from memtape.rollout.wrappers import wrapped
 from memtape.settings import names
 from memtape.settings.algorithms import default_envs
 from memtape.settings.given import carrying
 from memtape.settings.sections import Settings
+
+#: How the ids of well-known packages begin.
+_PACKAGES = {
+    "ale_py": ("ALE/",),
+    "minigrid": ("MiniGrid-", "BabyAI-"),
+    "popgym": ("popgym-",),
+    "pettingzoo": ("classic/", "butterfly/", "sisl/", "atari/"),
+    "mpe2": ("mpe/",),
+    "highway_env": ("highway-",),
+    "shimmy": ("dm_control/",),
+}
 
 
 def open_envs(
@@ -34,9 +47,11 @@ def open_envs(
     """With `states`, each observation comes with the environment's `state()`."""
     rollout = settings.rollout
     count = rollout.envs or default_envs(settings.algorithm, rollout.overrun)
+    if not settings.env:
+        raise Error(NO_ENV)
     source = find_source(settings.env)
     maker = source if callable(source) else partial(gym.make, source, disable_env_checker=True)
-    make: Callable[[], Any] = partial(maker, **settings.env_args)
+    make = wrapped(partial(maker, **settings.env_args), settings.wrappers)
     if wrap is not None:
         make = partial(lambda inner: wrap(inner()), make)
     native = native_args(source, settings) if isinstance(source, EnvSpec) and not states else None
@@ -52,12 +67,18 @@ def open_envs(
                 "environments; lower it"
             )
         driven = carrying(settings, driving(make))
-        return PlainEnvs(Processes(driven, count, rollout.processes), count)
+        return PlainEnvs(Processes(driven, count, rollout), count, rollout.restarts)
     try:
         first = as_vector(make() if native is None else make_native(source, count, native))
     except Exception as error:
         raise blame(error, f"the environment {settings.env}", "while being made") from error
     if isinstance(first, VectorEnv):
+        if rollout.restarts:
+            first.close()
+            raise Error(
+                f"{settings.env} is a vector environment, which rollout.restarts cannot replace in "
+                "part; return one plain environment"
+            )
         if states:
             first.close()
             raise Error(f"{settings.env} is a vector environment, and so {NO_STATE}")
@@ -69,8 +90,10 @@ def open_envs(
             )
         return VectorEnvs(first, rollout.masks)
     made = [first]
-    host = Host(driving(lambda: made.pop() if made else make()), range(count))
-    return SingleEnvs(host) if isinstance(first, gym.Env) and not states else PlainEnvs(host, count)
+    host = Host(driving(lambda: made.pop() if made else make()), range(count), rollout.restarts)
+    if isinstance(first, gym.Env) and not (states or rollout.restarts):
+        return SingleEnvs(host)
+    return PlainEnvs(host, count, rollout.restarts)
 
 
 def names_function(env: str) -> bool:
@@ -97,6 +120,9 @@ def find_source(env: str) -> EnvSpec | Callable[..., Any]:
     zoo = _zoo_registry()
     # PettingZoo registers `name-v3`, and its pages write `name_v3`.
     found = zoo.get(re.sub(r"_(v\d+)$", r"-\1", name))
+    for package, starts in _PACKAGES.items() if found is None and not module else ():
+        if name.startswith(starts):
+            raise Error(f"{name} is registered by the package {package}; write {package}:{name}")
     if found is None:
         raise Error(
             f"no environment is registered as {name!r} (write an id from another package as "

@@ -37,6 +37,10 @@ def native_args(spec: Any, settings: Settings) -> dict[str, Any] | None:
     rollout, args = settings.rollout, dict(settings.env_args)
     if not spec.vector_entry_point or spec.additional_wrappers or not rollout.native:
         return None
+    if spec.entry_point and (settings.wrappers or rollout.restarts):  # They are for plain ones.
+        if rollout.native == "always":
+            raise Error("wrappers and restarts need plain environments; unset rollout.native")
+        return None
     args.pop("disable_env_checker", None)
     if not _is_known_pair(spec):
         if spec.entry_point and rollout.native != "always":

@@ -1,13 +1,15 @@
 """Plain environments, with one agent or many, in this process or in others."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from memtape.errors import Diagnostic, EnvError
 from memtape.policy.policy import Policy
-from memtape.rollout.drivers import ACT, TERMINATED, TRUNCATED, WAIT, Where
+from memtape.rollout.drivers import ACT, LOST, TERMINATED, TRUNCATED, WAIT, Event, Where
 from memtape.rollout.envs import (
     Envs,
     Report,
@@ -19,7 +21,7 @@ from memtape.rollout.envs import (
     request,
 )
 from memtape.rollout.games import Games
-from memtape.rollout.host import Outcome
+from memtape.rollout.host import SPENT, Outcome
 from memtape.rollout.outcomes import Finished
 from memtape.rollout.states import apart
 
@@ -41,6 +43,7 @@ class _Group:
         self.terminated: list[Any] = []
         self.truncated: list[Any] = []
         self.waiting: list[Any] = []
+        self.lost: list[int] = []
         self.unearned: dict[int, float] = {}
         #: By environment and agent.
         self.unplayed: list[tuple[tuple[int, Any], Finished]] = []
@@ -57,6 +60,8 @@ class _Group:
 
         fields: dict[str, Any] = {"unearned": self.unearned}
         fields["unplayed"] = [episode for _, episode in self.unplayed]
+        if self.lost:
+            fields["lost"] = np.array(self.lost, np.int64)
         if self.terminated:
             fields["terminated"] = np.array([event[0] for event in self.terminated], np.int64)
         if ended := self.terminated + self.truncated:
@@ -86,8 +91,8 @@ class PlainEnvs(Envs):
     #: If it is set, it is told of every reward.
     games: Games | None = None
 
-    def __init__(self, host: Any, count: int) -> None:
-        self._host, self.count = host, count
+    def __init__(self, host: Any, count: int, restarts: int = 0) -> None:
+        self._host, self.count, self._most_restarts = host, count, restarts
         try:
             self.spaces = host.spaces()
         except BaseException:
@@ -131,6 +136,8 @@ class PlainEnvs(Envs):
             group.clear()
         ages, all_streams = self._ages, self._streams
         for env, events, over in outcomes:
+            if self._most_restarts and any(event[1] == LOST for event in events):
+                events = self._restarted(env, events, over)
             streams, age = all_streams[env], ages[env]
             ages[env] = now = 0 if over else age + 1
             if over:
@@ -161,11 +168,30 @@ class PlainEnvs(Envs):
                     if self._early and (env, agent) in self._early:
                         group.unearned[slot] = self._early.pop((env, agent))
         self._live = [env for env, _, over in outcomes if restart or not over]
-        self.running = bool(self._live)
+        self.running = bool(self._live) or self._host.is_busy
         reports = {name: group.report() for name, group in self._groups.items()}
         if self.games:
             self.games.add(outcomes)
         return reports
+
+    def _restarted(self, env: int, events: list[Event], over: bool) -> list[Event]:
+        """Returns the other events. If the episode is `over`, only the reset after it failed."""
+        for cause in (event[4] for event in events if event[1] == LOST and event[4]):
+            self.restarts += 1
+            if self.restarts > self._most_restarts:
+                raise EnvError(f"{cause}\n{SPENT}")
+            warnings.warn(f"{cause}\nIt has been replaced", Diagnostic, stacklevel=1)
+        if not over:
+            for group, slot in self._streams[env].values():
+                group.lost.append(slot)
+                group.free.append(slot)
+            self._streams[env], self._ages[env] = {}, -1
+            self._early = {key: x for key, x in self._early.items() if key[0] != env}
+            if self.scripts:
+                self.scripts.forget(env)
+            if self.games:
+                self.games.running.pop(env, None)
+        return [event for event in events if event[1] != LOST]
 
     def _note_early(self, env: int, agent: Any, reward: Any, step: int) -> None:
         if type(reward) in (int, float) and not reward:

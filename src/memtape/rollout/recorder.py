@@ -30,6 +30,7 @@ class Recorder:
         self._rewards: list[tuple[Indices, Any]] = []
         self._snapshots: list[tuple[Indices, Tree]] = []
         self._following: list[Following] = []
+        self._dropped: list[tuple[Indices, Tree]] = []
         self._endings: dict[str, list[Indices]] = {"terminated": [], "truncated": [], "cut": []}
 
     def add(self, slots: Indices, envs: Indices, episodes: Indices, step: Step) -> Indices:
@@ -56,6 +57,10 @@ class Recorder:
     def terminate(self, rows: Indices) -> None:
         self._endings["terminated"].append(rows)
 
+    def drop(self, rows: Indices, state: Tree) -> None:
+        """Nothing will come of these last rows. `state` is that before them."""
+        self._dropped.append((rows, state))
+
     def interrupt(self, rows: Indices, how: str, inputs: Columns, state: Tree, legal: Any) -> None:
         """Mark last rows as truncated or cut. The other arguments are what followed them."""
         self._endings[how].append(rows)
@@ -75,18 +80,26 @@ class Recorder:
         order = np.argsort(columns["slot"], kind="stable")
         if len(held):
             following._take_over(select(columns, held), rewards[held], held_state)
-            # The row before a held one, if this tape has it, is cut, and the held one follows it.
-            place = np.argsort(order)[held]
-            before = order[place - 1]
-            linked = (place > 0) & (columns["slot"][before] == columns["slot"][held])
-            linked &= columns["step"][held] > 0
-            if len(at := np.flatnonzero(linked)):
-                inputs = select(columns["inputs"], held[at])
-                self.interrupt(before[at], "cut", inputs, select(held_state, at), None)
-            order = np.delete(order, place)
+            order = self._without(order, columns, held, held_state, "cut")
+        if self._dropped:
+            rows, state = concat(self._dropped)
+            order = self._without(order, columns, rows, state, "truncated")
         if not len(order):
             return None, following
         return self._tape(columns | self._marks() | {"reward": rewards}, order), following
+
+    def _without(
+        self, order: Indices, columns: dict[str, Any], rows: Indices, state: Tree, how: str
+    ) -> Indices:
+        """The row before each of `rows`, if this tape has it, ends so, and that one follows it."""
+        places = np.zeros(self.rows, np.int64)
+        places[order] = np.arange(len(order))
+        before = order[places[rows] - 1]
+        linked = (places[rows] > 0) & (columns["slot"][before] == columns["slot"][rows])
+        if len(at := np.flatnonzero(linked & (columns["step"][rows] > 0))):
+            inputs = select(columns["inputs"], rows[at])
+            self.interrupt(before[at], how, inputs, select(state, at), None)
+        return np.delete(order, places[rows])
 
     def _columns(self) -> dict[str, Any]:
         slots, envs, episodes, steps = zip(*self._ticks, strict=True)

@@ -30,9 +30,9 @@ class Script:
         if name != RANDOM and ":" not in name:
             raise Error(f'the script {name!r} is unknown; give "random", or module:function')
         self._target: Any = self._random if name == RANDOM else find_function(name)
-        call = self._target
+        call: Any = self._target
         self._is_class = isinstance(call, type)
-        call = functools.partial(call.__call__, None) if self._is_class else call
+        call = functools.partial(call.__call__, None) if self._is_class else call  # type: ignore[operator]
         parameters = list(inspect.signature(call).parameters.values())
         self._names = [one.name for one in parameters[1:] if one.name in OFFERED]
         needed = (one for one in parameters[1:] if one.default is one.empty and "*" not in str(one))
@@ -84,6 +84,9 @@ class Scripts:
         #: By environment and agent: the player, its return, its steps, and its latest reward.
         self._running: dict[tuple[int, Any], list[Any]] = {}
         self._waiting: list[Any] = []
+
+    def forget(self, env: int) -> None:
+        self._running = {key: own for key, own in self._running.items() if key[0] != env}
 
     def take(self, env: int, events: list[Event]) -> list[Event]:
         """Returns the other agents' events."""

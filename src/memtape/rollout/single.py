@@ -12,7 +12,7 @@ import numpy as np
 from memtape.envs import MASK_KEY
 from memtape.rollout.drivers import SOLE_AGENT, Where, explained
 from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, request
-from memtape.rollout.host import Host, blame
+from memtape.rollout.host import RESTART, Host, blame
 from memtape.rollout.infos import numbers_in
 
 
@@ -81,7 +81,7 @@ class SingleEnvs(Envs):
 
     def _blame(self, error: Exception, env: int) -> Exception:
         when = f"at step {self._tick - self._began[env]} of its episode"
-        return blame(explained(error), f"environment {env}", when)
+        return blame(explained(error), f"environment {env}", when, RESTART)
 
     def _end(self, ended: list[int], finals: dict[int, Any]) -> dict[str, Any]:
         """`finals` are copied here, before a reset can write into the same buffer."""

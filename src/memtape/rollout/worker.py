@@ -18,6 +18,8 @@ def main() -> None:
     # What environments read or print must not touch the protocol.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    if hasattr(os, "register_at_fork"):  # A simulator's own child would hide this one's death.
+        os.register_at_fork(after_in_child=replies.close)
     host: Any = None
     try:
         sys.path[:] = pickle.load(requests)

@@ -41,10 +41,13 @@ def advise(run: "Run", goal: Settings, folder: Path | None, taken: int) -> str |
     stats, confirmed = run._trainer.stats, run._checkpointer.judge.score
     target, mean = goal.until_return, stats.mean_return
     if mean is None:
-        if target is None and stats.steps < LONG_RUN:
+        if goal.algorithm == "bc" or (target is None and stats.steps < LONG_RUN):
             return None
         found = f"No episode has ended in {stats.steps:,} steps; if none can, set a time limit."
         return f"{found} {_go_on(goal, stats, folder)}"
+    if target is not None and goal.eval.env:
+        score = number(run._checkpointer.judge.validated or confirmed)
+        return f"The return in {goal.eval.env} is {score}. {_go_on(goal, stats, folder)}"
     now = stats.mark()
     first, *_ = marks = [*stats.history, now]
     gained = _rose(first, now)

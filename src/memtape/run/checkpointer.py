@@ -27,7 +27,7 @@ from memtape.store.buffers import read_buffers
 from memtape.store.checkpoint import Checkpoint, read_file
 from memtape.store.folder import Folder
 from memtape.store.journal import Journal
-from memtape.store.layout import checkpoint_path
+from memtape.store.layout import CHECKPOINTS, checkpoint_path
 from memtape.store.storage import Damaged
 
 
@@ -59,6 +59,20 @@ class Checkpointer:
         state.data["evaluation"] = evaluation and vars(evaluation)
         live, settings = self._trainer.live(), self.settings
         return Checkpoint(settings, self._trainer.spaces, state, self.seconds, None, settings, live)
+
+    def named(self, which: str) -> Checkpoint:
+        """The run as it is, or one of its other checkpoints."""
+        if which not in CHECKPOINTS:
+            raise Error(f"checkpoint is {which!r}; choose {', '.join(CHECKPOINTS)}")
+        if which == "latest":
+            return self.checkpoint()
+        if which == "best" and self._best.kept:
+            return self._best.kept
+        if self.home is None:
+            fix = "set eval.every_steps, or " * (which == "best")
+            raise Error(f"the run has kept no {which} checkpoint; {fix}train it with out=")
+        saved = read_file(checkpoint_path(self.home.path, which))
+        return dataclasses.replace(saved, live=self._trainer.live())
 
     def restore(self, saved: Checkpoint, run: str | os.PathLike[str]) -> None:
         """Returns that were earned on another task would pass for this one's."""
@@ -186,6 +200,7 @@ class Checkpointer:
     def consider(self, evaluated: float | None) -> None:
         """Keep a copy of the run if it may be the best, and anyone is likely to want it."""
         stats, own, best = self._trainer.stats, self.settings.eval, self._best
+        self.judge.validated = self.judge.validated if evaluated is None else evaluated
         if stats.competes:  # `self_play` chooses.
             return
         if evaluated is not None:
@@ -263,7 +278,11 @@ def _task(settings: Settings) -> tuple[str, str]:
 
 def _scoring(settings: Settings) -> tuple[str, ...]:
     """What two scores have to share to be compared."""
-    how = [settings.eval.greedy is False, to_json(settings.eval.env_args, exact=True)]
+    how = [
+        settings.eval.greedy is False,
+        settings.eval.env,
+        to_json(settings.eval.env_args, exact=True),
+    ]
     return *_task(settings), json.dumps(how, sort_keys=True)
 
 

@@ -135,9 +135,10 @@ def evaluate(
 
 
 def held_out(settings: Settings, env_args: Any = None) -> Settings:
-    """`settings` with `eval.env_args`, and then `env_args`, laid over the environment's."""
-    given = merge(merge(settings.env_args, settings.eval.env_args), env_args or {})
-    return dataclasses.replace(settings, env_args=given)
+    """`settings` with the environment of an evaluation, and `env_args` laid over its own."""
+    own = settings.eval
+    given = merge(merge({} if own.env else settings.env_args, own.env_args), env_args or {})
+    return dataclasses.replace(settings, env=own.env or settings.env, env_args=given)
 
 
 def _mean(episodes: list[Finished]) -> float | None:
@@ -146,7 +147,8 @@ def _mean(episodes: list[Finished]) -> float | None:
 
 def _open(settings: Settings, episodes: int, wrap: Any) -> Envs:
     require_saved(settings.env_args, "env_args")
-    rollout = settings.rollout
+    rollout = dataclasses.replace(settings.rollout, ready=0)  # So that it repeats.
+    settings = dataclasses.replace(settings, rollout=rollout)
     if episodes >= (rollout.envs or default_envs(settings.algorithm, rollout.overrun)):
         return open_envs(settings, wrap)
     fewer = dataclasses.replace(rollout, envs=episodes, processes=min(rollout.processes, episodes))

@@ -24,11 +24,13 @@ T = TypeVar("T")
 class Judge:
     """Attributes:
     score: that of the weights when a target was last to be confirmed.
+    validated: that of the latest regular evaluation.
     """
 
     def __init__(self, trainer: Training, checkpoint: Callable[[], Checkpoint]) -> None:
         self._trainer, self._checkpoint = trainer, checkpoint
         self.score: float | None = None
+        self.validated: float | None = None
         self._judged: Any = None
         #: The steps before which no target is confirmed, and how often that has failed.
         self._wait = self._failures = 0
@@ -36,7 +38,10 @@ class Judge:
     def reached(self, target: float | None, at_once: bool = False) -> bool:
         """Whether the weights earn `target`. Unless `at_once`, it waits longer after each no."""
         stats, settings = self._trainer.stats, self._trainer.settings
-        if target is None or (earned := stats.score) is None or earned < target:
+        # In another environment, training's return says nothing of the score.
+        earned = self.validated if settings.eval.env else stats.score
+        is_watched = settings.eval.every_steps or not settings.eval.env
+        if target is None or (is_watched and (earned is None or earned < target)):
             return False
         if stats.steps < self._wait and not at_once:
             return False
@@ -44,7 +49,9 @@ class Judge:
         if self._judged != (subject := (stats.iteration, target, fingerprint(weights))):
             saved, steps, stream = self._checkpoint(), 0, CONFIRMING + stats.iteration
             # PPO's training return is that of sampling, so the target is meant for that too.
-            samples = settings.algorithm in ("ppo", "sac")
+            samples = settings.algorithm in ("ppo", "sac") and not settings.eval.env
+            if settings.eval.env:
+                saved = dataclasses.replace(saved, settings=held_out(settings))
             for greedy in dict.fromkeys([*[False] * samples, settings.eval.greedy]):
                 result = self._play(saved, WINDOW, greedy=greedy, stream=stream)
                 self.score, steps = result.mean_return, steps + result.steps
@@ -68,7 +75,9 @@ class Judge:
         """Call `play`, which makes its own environments, so that it is sure to end."""
         trainer, settings = self._trainer, self._trainer.settings
         longest = _LONGEST * max(trainer.stats.episode_lengths, default=1) * settings.rollout.trial
-        how |= {"longest": max(longest, 1000)}
+        # Those of `eval.env` may be far longer than training's.
+        least = settings.rollout.episode_limit_steps if settings.eval.env else 1000
+        how |= {"longest": max(longest, least)}
         try:
             wrap = None if settings.rollout.processes else trainer.in_use.spare
             return play(*args, wrap=wrap, **how)

@@ -35,6 +35,7 @@ from memtape.settings.resolve import policies_of, resolve
 from memtape.settings.sections import Settings
 from memtape.settings.sizes import MOST
 from memtape.store.checkpoint import Checkpoint, read_checkpoint
+from memtape.store.trust import NO_PLAY
 
 Player = Checkpoint | Policy | Script
 _ENVS = 32
@@ -46,6 +47,7 @@ def match(
     games: int = 200,
     *,
     env_args: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
     greedy: bool | None = None,
     seed: int = 0,
     trust: bool = False,
@@ -54,7 +56,7 @@ def match(
     """Let `players` play each other, each with its own memory. The result is the first one's.
 
     Args:
-        game: a PettingZoo environment, named as for training.
+        game, env_args, wrappers: a PettingZoo environment, as for training.
         players: each a run, its folder, a checkpoint file, an agent, "random", or a script.
         games: it is rounded up, so that every player has every seat equally often.
         greedy: by default a player samples if it was trained against itself.
@@ -64,7 +66,7 @@ def match(
         raise Error(f'players is {players!r}; give a list, such as [run, "random"]')
     found = [as_player(one, trust) for one in players]
     masks = [one.settings.rollout.masks for one in found if isinstance(one, Checkpoint)]
-    values = {"env": game, "env_args": env_args or {}, "seed": seed}
+    values = {"env": game, "env_args": env_args or {}, "wrappers": wrappers, "seed": seed}
     settings = resolve(values | {"rollout": {"masks": masks[0] if masks else "auto"}})
     return play(settings, found, games, greedy=greedy, seed=seed, progress=progress)
 
@@ -85,7 +87,7 @@ def as_player(given: Any, trust: bool = False, checkpoint: str = "latest") -> Pl
         )
     if given == RANDOM or (":" in str(given) and not os.path.exists(given)):
         return Script(str(given))
-    return read_checkpoint(given, checkpoint, trust=trust, unused=("env", "ray_address"))
+    return read_checkpoint(given, checkpoint, trust=trust, unused=("env", "ray_address", NO_PLAY))
 
 
 def seatings(agents: Sequence[Any], players: int) -> list[list[list[Any]]]:
@@ -121,7 +123,9 @@ def play(
         raise Error(f"games is {games!r}; give 1 or more, up to {MOST['episodes']:,}")
     count, generator = min(_ENVS, -(-int(games) // 2)), np.random.default_rng(seed)
     processes = min(settings.rollout.processes, count)
-    rollout = dataclasses.replace(settings.rollout, envs=count, processes=processes, trial=1)
+    rollout = dataclasses.replace(
+        settings.rollout, envs=count, processes=processes, trial=1, ready=0
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(pinning(host.live.pinned if host and host.live else None))
         stack.enter_context(RNGScope(int(generator.integers(2**62)), stream=MAKING).active())

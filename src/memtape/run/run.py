@@ -191,7 +191,12 @@ class Run:
                 self._checkpointer.complete(self._added.admit(added))
         if signals:
             return "signal"
-        if stop and self._is_offline and "eval_return" not in self.metrics:
+        if (
+            stop
+            and self._is_offline
+            and goal.eval.every_steps
+            and "eval_return" not in self.metrics
+        ):
             stats.evaluation = self._evaluate_offline()
         if self._checkpointer.judge.reached(goal.until_return, at_once=True):
             return "until_return"
@@ -259,7 +264,7 @@ class Run:
         every, offline = self.settings.eval.every_steps, self._is_offline
         due = every is not None and stats.steps // every > before // every
         try:
-            if due or (offline and stats.steps >= checkpointer.settings.steps):
+            if due or (offline and every and stats.steps >= checkpointer.settings.steps):
                 result = self._evaluate_offline() if offline else self.evaluate()
                 metrics["eval_return"] = self._scores["eval"] = result.mean_return
                 metrics |= {f"eval_info/{key}": mean for key, mean in result.info.items()}
@@ -293,13 +298,15 @@ class Run:
         *,
         forget: bool = False,
         env_args: Mapping[str, Any] | None = None,
+        checkpoint: str = "latest",
     ) -> Result:
         """Play new episodes, by default as the `eval` settings say. Training is not affected.
 
         `forget` clears the memory at every step, which shows how much the policy relies on it.
-        `env_args` are laid over the run's and over `eval.env_args`.
+        `env_args` are laid over the run's and over `eval.env_args`. `checkpoint` is `"latest"` for
+        the weights as they are, `"previous"` or `"best"`.
         """
-        defaults, saved = self.settings.eval, self._checkpointer.checkpoint()
+        defaults, saved = self.settings.eval, self._checkpointer.named(checkpoint)
         given = convert({"env_args": env_args}, Settings, "").env_args
         return evaluate(
             dataclasses.replace(saved, settings=held_out(self.settings, given)),

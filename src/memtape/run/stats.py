@@ -37,7 +37,7 @@ class Stats:
     def __init__(
         self, policies: Sequence[str], learning: Sequence[str], trial: int, scripts: Sequence[str]
     ) -> None:
-        self.iteration = self.steps = self.episodes = 0
+        self.iteration = self.steps = self.episodes = self.restarts = 0
         self._policies, self._learning = [*policies, *scripts], learning
         self._trials = dict.fromkeys(policies, trial) | dict.fromkeys(scripts, 1)
         self.competes: bool | None = None
@@ -58,12 +58,13 @@ class Stats:
         sizes, text = [0] * group.size, b""
         if group.size > 1 and any(map(any, infos.values())):
             sizes[group.rank] = len(text := json.dumps(infos).encode())
-        counts = torch.tensor([rollout.steps, rollout.episodes, *sizes])
-        steps, episodes, *sizes = group.sum(counts).tolist()
+        counts = torch.tensor([rollout.steps, rollout.episodes, rollout.restarts, *sizes])
+        steps, episodes, restarts, *sizes = group.sum(counts).tolist()
         members = _gather(text, sizes, group) if group.size > 1 else [infos]
         self.iteration += 1
         self.steps += steps
         self.episodes += episodes
+        self.restarts += restarts
         for name, own in latest.items():
             # Each member fills its own column, so that the sum interleaves their latest episodes.
             table, filled = np.zeros((WINDOW, group.size, 3)), [(*one[:2], 1) for one in own]
@@ -129,11 +130,13 @@ class Stats:
             "history": list(self.history),
             "began": self.began,
             "competes": self.competes,
+            "restarts": self.restarts,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.iteration, self.steps, self.episodes = (int(state[name]) for name in _COUNTS)
         self.began, self.competes = state.get("began", 0), state.get("competes")
+        self.restarts = state.get("restarts", 0)
         for name in self.recent:
             self.recent[name] = deque(map(tuple, state["recent"].get(name, ())), WINDOW)
             self.infos[name] = deque(state.get("infos", {}).get(name, ()), WINDOW)

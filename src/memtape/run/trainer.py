@@ -36,6 +36,7 @@ from memtape.rollout.collector import Collector, Rollout
 from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
 from memtape.rollout.limit import Limits
+from memtape.rollout.logged import LoggedEnvs
 from memtape.rollout.make import names_function, open_envs
 from memtape.rollout.normalizers import Normalizers
 from memtape.rollout.plain import PlainEnvs
@@ -159,6 +160,8 @@ class Trainer:
 
     def _open(self, settings: Settings) -> tuple[Envs, InUse]:
         """Environments that draw from the global generators are made the same each time."""
+        if settings.data and not settings.env:
+            return LoggedEnvs(settings.data), InUse()
         in_use, scope = InUse(), RNGScope(settings.seed, stream=MAKING + self.group.rank)
         with scope.active(), pinning(self._pinned):
             wrap = None if settings.rollout.processes else in_use.add
@@ -188,6 +191,7 @@ class Trainer:
             envs.normalize_for(self.policies.values(), frozen=False)
             # Between two episodes of a trial, a vector environment's slot may sit out a tick.
             waits = list(envs.spaces) != [SOLE_AGENT] or (trial > 1 and type(envs) is VectorEnvs)
+            waits |= bool(self.settings.rollout.ready or self.settings.rollout.restarts)
             if isinstance(envs, PlainEnvs) and self._rivalry and self.stats.competes is None:
                 envs.games = self._rivalry.games
             envs = Trials(envs, trial) if trial > 1 else envs
@@ -248,7 +252,8 @@ class Trainer:
             self.stats.competes = self._rivalry.decide(self.group)
             self._envs.games = self._rivalry.games if self.stats.competes is None else None
             self._make_magnets()
-        return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | learned
+        restarts = {"restarts": self.stats.restarts} if self.settings.rollout.restarts else {}
+        return self.stats.metrics() | {"state_bytes": rollout.state_bytes} | restarts | learned
 
     def _make_magnets(self) -> None:
         self._magnets = {}

@@ -86,6 +86,9 @@ def take_first_weights(trainer: Training, sources: Mapping[str, Source]) -> None
             state.tensors.update({f"{name}/policy.{key}": x for key, x in weights.items()})
             records[name] |= _record(trainer, name, source, weights)
             _verify(trainer, name, source, state.with_records(records))
+        is_uncritical = _judges(source.saved.settings) != _judges(settings)
+        if is_uncritical and not settings.weights_parts and f"{name}/warm_up" in state.tensors:
+            state.tensors[f"{name}/warm_up"].fill_(1)
         if "trained_on" in state.data and "trained_on" in source.saved.state.data:
             state.data["trained_on"] = source.saved.state.data["trained_on"]
     trainer.restore(state.with_records(records))

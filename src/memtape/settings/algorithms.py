@@ -103,5 +103,20 @@ def for_algorithm(settings: Settings, values: Any) -> Settings:
         return settings
     if settings.data is None:
         raise Error("bc learns from demonstrations; give them as data (--data DIR)")
+    given = value_in(values, "eval")
+    is_off = isinstance(given, Mapping) and "every_steps" in given and not settings.eval.every_steps
+    if not settings.env and settings.eval.env:
+        env: Any = {"env": settings.eval.env, "env_args": settings.eval.env_args}
+        settings = dataclasses.replace(settings, **env)
+    if is_off or not settings.env:
+        needing = {
+            "until_return": settings.until_return,
+            "eval.every_steps": settings.eval.every_steps,
+        }
+        if not settings.env:
+            needing |= {key: getattr(settings, key) or None for key in ("env_args", "wrappers")}
+        for key in (key for key, value in needing.items() if value is not None):
+            raise Error(f"{key} would be ignored, since nothing is played; give env, and evaluate")
+        return settings
     every = settings.eval.every_steps or _OFFLINE_EVAL_STEPS
     return dataclasses.replace(settings, eval=dataclasses.replace(settings.eval, every_steps=every))

@@ -83,6 +83,13 @@ def _plain(value: Any, kind: Any, path: str) -> Any:
         value = value.tolist()
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    if path in ("env", "eval.env") and hasattr(value, "step") and not isinstance(value, type):
+        spec = getattr(value, "spec", None)
+        raise Error(
+            f"{path} is an instance, but memtape makes several environments; give "
+            + (f"its id, {spec.id!r}, with any wrappers as wrappers=[...], or " if spec else "")
+            + "its class, or a function that returns a new one"
+        )
     if callable(value):
         value = name_of(value)
     if isinstance(value, float) and not math.isfinite(value):
@@ -100,7 +107,8 @@ def _plain(value: Any, kind: Any, path: str) -> Any:
     for option in kinds:
         origin, args = typing.get_origin(option), typing.get_args(option)
         if origin is dict and isinstance(value, Mapping):
-            return {key: _plain(item, args[1], f"{path}.{key}") for key, item in value.items()}
+            named = {name_of(key) if callable(key) else key: x for key, x in value.items()}
+            return {key: _plain(item, args[1], f"{path}.{key}") for key, item in named.items()}
         if origin in (list, tuple) and isinstance(value, list | tuple):
             return [_plain(item, args[0], path) for item in value]
         if origin is Literal and isinstance(value, str) and as_word(value) in args:

@@ -14,6 +14,7 @@ from memtape.settings.sections import Settings
 def given_in(settings: Settings) -> dict[str, Any]:
     """The entries of `names.given` that `settings` name. Other runs' may not be picklable."""
     texts = [leaf for leaf in optree.tree_leaves(to_json(settings)) if isinstance(leaf, str)]
+    texts += [name for entry in settings.wrappers if isinstance(entry, dict) for name in entry]
     return {name: names.find(name) for name in list(names.given) if any(name in t for t in texts)}
 
 

@@ -24,7 +24,7 @@ def resolve(values: Mapping[str, Any] | Settings) -> Settings:
         raise Error("these settings have variants, which one run cannot; use `memtape compare`")
     filled = _with_runs_critic(with_defaults(name_data(values)))
     settings = for_algorithm(convert(filled, Settings, ""), values)
-    if not settings.env:
+    if not settings.env and settings.algorithm != "bc":
         raise Error("no environment is set; set env, for example to memtape/StatelessCartPole-v0")
     _refuse_ignored(settings)
     policies = {
@@ -146,6 +146,14 @@ def _refuse_ignored(settings: Settings) -> None:
             f"ppo.horizons must rise and stay below ppo.gamma, but are {ppo.horizons} with a gamma "
             f"of {ppo.gamma}; change either"
         )
+    rollout = settings.rollout
+    for key in ("ready", "step_seconds"):
+        if getattr(rollout, key) and not rollout.processes:
+            raise Error(f"rollout.{key} would be ignored; set rollout.processes to 1 or more")
+    if rollout.ready > rollout.processes:
+        raise Error(f"rollout.ready is more than the {rollout.processes} processes; lower it")
+    if rollout.restarts and rollout.trial > 1:
+        raise Error("a restart would end a trial half way; leave out rollout.restarts or .trial")
     if settings.ray_address is not None and not settings.workers:
         raise Error("ray_address would be ignored; set workers to 1 or more")
     for name in ("lr", "clip", "entropy", "barrier"):

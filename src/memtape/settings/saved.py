@@ -31,7 +31,8 @@ def to_json(value: Any, exact: bool = False) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, Unsaved):
         items = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
         unused = set(ALGORITHMS) - {value.algorithm} if isinstance(value, Settings) else ()
-        return {k: to_json(v, k.endswith(("args", "parts"))) for k, v in items if k not in unused}
+        free = "args", "parts", "wrappers"
+        return {k: to_json(v, k.endswith(free)) for k, v in items if k not in unused}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: to_json(item) for key, item in value.items()}
     return list(map(to_json, value)) if type(value) in (list, tuple) else to_json(value, True)
@@ -83,4 +84,5 @@ def merge(base: Any, changes: Any) -> Any:
 def task_of(settings: Settings) -> str:
     """All but `env` that decides what an episode is and earns."""
     rollout, env_args = settings.rollout, to_json(settings.env_args, exact=True)
-    return json.dumps([env_args, rollout.masks, rollout.trial], sort_keys=True)
+    wrappers = to_json(settings.wrappers, exact=True)
+    return json.dumps([env_args, rollout.masks, rollout.trial, *wrappers], sort_keys=True)

@@ -31,6 +31,11 @@ class RolloutSettings:
     min_agent_steps: Natural = setting(0, "the same, counting each agent's step")
     trial: Count = setting(1, "episodes in a row that the memory lasts for, as in meta-RL")
     processes: Natural = setting(0, "subprocesses that step the environments; 0 for none")
+    ready: Natural = setting(0, "act once this many subprocesses have answered; 0 waits for all")
+    restarts: Natural = setting(0, "how often an environment that fails may be replaced")
+    step_seconds: Positive | None = setting(
+        None, "a step or reset in a subprocess that takes longer has failed"
+    )
     native: bool | Literal["always"] = setting(
         True, "use an id's native vector environment if it is known to be the same task, or always"
     )
@@ -70,8 +75,9 @@ class EvalSettings:
     greedy: bool | None = setting(
         None, "take the likeliest action in an evaluation; if not set, except after self-play"
     )
+    env: str | None = setting(None, "another environment to evaluate in, for validation")
     env_args: dict[str, Any] = setting(
-        dict, "laid over env_args in an evaluation, for a held-out task"
+        dict, "laid over env_args in an evaluation, or the arguments of eval.env"
     )
 
 
@@ -79,6 +85,9 @@ class EvalSettings:
 class Settings:
     env: str = setting("", "a Gymnasium id, module:Id-v0, or module:function")
     env_args: dict[str, Any] = setting(dict, "keyword arguments for the environment")
+    wrappers: list[str | dict[str, dict[str, Any]]] = setting(
+        list, "around each environment, innermost first: module:Class, or that with its arguments"
+    )
     algorithm: Algorithm = setting("ppo", f"the learner: {', '.join(ALGORITHMS)}")
     data: str | None = setting(None, "demonstrations: a Minari dataset's folder or id")
     weights: str | None = setting(None, "a run folder to take the first weights from")

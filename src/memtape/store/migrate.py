@@ -100,7 +100,7 @@ def state_from_format_2(
         new[f"{prefix}totals"][0] = data["tally"]["steps"]
         added |= {key: x for key, x in new.items() if key not in tensors}
     for prefix in (k.removesuffix("kl_weight") for k in tensors if k.endswith("/kl_weight")):
-        added[f"{prefix}pace"] = torch.ones(())
+        added |= {f"{prefix}pace": torch.ones(()), f"{prefix}warm_up": torch.zeros(())}
     added |= {f"{part}switch._extra_state": torch.tensor(KEPT) for part in _switched(tensors)}
     # DQN's value head gave the mean over the legal actions, and not over all.
     record = {"legal_mean": True} if settings.algorithm == "dqn" else {}

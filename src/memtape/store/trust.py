@@ -19,6 +19,8 @@ from memtape.settings import names
 from memtape.settings.saved import to_json
 from memtape.settings.sections import Settings
 
+#: Among the unused settings, it says that no environment or script will be built.
+NO_PLAY = "no play"
 OWN, FRAMEWORK, DEPENDENT = "own", "framework", "dependent"
 _STANDARD = "is in the standard library"
 _UNRELATED = "is from a package that does not depend on Gymnasium, PettingZoo, Ray or memtape"
@@ -37,6 +39,10 @@ def admit(settings: Settings, folder: Path | None, trust: bool, unused: Collecti
     values = to_json(settings)
     if "env" in unused:
         del values["env"], values["env_args"]
+    if NO_PLAY in unused:
+        del values["wrappers"], values["eval"]
+        for policy in values["policies"].values():
+            del policy["script"]
     found = [(path, name) for path, name in _names(values, ()) if name not in names.given]
     for _, name in found:
         module = name.partition(":")[0]
@@ -57,7 +63,10 @@ def admit(settings: Settings, folder: Path | None, trust: bool, unused: Collecti
     hosted = any(path[-1] == "kind" and name.startswith("memtape.") for path, name in found)
     for path, name in found:
         # A user's code reads its own arguments. Gymnasium and the RLlib bridge import from theirs.
-        if path == ("env",) or ("env_args" in path and path[-1] in _ENV_KEYS):
+        if path == ("wrappers",):
+            _require_importable(name)
+            _require_wrapper(name, settings)
+        elif path in (("env",), ("eval", "env")) or ("env_args" in path and path[-1] in _ENV_KEYS):
             _require_importable(name)
             if names_function(name):
                 _require_function(name, makes_envs=True)
@@ -71,7 +80,10 @@ def _names(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
     """Each text that may name a module, with the keys that lead to it."""
     if isinstance(value, dict):
         for key, item in value.items():
-            if path == ("policies",) or key.startswith("__"):  # A policy's name, or a tag.
+            if path == ("wrappers",) and not key.startswith("__"):
+                yield path, key
+                yield from _names(item, ("wrappers", "env_args"))
+            elif path == ("policies",) or key.startswith("__"):  # A policy's name, or a tag.
                 yield from _names(item, (*path, "NAME") if path == ("policies",) else path)
             elif key not in _TEXT or _in_args(path):
                 yield from _names(item, (*path, key))
@@ -138,6 +150,24 @@ def _require_function(name: str, makes_envs: bool) -> None:
         _refuse(
             name, f"is not known to make {'an environment' if makes_envs else 'edges or actions'}"
         )
+
+
+def _require_wrapper(name: str, settings: Settings) -> None:
+    try:
+        target = names.find_function(name)
+    except Error:  # As for a function.
+        return
+    module = str(getattr(target, "__module__", None) or "builtins")
+    if (home := _home(module)) == OWN:
+        return
+    if home in (_STANDARD, _UNRELATED):
+        _refuse(name, home)
+    bases = (kind.__name__ for kind in getattr(target, "__mro__", ()))
+    if not (any(base.endswith("Wrapper") for base in bases) or module.startswith("supersuit.")):
+        _refuse(name, "is not known to be a wrapper")
+    args = (key for own in settings.wrappers if isinstance(own, dict) for key in own.get(name, ()))
+    if any(re.search("file|folder|path|dir", key) for key in args):
+        _refuse(name, "is told where to read or write")
 
 
 def _makes_envs(target: Any, module: str, home: str) -> bool:

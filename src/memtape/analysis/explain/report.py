@@ -58,6 +58,8 @@ def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dic
 
 
 def _form(settings: Settings) -> str:
+    if not settings.env:
+        return "none; the spaces are those of the data"
     source = find_source(settings.env)
     if not getattr(source, "vector_entry_point", None) or is_same_task(source):
         return ""

@@ -38,6 +38,8 @@ _WIDENING = 0.125
 _GAME_RATE, _GAME_ENTROPY = 0.3, 0.25
 #: The magnet reads a tape in so many parts, and so needs less memory than an update.
 _PARTS = 2
+#: The iterations of a warm-up in which only the critic learns, and then in which the rate rises.
+_CRITIC_ONLY, _RISING = 4, 20
 
 
 class PPO(Learner):
@@ -59,6 +61,8 @@ class PPO(Learner):
         self.kl_weight = nn.Buffer(torch.tensor(ppo.kl_penalty))
         #: The share of the learning rate that is used, where that holds the divergence.
         self.pace = nn.Buffer(torch.ones(()))
+        #: Falls to 0 from the 1 that it is set to when the actor is trained and the critic is not.
+        self.warm_up = nn.Buffer(torch.zeros(()))
 
     @property
     def _is_paced(self) -> bool:
@@ -69,6 +73,10 @@ class PPO(Learner):
         lr = scheduled(ppo.lr, steps) * (float(self.pace) if self._is_paced else 1)
         magnet = 0.0 if self.magnet is None else ppo.magnet
         lr *= _GAME_RATE if magnet else 1
+        cold = round(float(self.warm_up) * (_CRITIC_ONLY + _RISING))
+        self.warm_up.fill_(max(cold - 1, 0) / (_CRITIC_ONLY + _RISING))
+        held = self._actors_weights() if cold > _RISING else None
+        lr *= (1 - cold / (_RISING + 1)) ** 2 if held is None else 1
         scales = self._scales()
         novelty = self.novelty.share(episodes.tape, group) if self.novelty else 0.0
         helpers = self.blend, self.time_limit, self.novelty
@@ -102,6 +110,8 @@ class PPO(Learner):
             totals, seen = totals + measures, seen + size
             if ppo.kl_stop is not None and measures[MEASURES.index("kl")] / size > ppo.kl_stop:
                 break
+            if held is not None:
+                gradient[held] = 0
             norms.append(self.step(gradient, lr, objective.terms))
 
         episodes.retire()
@@ -127,6 +137,11 @@ class PPO(Learner):
         rows, outputs = map(np.concatenate, zip(*found, strict=True))
         reference = to_device(outputs[rows.argsort()], policy.device)
         return reference if legal is None else masked(policy.actions, reference, legal)
+
+    def _actors_weights(self) -> Tensor:
+        """A flag for each of `adam.weights`."""
+        acting = {*self.policy.actor.parameters(), *self.policy.policy_head.parameters()}
+        return torch.cat([torch.full_like(x, x in acting).flatten() for x in self.adam.trained]) > 0
 
     def _has_narrowed(self) -> bool:
         """Whether there are continuous actions, and they deviate less than a new policy's do.
