@@ -3,7 +3,7 @@
 import pytest
 
 import memtape as mt
-from benchmarks.paths import SCORES_PAGE
+from benchmarks.paths import SCORES_PAGE, SCORES_TABLES
 from benchmarks.scores import auto, auto_page, families, files, page, plan, study, tasks
 from benchmarks.scores.train import PUBLISHED_BATCH, best_batch, score
 
@@ -11,8 +11,10 @@ RESULTS, AUTO = files.load_all(), auto.load()
 
 
 def test_the_page_is_built_from_the_result_files():
-    text = SCORES_PAGE.read_text()
+    text = SCORES_TABLES.read_text()
+    assert auto_page.with_tables(text, AUTO) == text != auto_page.with_tables(text, {})
     assert page.rewritten(text, RESULTS, AUTO) == text != page.rewritten(text, {}, AUTO)
+    text = SCORES_PAGE.read_text()
     assert auto_page.rewritten(text, AUTO) == text != auto_page.rewritten(text, {})
 
 

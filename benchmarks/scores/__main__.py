@@ -9,7 +9,7 @@ import multiprocessing
 import os
 from concurrent.futures import Executor, ProcessPoolExecutor, as_completed
 
-from benchmarks.paths import SCORES_PAGE
+from benchmarks.paths import SCORES_PAGE, SCORES_TABLES
 from benchmarks.report import headlines
 from benchmarks.scores import auto, auto_page, files, page, plan, study, tasks
 from benchmarks.scores.train import score
@@ -46,8 +46,9 @@ def main() -> None:
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         results = auto.load()
-        text = page.rewritten(SCORES_PAGE.read_text(), files.load_all(), results)
-        SCORES_PAGE.write_text(auto_page.rewritten(text, results))
+        text = page.rewritten(SCORES_TABLES.read_text(), files.load_all(), results)
+        SCORES_TABLES.write_text(auto_page.with_tables(text, results))
+        SCORES_PAGE.write_text(auto_page.rewritten(SCORES_PAGE.read_text(), results))
         auto_page.plot(results, SCORES_PAGE.parent / "images" / "auto.png")
         headlines.write()
         print(f"Wrote {SCORES_PAGE}")

@@ -20,9 +20,10 @@ _NAMES = {name: families.NAMES[name] for name in ("auto", "ppo")}
 
 
 def rewritten(text: str, results: Results) -> str:
-    tables = {"means": means, "popgym": _popgym, "others": _others, "ablations": _ablations}
-    tables |= {"control": families.control, "arcade": families.arcade}
-    tables |= {
+    tables = {
+        "means": means,
+        "control": families.control,
+        "arcade": families.arcade,
         "hold-out": families.hold_out,
         "races": families.races,
         "pointing": items.pointing,
@@ -30,8 +31,17 @@ def rewritten(text: str, results: Results) -> str:
         "self-play": games.self_play,
         "teams": games.teams,
         "speed": _speed,
-        "left": _left,
     }
+    return _filled(text, tables, results)
+
+
+def with_tables(text: str, results: Results) -> str:
+    """The long ones."""
+    tables = {"popgym": _popgym, "others": _others, "ablations": _ablations, "left": _left}
+    return _filled(text, tables, results)
+
+
+def _filled(text: str, tables: dict[str, Any], results: Results) -> str:
     for marker, make in tables.items():
         text = between(text, f"auto-{marker}", make(results))
     return text
@@ -108,9 +118,10 @@ def _popgym(results: Results) -> str:
 
 def _others(results: Results) -> str:
     groups: dict[tuple[str, int], dict[str, list[dict]]] = {}
+    apart = {*plan.ablations(), *plan.items(), *plan.games()}
     for job in plan.jobs():
         is_elsewhere = job.task in PUBLISHED | plan.CONTROL | plan.ARCADE | plan.RACES
-        if job in results and not (is_elsewhere or job in plan.ablations()):
+        if job in results and not (is_elsewhere or job in apart):
             learners = groups.setdefault((job.task, job.steps), {name: [] for name in _NAMES})
             learners[job.learner].append(results[job])
     rows = []

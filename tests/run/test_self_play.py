@@ -144,3 +144,13 @@ def test_no_agent_export_or_evaluation_needs_the_state(tmp_path, monkeypatch, le
 def test_an_environment_without_a_state_is_refused(env):
     with pytest.raises(mt.Error, match=r"has no state\(\), which model.critic_state reads"):
         small(env=env, model=STATE)
+
+
+def test_training_goes_on_where_no_match_can_be_played():
+    class Joining(Contest):
+        def reset(self, seed=None, options=None):
+            self.possible_agents = ["left", "right", "late"]
+            return super().reset(seed)
+
+    with pytest.warns(mt.Diagnostic, match="progress cannot be measured.*'late' has no seat"):
+        assert small(env=Joining).train(320).steps == 320

@@ -86,7 +86,9 @@ def film(
         raise Error("the policy would be ignored, since it only chooses whose reads are shown")
     settings = saved.settings
     # One plain environment in this process can be asked for its pictures.
-    rollout = dataclasses.replace(settings.rollout, envs=None, processes=0, native=False)
+    rollout = dataclasses.replace(
+        settings.rollout, envs=None, processes=0, native=False, restarts=0
+    )
     settings = dataclasses.replace(settings, rollout=rollout, env_args=_rendering(settings))
     saved = dataclasses.replace(saved, settings=settings)
     how["policy"] = choose_policy(settings, how["policy"]) if how.pop("reads") else None

@@ -25,7 +25,7 @@ _USED = {
     "rollout.restarts",
     "rollout.step_seconds",
 }
-_USED |= {"rollout.envs", "rollout.processes", "rollout.native", "rollout.masks"}
+_USED |= {"rollout.ready", "rollout.envs", "rollout.processes", "rollout.native", "rollout.masks"}
 _USED |= {"rollout.trial", "rollout.state_limit_bytes", "rollout.episode_limit_steps"}
 
 

@@ -35,7 +35,6 @@ from memtape.settings.resolve import policies_of, resolve
 from memtape.settings.sections import Settings
 from memtape.settings.sizes import MOST
 from memtape.store.checkpoint import Checkpoint, read_checkpoint
-from memtape.store.trust import NO_PLAY
 
 Player = Checkpoint | Policy | Script
 _ENVS = 32
@@ -47,7 +46,7 @@ def match(
     games: int = 200,
     *,
     env_args: Mapping[str, Any] | None = None,
-    wrappers: Sequence[Any] = (),
+    wrappers: Sequence[Any] | None = None,
     greedy: bool | None = None,
     seed: int = 0,
     trust: bool = False,
@@ -56,7 +55,8 @@ def match(
     """Let `players` play each other, each with its own memory. The result is the first one's.
 
     Args:
-        game, env_args, wrappers: a PettingZoo environment, as for training.
+        game, env_args, wrappers: a PettingZoo environment, as for training. The wrappers and the
+            source of masks are by default the first run's.
         players: each a run, its folder, a checkpoint file, an agent, "random", or a script.
         games: it is rounded up, so that every player has every seat equally often.
         greedy: by default a player samples if it was trained against itself.
@@ -65,9 +65,10 @@ def match(
     if isinstance(players, str) or not isinstance(players, Sequence):
         raise Error(f'players is {players!r}; give a list, such as [run, "random"]')
     found = [as_player(one, trust) for one in players]
-    masks = [one.settings.rollout.masks for one in found if isinstance(one, Checkpoint)]
+    first = next((one.settings for one in found if isinstance(one, Checkpoint)), Settings())
+    wrappers = first.wrappers if wrappers is None else wrappers
     values = {"env": game, "env_args": env_args or {}, "wrappers": wrappers, "seed": seed}
-    settings = resolve(values | {"rollout": {"masks": masks[0] if masks else "auto"}})
+    settings = resolve(values | {"rollout": {"masks": first.rollout.masks}})
     return play(settings, found, games, greedy=greedy, seed=seed, progress=progress)
 
 
@@ -87,7 +88,7 @@ def as_player(given: Any, trust: bool = False, checkpoint: str = "latest") -> Pl
         )
     if given == RANDOM or (":" in str(given) and not os.path.exists(given)):
         return Script(str(given))
-    return read_checkpoint(given, checkpoint, trust=trust, unused=("env", "ray_address", NO_PLAY))
+    return read_checkpoint(given, checkpoint, trust=trust, unused=("env", "ray_address"))
 
 
 def seatings(agents: Sequence[Any], players: int) -> list[list[list[Any]]]:

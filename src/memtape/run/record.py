@@ -45,7 +45,7 @@ def record(
         fix = ", or replace its dataset with --overwrite" if replaces else ""
         raise Error(f"{out} is not empty; choose another folder{fix}")
     # Raw observations are seen only around plain environments in this process.
-    rollout = dataclasses.replace(saved.settings.rollout, processes=0, native=False)
+    rollout = dataclasses.replace(saved.settings.rollout, processes=0, native=False, restarts=0)
     settings = dataclasses.replace(saved.settings, rollout=rollout)
     saved = dataclasses.replace(saved, settings=settings)
     with writing(out):
