@@ -152,5 +152,8 @@ def test_training_goes_on_where_no_match_can_be_played():
             self.possible_agents = ["left", "right", "late"]
             return super().reset(seed)
 
+        def pays(self, actions):
+            return *super().pays(actions[:2]), 0
+
     with pytest.warns(mt.Diagnostic, match="progress cannot be measured.*'late' has no seat"):
         assert small(env=Joining).train(320).steps == 320
