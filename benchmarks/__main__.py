@@ -1,4 +1,4 @@
-"""Measure memtape beside its peers, and rewrite the generated part of docs/performance.md."""
+"""Measure memtape beside its peers, and rewrite results/speed.md and the manual's figures."""
 
 import argparse
 import sys

@@ -12,12 +12,13 @@ import pytest
 
 import memtape as mt
 from benchmarks.report import headlines
+from benchmarks.report import page as speed
 from memtape.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+REPORTS = sorted((ROOT / "benchmarks" / "results").glob("*.md"))
 
 
 def blocks(page):
@@ -45,7 +46,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             Path(name[1]).write_text(text)
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES + REPORTS, ids=lambda p: p.relative_to(ROOT).as_posix())
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -101,3 +102,8 @@ def test_the_site_builds_without_a_warning(tmp_path):
 def test_the_readmes_figures_come_from_the_result_files():
     text = PAGES[0].read_text()
     assert headlines.rewritten(text) == text, "run python -m benchmarks.report"
+
+
+def test_the_performance_pages_figures_come_from_the_result_files():
+    text = (ROOT / "docs" / "performance.md").read_text()
+    assert speed.rewritten(text, speed.saved()) == text, "run python -m benchmarks --report-only"

@@ -1,4 +1,4 @@
-"""The replay page's figures come from the saved results."""
+"""The replay report's figures come from the saved results."""
 
 from benchmarks.replay import page, scores
 from benchmarks.replay.__main__ import PAGE

@@ -24,7 +24,7 @@ class Group(Protocol):
         """Run memtape and its peers in turn."""
 
     def summary(self, measured: Measurements) -> list[tuple[str, str]]:
-        """The group's rows in the page's first table: what was measured, and the figure."""
+        """The group's rows in the report's first table: what was measured, and the figure."""
 
     def section(self, measured: Measurements, images: Path) -> list[str]:
         """The group's blocks of Markdown. Plots are written into `images`."""

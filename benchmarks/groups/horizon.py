@@ -12,7 +12,7 @@ from benchmarks.measurement import Measurement, Measurements
 from benchmarks.report.markdown import mib, number, paragraph, table, times
 
 EDGES = {"fixed edges": ["back:1", "back:2", "first"], "learned edges": ["back:1", "salient:4"]}
-VERSIONS = {"now": "This", "release": turns.RELEASE}
+VERSIONS = "now", "release"
 SHORT, LONG = 1_000, 100_000
 #: The iterations in a turn. The short episodes need fewer, since their cost does not change.
 TURN = {SHORT: 2, LONG: 8}
@@ -44,9 +44,9 @@ def _measure(name: str) -> Measurements:
         }
 
 
-def growth(measured: Measurements, edges: str, version: str = "now") -> float:
+def growth(measured: Measurements, edges: str) -> float:
     # Means, because a median would hide a rare large cost such as copying the history.
-    short, long = (statistics.fmean(measured[f"{version}/{edges}/{n}"].samples) for n in TURN)
+    short, long = (statistics.fmean(measured[f"now/{edges}/{n}"].samples) for n in TURN)
     return long / short
 
 
@@ -62,15 +62,14 @@ def summary(measured: Measurements) -> list[tuple[str, str]]:
 
 def section(measured: Measurements, images: Path) -> list[str]:
     rows = []
-    for (name, edges), (version, title) in itertools.product(EDGES.items(), VERSIONS.items()):
-        short, long = (measured[f"{version}/{name}/{length}"] for length in TURN)
+    for name, edges in EDGES.items():
+        short, long = (measured[f"now/{name}/{length}"] for length in TURN)
         parts = short.samples, long.samples, long.samples[-ROUNDS // 10 :]
         rows.append(
             [
                 ", ".join(f"`{edge}`" for edge in edges),
-                title,
                 *(number(statistics.fmean(part)) for part in parts),
-                f"{growth(measured, name, version):.2f}×",
+                f"{growth(measured, name):.2f}×",
                 f"{mib(short.peak_mib)}, {mib(long.peak_mib)}",
             ]
         )
@@ -81,7 +80,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
             Mean CPU microseconds a step, acting and learning together, for `graph` at width
             {w.W2_FEATURES} on cue recall with episodes of T steps. There are {w.W2_EPISODES}
             environments, rollouts of {w.HORIZON_ROLLOUT_STEPS} steps and the default state limit.
-            The four runs of each kind of edges take {ROUNDS} turns, until the long episode ends.
+            The runs of each kind of edges take {ROUNDS} turns, until the long episode ends.
         """),
-        table(["Edges", "Source", *lengths, "Its last tenth", "Long over short", "Peak MiB"], rows),
+        table(["Edges", *lengths, "Its last tenth", "Long over short", "Peak MiB"], rows),
     ]

@@ -48,18 +48,15 @@ def section(measured: Measurements, images: Path) -> list[str]:
         [what, spread(measured[f"now/{name}"]), times(_over_twin(measured, name))]
         for name, (what, _) in COMPILED.items()
     ]
-    growing = [
-        [what, spread(measured[f"now/{x}"]), times(ratio(measured, f"now/{x}", f"release/{x}"))]
-        for x, what in GROWING.items()
-    ]
+    growing = [[what, spread(measured[f"now/{name}"])] for name, what in GROWING.items()]
     return [
         "## Your own model",
         paragraph(f"""
             W1 at H = 64 with short episodes, on the built-in vector environment. Each model is
-            [plain PyTorch](../benchmarks/runners/own_models.py), and takes one iteration in turn
+            [plain PyTorch](../runners/own_models.py), and takes one iteration in turn
             with the built-in one, {ROUNDS} times, timed in CPU seconds on one core.
         """),
         table(["The user writes", "Steps/s", "Over the built-in"], compiled),
         f"A cell whose state grows is not compiled. These take {SLOW_ROUNDS} turns each.",
-        table(["The user writes", "Steps/s", f"Over {LATEST_RELEASE}"], growing),
+        table(["The user writes", "Steps/s"], growing),
     ]

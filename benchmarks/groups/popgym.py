@@ -91,7 +91,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
         """),
         table(["Task", "Goal", *RUNNERS], rows),
         paragraph("""
-            The peers have [published settings](../benchmarks/README.md#the-peers-settings), which
+            The peers have [published settings](../README.md#the-peers-settings), which
             were not chosen for time on one core. RLlib's are POPGym's own, and were made for a GPU:
             its first update does not end within the cap.
             `auto` was designed with these tasks in view.

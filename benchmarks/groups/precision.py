@@ -49,7 +49,7 @@ def section(measured: Measurements, images: Path) -> list[str]:
     return [
         "## bfloat16",
         paragraph("""
-            Steps per second on W1 with [`precision = "bfloat16"`](#training-in-bfloat16), over
+            Steps per second on W1 with `precision = "bfloat16"`, over
             those in float32. The two runs take iterations in turn, on the built-in environment.
         """),
         table(["Model", "bfloat16 over float32"], speeds),

@@ -9,7 +9,6 @@ from pathlib import Path
 from benchmarks import launch, turns
 from benchmarks.measurement import Measurement, Measurements, pooled
 from benchmarks.report.markdown import mib, paragraph, spread, table, times
-from benchmarks.turns import RELEASE
 
 CHANGES = ["own encoder", "extra loss", "learned start"]
 MEMORIES = ["gru", "mingru", "lru", "ffm", "graph", "attention"]
@@ -49,10 +48,6 @@ def ratio(measured: Measurements, one: str, other: str) -> float:
     return statistics.median(a / b for a, b in pairs)
 
 
-def _over_release(measured: Measurements, name: str) -> float:
-    return ratio(measured, f"now/{name}", f"release/{name}")
-
-
 def summary(measured: Measurements) -> list[tuple[str, str]]:
     changed = [ratio(measured, f"now/{name}", "now/default") for name in CHANGES]
     return [
@@ -69,7 +64,6 @@ def section(measured: Measurements, images: Path) -> list[str]:
             f"`{name}`" if name in MEMORIES else name.capitalize(),
             spread(measured[f"now/{name}"]),
             times(ratio(measured, f"now/{name}", "now/default")),
-            times(_over_release(measured, name)),
         ]
         for name in ("default", *CHANGES, *MEMORIES)
     ]
@@ -77,7 +71,6 @@ def section(measured: Measurements, images: Path) -> list[str]:
         [
             f"`{name.removeprefix('act ')}`",
             f"{1e6 / measured[f'now/{name}'].median:.0f}",
-            times(_over_release(measured, name)),
             times(ratio(measured, f"now/{name}", f"onnx/{name}")),
         ]
         for name in AGENTS
@@ -85,26 +78,26 @@ def section(measured: Measurements, images: Path) -> list[str]:
     starts = [
         [
             name.capitalize(),
-            *(f"{measured[f'{v}/{name}'].median:.1f}" for v in ("now", "release")),
-            *(mib(measured[f"{v}/{name}"].peak_mib) for v in ("now", "release")),
+            f"{measured[f'now/{name}'].median:.1f}",
+            mib(measured[f"now/{name}"].peak_mib),
         ]
         for name in CACHES
     ]
     return [
-        "## Other models, and the first release",
+        "## Other models, acting and starting",
         paragraph(f"""
             W1 at H = 64 with short episodes, on the built-in vector environment. The default is an
             `lstm`. The own encoder is the default one written in PyTorch, and the extra loss
             penalises the memory's output. Every model takes one iteration in turn, {ROUNDS} times,
-            in this source and in {RELEASE}, and is timed in CPU seconds on one core. A ratio is the
+            and is timed in CPU seconds on one core. A ratio is the
             median of the rounds' own.
         """),
-        table(["Model", "Steps/s", "Over the default", f"Over {RELEASE}"], rows),
+        table(["Model", "Steps/s", "Over the default"], rows),
         paragraph("""
             Below is one call of `agent.act`, in episodes of 200 steps, timed in the same rounds.
             ONNX Runtime runs the agent's export from Python, on one thread.
         """),
-        table(["Memory", "Microseconds", f"Speed over {RELEASE}", "Over ONNX Runtime"], agents),
+        table(["Memory", "Microseconds", "Speed over ONNX Runtime"], agents),
         f"From launch to the default's first update, as the median of {STARTS} starts in turn:",
-        table(["Kernel cache", "Seconds", f"In {RELEASE}", "Peak MiB", f"In {RELEASE}"], starts),
+        table(["Kernel cache", "Seconds", "Peak MiB"], starts),
     ]

@@ -1,1 +1,1 @@
-"""DQN and SAC: what they learn, and how fast they replay. The page is docs/replay.md."""
+"""DQN and SAC: what they learn, and how fast they replay. The report is results/replay.md."""

@@ -1,4 +1,4 @@
-"""Measure whatever of DQN and SAC has no saved result yet, and rewrite docs/replay.md."""
+"""Measure whatever of DQN and SAC has no saved result yet, and rewrite results/replay.md."""
 
 import argparse
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from benchmarks import peers_venv
-from benchmarks.paths import ROOT
+from benchmarks.paths import RESULTS, ROOT
 from benchmarks.replay import page, scores, speed
 
-PAGE = ROOT / "docs" / "replay.md"
+PAGE = RESULTS / "replay.md"
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The tables of docs/replay.md. They show what has been measured, and name the rest."""
+"""The tables of results/replay.md. They show what has been measured, and name the rest."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Turns saved results into the generated parts of `docs/performance.md` and the README."""
+"""Turns saved results into `results/speed.md`, and the headline figures of the manual."""

@@ -57,5 +57,5 @@ def _speed(runs: Mapping[str, Results]) -> str:
     processors = " or ".join(sorted(makes))
     vectors = runs["w1"].hardware.partition(")")[0].rpartition(" ")[2]
     head = f"""Speed on one core of an {processors} with {vectors}, against each peer in the
-        same run ([method and all figures](docs/performance.md)):"""
+        same run ([method and all figures](benchmarks/results/speed.md)):"""
     return f"{paragraph(head)}\n\n{table(['Work', 'Measured'], rows)}"

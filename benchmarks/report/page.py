@@ -1,20 +1,25 @@
-"""Rewrites the part of the performance page between its markers, and leaves the rest alone."""
+"""Writes every figure to the report, and a few between the markers of the performance page."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-from benchmarks.groups import GROUPS
+from benchmarks.groups import GROUPS, cores, graph, own, precision
 from benchmarks.paths import RESULTS
 from benchmarks.report.markdown import between, paragraph, table
 from benchmarks.results import Results, load
 
+REPORT = RESULTS / "speed.md"
 _METHOD = """
     Each library runs in its own process, pinned to one core. Times are wall-clock, after a
     warm-up. A figure is the median of its repeats, with the lowest and highest in brackets, and a
     ratio compares medians from one run of one group. Peak memory is the process's peak resident
-    size, imports included.
+    size, imports included. The machine is a shared virtual one whose speed drifts by up to a third
+    between runs, so compare only within a table. W1 is a whole PPO training iteration with a
+    recurrent layer of size H, and W2 is work on long episodes of T steps.
 """
+#: The groups whose summaries the page quotes. The README quotes the others.
+_QUOTED = own, cores, precision, graph
 
 
 def saved() -> dict[str, Results]:
@@ -23,18 +28,28 @@ def saved() -> dict[str, Results]:
 
 
 def write(runs: Mapping[str, Results], page: Path) -> None:
-    """Put `runs`, keyed by group, on `page`, and their plots in `images/` beside it."""
-    body = "\n\n".join(_blocks(runs, page.parent / "images"))
-    page.write_text(between(page.read_text(), "benchmarks", body))
+    """Report `runs`, keyed by group, and quote them on `page`. Plots go in `images/` beside it."""
+    REPORT.write_text("\n\n".join(_blocks(runs, page.parent / "images")) + "\n")
+    page.write_text(rewritten(page.read_text(), runs))
+
+
+def rewritten(text: str, runs: Mapping[str, Results]) -> str:
+    quoted = {name: run for name, run in runs.items() if GROUPS[name] in _QUOTED}
+    return between(text, "benchmarks", _summary(quoted))
+
+
+def _summary(runs: Mapping[str, Results]) -> str:
+    rows = [row for name, run in runs.items() for row in GROUPS[name].summary(run.measurements)]
+    return table(["Work", "Measured"], rows)
 
 
 def _blocks(runs: Mapping[str, Results], images: Path) -> list[str]:
-    rows = [row for name, run in runs.items() for row in GROUPS[name].summary(run.measurements)]
     blocks = [
-        "<!-- Written by `make bench`; edits from here to the end marker are overwritten. -->",
+        "# Speed and memory",
+        "<!-- Written by `make bench`; edits are overwritten. -->",
         "## Summary",
         paragraph(_METHOD),
-        table(["Work", "Measured"], rows),
+        _summary(runs),
     ]
     for name, run in runs.items():
         blocks += GROUPS[name].section(run.measurements, images)

@@ -1,5 +1,6 @@
 """The report's figures."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, StrMethodFormatter
 
 from benchmarks.measurement import Measurement
+from benchmarks.paths import RESULTS
 
 _PEER_GREY = "#9aa0a6"
 
@@ -59,6 +61,7 @@ def scaling(series: Mapping[str, Mapping[int, Measurement]], path: Path) -> str:
 
 
 def _save(figure: Figure, path: Path, description: str) -> str:
+    """The link is as from the report, which lies among the results."""
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
-    return f"![{description}]({path.parent.name}/{path.name})"
+    return f"![{description}]({Path(os.path.relpath(path, RESULTS)).as_posix()})"
