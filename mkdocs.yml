@@ -42,36 +42,35 @@ markdown_extensions:
 
 nav:
   - Home: index.md
-  - Tutorial:
-      - From your environment to an agent: tutorial.md
-  - How-to:
-      - stable-baselines3.md
+  - Start:
+      - tutorial.md
       - recipes.md
+      - stable-baselines3.md
+      - examples.md
+  - Training:
       - runs.md
       - diagnosis.md
       - tuning.md
-      - videos-and-plots.md
+      - replay.md
+      - demonstrations.md
+      - scaling.md
+      - rllib.md
+  - Tasks:
       - environments.md
       - simulators.md
       - items.md
       - many-agents.md
-      - replay.md
-      - demonstrations.md
+  - Models:
+      - memories.md
       - writing-a-memory.md
       - inference.md
-      - scaling.md
-      - rllib.md
-      - examples.md
   - Reference:
       - commands.md
       - settings.md
       - api.md
-      - memories.md
-      - views.md
       - storage.md
       - limits.md
-      - glossary.md
-  - Explanation:
+  - Background:
       - concepts.md
       - auto.md
       - results.md
