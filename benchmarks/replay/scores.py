@@ -61,6 +61,7 @@ for _name in POPGYM:
 def digest(name: str) -> str:
     """Of all its settings, so that a result from other defaults no longer counts."""
     settings = to_json(resolve(TASKS[name].settings))
+    settings[settings["algorithm"]].pop("magnet", None)  # A single agent never has one.
     own = [settings["memory"], settings[settings["algorithm"]], settings["rollout"]["steps"]]
     return hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:8]
 
