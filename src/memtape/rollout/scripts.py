@@ -32,7 +32,7 @@ class Script:
         self._target: Any = self._random if name == RANDOM else find_function(name)
         call: Any = self._target
         self._is_class = isinstance(call, type)
-        call = functools.partial(call.__call__, None) if self._is_class else call  # type: ignore[operator]
+        call = functools.partial(call.__call__, None) if self._is_class else call
         parameters = list(inspect.signature(call).parameters.values())
         self._names = [one.name for one in parameters[1:] if one.name in OFFERED]
         needed = (one for one in parameters[1:] if one.default is one.empty and "*" not in str(one))
