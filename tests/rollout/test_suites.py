@@ -39,11 +39,9 @@ def test_popgym(train, name):
     train(f"popgym:{name}")
 
 
-def test_minigrid_is_told_to_drop_its_mission(train, capsys, tmp_path):
-    env = "minigrid:MiniGrid-MemoryS7-v0"
-    assert main(["train", "--env", env, "--out", str(tmp_path / "refused")]) == 2
-    assert "model.drop_keys = ['mission']" in capsys.readouterr().err
-    train(env, "--model.drop-keys mission")
+@pytest.mark.parametrize("flags", ["", "--model.drop-keys mission"])
+def test_minigrid_with_its_mission_or_without(train, flags):
+    train("minigrid:MiniGrid-MemoryS7-v0", flags)
 
 
 @pytest.mark.parametrize(
