@@ -33,15 +33,15 @@ def measure(job: Job) -> dict[str, Any]:
         return found
 
 
-def _runs(results: Mapping[Job, Any], task: str, learner: str = "auto") -> list[dict[str, Any]]:
-    jobs = (job for job in plan.games() if (job.task, job.learner) == (task, learner))
-    return [results[job] for job in jobs if job in results]
+def _runs(results: Mapping[Job, Any], task: str, learner: str, steps: int) -> list[dict[str, Any]]:
+    return [results[job] for seed in (0, 1) if (job := Job(task, learner, seed, steps)) in results]
 
 
 def self_play(results: Mapping[Job, Any]) -> str:
     rows = []
-    for task, (_, steps, _) in plan.GAMES.items():
-        for key in (runs := _runs(results, task))[0] if _runs(results, task) else ():
+    for task, steps in ((task, steps) for task, own in plan.GAMES.items() for steps in own[1]):
+        runs = _runs(results, task, "auto", steps)
+        for key in runs[0] if runs else ():
             if key == "exploitability":
                 cells = "Exploitability", "; ".join(f"{x[key]:.3f}" for x in runs)
             elif key.startswith(("random", "a search")):
@@ -56,7 +56,7 @@ def self_play(results: Mapping[Job, Any]) -> str:
 def teams(results: Mapping[Job, Any]) -> str:
     rows = []
     for task, (_, steps) in plan.TEAMS.items():
-        both = [_runs(results, task, learner) for learner in ("auto", plan.WITH_STATE)]
+        both = [_runs(results, task, learner, steps) for learner in ("auto", plan.WITH_STATE)]
         if all(both):
             cells = ("; ".join(f"{x['greedy']:.1f}" for x in runs) for runs in both)
             rows.append([task, f"{steps:,}", *cells])

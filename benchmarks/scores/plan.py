@@ -94,13 +94,13 @@ def _poker(name: str, **args: Any) -> dict[str, Any]:
     return {"env": _GAMES + "Poker", "env_args": {"name": f"{name}_poker", **args}}
 
 
-#: For self-play: the settings, the steps, and the seeds that are run.
+#: For self-play: the settings, the steps of each run, and the seeds that are run.
 GAMES = {
-    "Kuhn poker": (_poker("kuhn"), 500_000, 2),
-    "Leduc poker": (_poker("leduc"), 1_500_000, 2),
-    "Leduc poker, from memory": (_poker("leduc", latest=True), 1_500_000, 1),
-    "Tic-tac-toe": ({"env": "pettingzoo:classic/tictactoe-v3"}, 400_000, 2),
-    "Connect Four": ({"env": "pettingzoo:classic/connect_four-v3"}, 200_000, 2),
+    "Kuhn poker": (_poker("kuhn"), [500_000], 2),
+    "Leduc poker": (_poker("leduc"), [1_500_000, 3_000_000], 2),
+    "Leduc poker, from memory": (_poker("leduc", latest=True), [1_500_000], 1),
+    "Tic-tac-toe": ({"env": "pettingzoo:classic/tictactoe-v3"}, [400_000, 800_000], 2),
+    "Connect Four": ({"env": "pettingzoo:classic/connect_four-v3"}, [200_000, 2_000_000], 2),
 }
 _ROLES = {name: {"agents": [f"{name}_*"]} for name in ("speaker", "listener")}
 TEAMS = {
@@ -231,7 +231,12 @@ def items() -> list[Job]:
 
 
 def games() -> list[Job]:
-    played = [Job(x, "auto", seed, own[1]) for x, own in GAMES.items() for seed in range(own[2])]
+    played = [
+        Job(x, "auto", seed, steps)
+        for x, (_, budgets, seeds) in GAMES.items()
+        for steps in budgets
+        for seed in range(seeds)
+    ]
     teams = itertools.product(TEAMS.items(), ("auto", WITH_STATE), (0, 1))
     return [*played, *(Job(x, learner, seed, own[1]) for (x, own), learner, seed in teams)]
 
