@@ -183,7 +183,7 @@ class Agent:
         observation's `action_mask`, if there is one. A policy that was trained with rewards as an
         input, or under masks, demands them.
         """
-        greedy = not self._policy.is_mixed if greedy is None else greedy
+        greedy = self._policy.is_greedy(greedy)
         try:
             unmasked = mask is None and not (self._policy.masks or isinstance(observation, dict))
             if unmasked and _is_plain(reward):
@@ -233,7 +233,7 @@ class Agent:
         environment's batch, and gives a batch that it takes.
         """
         actions, listed = self._policy.actions, isinstance(observations, list)
-        greedy = not self._policy.is_mixed if greedy is None else greedy
+        greedy = self._policy.is_greedy(greedy)
         if listed and not observations:
             return []
         slots = None if envs is None else self._slots(envs)

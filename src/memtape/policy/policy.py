@@ -133,6 +133,9 @@ class Policy(nn.Module):
         for board in (board for trunk in self.trunks().values() for board in trunk.boards):
             board.update(inputs and inputs[board.name], combine)
 
+    def is_greedy(self, wanted: bool | None) -> bool:
+        return not self.is_mixed if wanted is None else wanted
+
     def note_masks(self, masks: Sequence[Any], observed: Iterable[Any]) -> None:
         """It acts under these `masks`, and the observations hold those that are `observed`."""
         if self.masks != "elsewhere":

@@ -105,10 +105,17 @@ class Envs(ABC):
         self._host.close()
 
 
-def placed(bad: BadRow, where: Where) -> str:
-    env, agent, step = where(bad.index)
+def place(env: int, agent: Any, step: int) -> str:
     who = "" if agent == SOLE_AGENT else f", agent {agent!r}"
-    return f"environment {env}{who}, step {step} of its episode: {bad}"
+    return f"environment {env}{who}, step {step} of its episode"
+
+
+def placed(bad: BadRow, where: Where) -> str:
+    return f"{place(*where(bad.index))}: {bad}"
+
+
+def reward_at(reward: Any, env: int, agent: Any, step: int) -> float:
+    return located(as_rewards, [reward], lambda _: (env, agent, step)).item()
 
 
 def located(convert: Callable[[Any], Any], batch: Any, where: Where) -> Any:

@@ -19,6 +19,7 @@ from memtape.rollout.envs import (
     last_infos,
     located,
     request,
+    reward_at,
 )
 from memtape.rollout.games import Games
 from memtape.rollout.host import SPENT, Outcome
@@ -196,7 +197,7 @@ class PlainEnvs(Envs):
     def _note_early(self, env: int, agent: Any, reward: Any, step: int) -> None:
         if type(reward) in (int, float) and not reward:
             return
-        amount = located(as_rewards, [reward], lambda _: (env, agent, step)).item()
+        amount = reward_at(reward, env, agent, step)
         self._early[env, agent] = self._early.get((env, agent), 0.0) + amount
 
     def locate(self, policy: str) -> Where:

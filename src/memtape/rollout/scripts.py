@@ -10,7 +10,7 @@ import numpy as np
 from memtape.errors import Error
 from memtape.policy.distribution import sample
 from memtape.rollout.drivers import ACT, WAIT, Event
-from memtape.rollout.envs import as_rewards, located
+from memtape.rollout.envs import place, reward_at
 from memtape.rollout.outcomes import Finished
 from memtape.rollout.states import apart
 from memtape.settings.names import find_function
@@ -99,7 +99,7 @@ class Scripts:
             if (env, agent) not in self._running:
                 self._running[env, agent] = [self._scripts[name].begin(), 0.0, 0, 0.0]
             own = self._running[env, agent]
-            amount = _amount(reward, (env, agent, own[2]))
+            amount = reward_at(reward, env, agent, own[2])
             own[1], own[3] = own[1] + amount, own[3] + amount
             if kind == ACT:
                 self._waiting.append((env, agent, apart([observation])[0][0], extra))
@@ -118,7 +118,7 @@ class Scripts:
             if agent not in self._spaces:
                 like = next(one for one in self._spaces if self._route(one) == name)
             offered = mask, own[3], agent, self._spaces[like][1], self._generator
-            where = f"environment {env}, agent {agent!r}, step {own[2]} of its episode"
+            where = place(env, agent, own[2])
             try:
                 action = script.act(own[0], observation, **dict(zip(OFFERED, offered, strict=True)))
             except Exception as error:
@@ -127,7 +127,3 @@ class Scripts:
             if action is None:
                 raise Error(f"{where}: the script {script.name} returned None; return an action")
             given[env][agent], own[2], own[3] = action, own[2] + 1, 0.0
-
-
-def _amount(reward: Any, place: tuple[int, Any, int]) -> float:
-    return located(as_rewards, [reward], lambda _: place).item()

@@ -92,7 +92,7 @@ def evaluate(
         checkpoint = fitted(checkpoint, router.spaces(envs.spaces, orders))
         policies, actors = {name: acting_policy(checkpoint, name) for name in checkpoint.spaces}, {}
         for name, policy in policies.items():
-            is_greedy = not policy.is_mixed if greedy is None else greedy
+            is_greedy = policy.is_greedy(greedy)
             how: Any = {"greedy": is_greedy, "forget": forget} if name in learning else {}
             actors[name] = Actor(policy, generator, **how)
         envs.normalize_for(policies.values(), frozen=True)

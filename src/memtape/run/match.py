@@ -188,7 +188,7 @@ class _Table:
         envs.bind(policies, route, Scripts(scripts, route, envs.spaces, self._generator))
         actors, envs.running = {}, False
         for name, policy in policies.items():
-            greedy = not policy.is_mixed if self._greedy is None else self._greedy
+            greedy = policy.is_greedy(self._greedy)
             greedy &= policy not in self.fixed.values()
             actors[name] = Actor(policy, self._generator, greedy=greedy)
         return Collector(envs, actors, Limits(self._rollout, actors, episodes=()))
