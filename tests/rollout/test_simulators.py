@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 from support.contests import Team
-from support.flaky import Flaky, FlakyCartPole, Slow
+from support.flaky import Flaky, FlakyCartPole, Slow, assert_all_happened, tapes
 from support.runs import small
 
 import memtape as mt
@@ -23,25 +23,6 @@ def leaves_no_process(monkeypatch):
     before = set(psutil.Process().children(recursive=True))
     yield
     assert set(psutil.Process().children(recursive=True)) <= before
-
-
-def tapes(run, count):
-    for _ in range(count):
-        with run._trainer.working():
-            rollout = run._trainer.collect()
-        yield rollout, rollout.tapes["default"]
-
-
-def assert_all_happened(tape):
-    """An environment shows its step, and pays one more than that. An episode has five steps."""
-    columns = tape.columns
-    assert np.array_equal(columns["inputs"]["observation"][:, 0], columns["step"])
-    assert np.array_equal(columns["reward"], columns["step"] + 1)
-    assert np.array_equal(columns["terminated"], columns["step"] == 4)
-    assert (tape.last | (np.diff(columns["step"], append=0) == 1)).all()
-    if tape.following:
-        shown = tape.following.inputs["observation"][:, 0]
-        assert np.array_equal(shown, columns["step"][tape.following.rows] + 1)
 
 
 @pytest.mark.parametrize(

@@ -48,3 +48,22 @@ class FlakyCartPole(gym.Wrapper):
         if self.np_random.random() < 1 / 500:
             fail(self.np_random.choice(["raise", "exit", "hang"]))
         return self.env.step(action)
+
+
+def tapes(run, count):
+    for _ in range(count):
+        with run._trainer.working():
+            rollout = run._trainer.collect()
+        yield rollout, rollout.tapes["default"]
+
+
+def assert_all_happened(tape):
+    """An environment shows its step, and pays one more than that. An episode has five steps."""
+    columns = tape.columns
+    assert np.array_equal(columns["inputs"]["observation"][:, 0], columns["step"])
+    assert np.array_equal(columns["reward"], columns["step"] + 1)
+    assert np.array_equal(columns["terminated"], columns["step"] == 4)
+    assert (tape.last | (np.diff(columns["step"], append=0) == 1)).all()
+    if tape.following:
+        shown = tape.following.inputs["observation"][:, 0]
+        assert np.array_equal(shown, columns["step"][tape.following.rows] + 1)

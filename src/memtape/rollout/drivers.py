@@ -48,7 +48,7 @@ def explained(error: Exception) -> Exception:
     return error
 
 
-def _ending(
+def ending(
     masks: MaskSource, agent: Any, reward: Any, terminated: bool, observation: Any, info: Any
 ) -> Event:
     numbers = numbers_in(info) if info else None
@@ -81,7 +81,7 @@ class GymDriver:
         """The events that follow, and whether the episode is over."""
         observation, reward, terminated, truncated, info = self.env.step(actions[SOLE_AGENT])
         if terminated or truncated:
-            return [_ending(self.masks, SOLE_AGENT, reward, terminated, observation, info)], True
+            return [ending(self.masks, SOLE_AGENT, reward, terminated, observation, info)], True
         return [(SOLE_AGENT, ACT, reward, observation, self.mask(observation, info))], False
 
     def mask(self, observation: Any, info: Any) -> Any:
@@ -123,7 +123,7 @@ class ParallelDriver(_ZooDriver):
             if agent not in present:
                 stopped = terminated.get(agent) or not truncated.get(agent)
                 info = infos.get(agent)
-                events.append(_ending(self.masks, agent, reward, stopped, observation, info))
+                events.append(ending(self.masks, agent, reward, stopped, observation, info))
             elif observation is None:
                 events.append((agent, WAIT, reward, None, None))
             else:
@@ -166,12 +166,12 @@ class TurnDriver(_ZooDriver):
                 events.append((agent, ACT, reward, observation, self.masks.find(observation, info)))
                 break
             self._playing.pop(agent, None)
-            events.append(_ending(self.masks, agent, reward, terminated, observation, info))
+            events.append(ending(self.masks, agent, reward, terminated, observation, info))
             self.env.step(None)
         # An agent removed without its last turn would take its memory into the next episode.
         for agent in [agent for agent in self._playing if agent not in agents]:
             del self._playing[agent]
-            events.append(_ending(self.masks, agent, 0.0, True, None, None))
+            events.append(ending(self.masks, agent, 0.0, True, None, None))
         return events, not agents
 
 

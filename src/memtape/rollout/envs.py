@@ -60,12 +60,13 @@ class Envs(ABC):
     spaces: each agent's observation and action space.
     steps, episodes: how many the environments have taken and finished.
     running: whether any environment is in an episode.
+    is_uneven: whether an environment may leave a tick unanswered.
     """
 
     spaces: dict[Any, tuple[Any, Any]]
     count: int
     steps = episodes = restarts = 0
-    running = False
+    running = is_uneven = False
     #: The `Scripts` that play some of the agents, if any do.
     scripts: Any = None
     #: What holds the environments: a `Host`, or something that offers the same.

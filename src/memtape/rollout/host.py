@@ -38,6 +38,9 @@ class Host:
     the process, which no Python code could do while a simulator holds the interpreter's lock.
     """
 
+    #: Whether a step may answer for others than it was asked for, and whether any has yet to.
+    is_async = is_busy = False
+
     def __init__(
         self,
         make: Callable[[], Any],
@@ -48,8 +51,6 @@ class Host:
         self._make, self._restarts, self._seconds = make, restarts, seconds
         self._frozen, self._seeds = False, np.random.default_rng()
         self.drivers: dict[int, Any] = {}
-        #: Whether an environment has yet to answer, which only a subprocess's can.
-        self.is_busy = False
         self._steps = dict.fromkeys(numbers, 0)
         made = set()
         for number in numbers:

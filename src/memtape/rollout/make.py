@@ -18,6 +18,7 @@ from memtape.rollout.host import Host, blame
 from memtape.rollout.logged import NO_ENV
 from memtape.rollout.native import make_native, native_args
 from memtape.rollout.plain import PlainEnvs
+from memtape.rollout.pool import Pool
 from memtape.rollout.processes import Processes
 from memtape.rollout.single import SingleEnvs
 from memtape.rollout.states import NO_STATE, StateDriver
@@ -88,6 +89,8 @@ def open_envs(
                 f"rollout.envs is {rollout.envs}, but {settings.env} is a vector of "
                 f"{first.num_envs} environments; leave rollout.envs out"
             )
+        if getattr(first, "is_async", False) is True:
+            return PlainEnvs(Pool(first, rollout.masks), first.num_envs)
         return VectorEnvs(first, rollout.masks)
     made = [first]
     host = Host(driving(lambda: made.pop() if made else make()), range(count), rollout.restarts)

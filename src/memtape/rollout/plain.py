@@ -94,6 +94,7 @@ class PlainEnvs(Envs):
 
     def __init__(self, host: Any, count: int, restarts: int = 0) -> None:
         self._host, self.count, self._most_restarts = host, count, restarts
+        self.is_uneven = bool(restarts or host.is_async)
         try:
             self.spaces = host.spaces()
         except BaseException:

@@ -43,6 +43,7 @@ class Processes:
     def __init__(self, make: Callable[[], Any], envs: int, rollout: RolloutSettings) -> None:
         self._shares = [x.tolist() for x in np.array_split(np.arange(envs), rollout.processes)]
         self._rollout, limits = rollout, (rollout.restarts, rollout.step_seconds)
+        self.is_async = bool(rollout.ready)
         try:
             self._openings = [cloudpickle.dumps((make, share, *limits)) for share in self._shares]
         except (TypeError, pickle.PicklingError) as error:

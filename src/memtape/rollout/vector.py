@@ -108,7 +108,7 @@ class VectorEnvs(Envs):
             how = "in another order" if is_shuffled else f"for {answered} of its {self.count}"
             raise EnvError(
                 f"the vector environment answered {how} environments; make it answer for all, in "
-                "order, at every call. With EnvPool, leave batch_size out"
+                "order, at every call. EnvPool takes a batch_size only with no wrapper around it"
             )
 
     def _check_guess(self, rewards: Any, ended: Any, info: Any) -> None:

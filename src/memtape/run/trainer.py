@@ -191,7 +191,7 @@ class Trainer:
             envs.normalize_for(self.policies.values(), frozen=False)
             # Between two episodes of a trial, a vector environment's slot may sit out a tick.
             waits = list(envs.spaces) != [SOLE_AGENT] or (trial > 1 and type(envs) is VectorEnvs)
-            waits |= bool(self.settings.rollout.ready or self.settings.rollout.restarts)
+            waits |= envs.is_uneven
             if isinstance(envs, PlainEnvs) and self._rivalry and self.stats.competes is None:
                 envs.games = self._rivalry.games
             envs = Trials(envs, trial) if trial > 1 else envs

@@ -12,6 +12,7 @@ from memtape.kernels.jit import on_kernels
 from memtape.ops.switch import switches_in
 from memtape.policy.compiled.parts import parts_of
 from memtape.policy.compiled.step import CompiledStep
+from memtape.rollout.pool import Pool
 from memtape.rollout.vector import VectorEnvs
 from memtape.run.trainer import Trainer
 from memtape.state.tree import count_bytes
@@ -76,6 +77,8 @@ def fast_paths(trainer: Trainer) -> Section:
     envs = "stepped one by one in this process"
     if isinstance(trainer.collector.envs, VectorEnvs):
         envs = "stepped together as one vector environment"
+    elif isinstance(trainer.collector.envs._host, Pool):
+        envs = "stepped by an asynchronous pool"
     elif settings.rollout.processes:
         envs = f"stepped in {settings.rollout.processes} subprocesses"
     rows.append(["environments", f"{settings.rollout.envs}, {envs}"])
