@@ -157,6 +157,7 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
     ),
     "no joint actions": ({"model": {"joint_actions": 0}}, ["BattleshipEasy"]),
     "no action marks": ({"model": {"action_marks": False}}, ["BattleshipEasy"]),
+    "no pointer to entries": ({"model": {"pointer": False}}, ["ConcentrationEasy"]),
     "Adam for SOAP": ({"ppo": {"optimizer": "adam"}}, [*_PANEL]),
     "no barrier": ({"ppo": {"barrier": 0}}, ["Door100", *_PANEL]),
     "no novelty": ({"ppo": {"novelty_until": 0}}, [_SPARSE, _ARCADE]),

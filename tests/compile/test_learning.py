@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from support.compare import assert_all_close
 from support.tapes import collect, column, whole_batch
-from support.worlds import Flat
+from support.worlds import Flat, Sampled
 
 import memtape as mt
 from memtape.compile.passes import Pass
@@ -105,7 +105,13 @@ class Grid(Flat):
         return *super().step((action[0], [0]))[:4], {}
 
 
+class Cards(Sampled):
+    def __init__(self):
+        super().__init__(spaces.MultiDiscrete([3] * 20), spaces.Discrete(20))
+
+
 MODELS = [
+    {"env": Cards, "memory": "hybrid"},
     {"env": Grid, "memory": "hybrid", "model": {"joint_actions": 21, "action_marks": True}},
     {"env": Wide, "ppo": {"barrier": 30.0, "entropy": 0.1}},
     {},

@@ -19,6 +19,7 @@ from memtape.policy.compiled.trunk import CompiledTrunk
 from memtape.policy.counts import ActionCounts, PastCounts
 from memtape.policy.embed import Embedders
 from memtape.policy.encoder import Encoder
+from memtape.policy.entries import ActionEntries, entries_to_point_at
 from memtape.policy.features import FLAT, FeatureKernel, flat_features, flat_size
 from memtape.policy.heads import build_head, hidden_layers
 from memtape.policy.items import Items
@@ -72,7 +73,8 @@ class Trunk(nn.Module):
         self.observations, self.actions = observations, actions
         self.stack = stacked_view(memory)
         self._build_encoder(model, memory.stages()[0][0].frames or 1, pointers)
-        self._build_memory(model, memory, bool(pointers))
+        self._build_memory(model, memory)
+        self._count_actions(model, memory, bool(pointers), acts)
         self.views = gather_views(getattr(self.encoder, "views", {}), self.memory.views)
         self._offer(self.views)  # Refuses a view that cannot be flat.
         pointed = {one.name for one in pointers if acts}
@@ -118,26 +120,42 @@ class Trunk(nn.Module):
             self.encoder = nn.Sequential(*hidden_layers(size, widths, model.activation, kind))
             self.encoded_size = [size, *widths][-1]
 
-    def _build_memory(self, model: ModelSettings, memory: MemorySettings, points: bool) -> None:
-        observations, actions = self.observations, self.actions
+    def _build_memory(self, model: ModelSettings, memory: MemorySettings) -> None:
+        observations = self.observations
         self.memory = build_memory(memory, self.encoded_size, self._offer)
         if has_phases(model.phases, observations, memory.has("hybrid")):
             phases = Phases(flat_size(observations))
             if model.phases:
                 phases.switch.keep("model.phases = true")
             self.memory = SideBySide([self.memory, phases])
+
+    def _count_actions(
+        self, model: ModelSettings, memory: MemorySettings, points: bool, acts: bool
+    ) -> None:
+        actions, is_on = self.actions, counts_actions(model, memory) and not points
+        given = model, self.observations, actions.space, is_on
+        #: The place among the flat features of the entries that the action points at, if any.
+        self.entries = entries_to_point_at(*given) if acts else None
         #: The last so many of the memory's outputs are offsets to the logits.
-        self.counted = actions.logits if counts_actions(model, memory) and not points else 0
+        self.counted = actions.logits if is_on or self.entries else 0
         if model.action_counts and not self.counted:
             why = "model.pointer" if points else f"{actions.space}, which has no discrete part"
             raise Error(f"model.action_counts would be ignored with {why}; leave it out")
         places = places_to_mark(model, actions, counted=self.counted > 0)
-        if self.counted:
-            n = self.memory.output_size
-            counts = ActionCounts(n, self.counted) if places is None else ActionMarks(n, places)
-            if model.action_counts:
-                counts.switch.keep("model.action_counts = true")
-            self.memory = InSequence([self.memory, counts])
+        if not self.counted:
+            return
+        size = self.memory.output_size
+        if self.entries:
+            counts: ActionCounts = ActionEntries(size, self.counted, self.entries)
+        elif places is None:
+            counts = ActionCounts(size, self.counted)
+        else:
+            counts = ActionMarks(size, places)
+        if model.action_counts or (self.entries and model.pointer):
+            counts.switch.keep(
+                "model.action_counts = true" if model.action_counts else "model.pointer"
+            )
+        self.memory = InSequence([self.memory, counts])
 
     @property
     def input_size(self) -> int:

@@ -14,7 +14,7 @@ from memtape.spaces.layouts import guess_layout
 from memtape.spaces.paths import Path, dotted, leaves_of
 from memtape.state.columns import BadRow, Columns
 
-_LISTS = spaces.Sequence, spaces.Graph
+_LISTS, _ENTRIES = (spaces.Sequence, spaces.Graph), "entries"
 
 
 class Pointer(NamedTuple):
@@ -37,7 +37,17 @@ class Pointer(NamedTuple):
 
 
 def find_pointers(setting: Any, seen: Any, acted: Any) -> list[Pointer]:
-    """In the order of their logits. With no setting, an action points at a list of its name."""
+    """In the order of their logits. Those at a MultiDiscrete's entries are a memory instead."""
+    return [one for one in _all_pointers(setting, seen, acted) if one.layout != _ENTRIES]
+
+
+def named_entries(setting: Any, seen: Any, acted: Any) -> str | None:
+    """The MultiDiscrete part that the setting points at, if it does."""
+    return next((x.name for x in _all_pointers(setting, seen, acted) if x.layout == _ENTRIES), None)
+
+
+def _all_pointers(setting: Any, seen: Any, acted: Any) -> list[Pointer]:
+    """With no setting, an action points at a list of its name."""
     if setting is False:
         return []
     leaves = {dotted(path): (path, leaf) for path, leaf in leaves_of(seen, ())}
@@ -74,6 +84,8 @@ def find_pointers(setting: Any, seen: Any, acted: Any) -> list[Pointer]:
 def _layout(space: Any, size: int, name: str) -> str | None:
     if isinstance(space, _LISTS):
         return None
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.size == size:
+        return _ENTRIES
     shape = space.shape if isinstance(space, spaces.Box) else ()
     boards = {"channels_last": shape[:2], "channels_first": shape[1:]} if 1 < len(shape) < 4 else {}
     fitting = [key for key, sides in boards.items() if len(sides) == 2 and math.prod(sides) == size]
@@ -83,7 +95,8 @@ def _layout(space: Any, size: int, name: str) -> str | None:
         return guess_layout(space) if guess_layout(space) in fitting else fitting[0]
     raise Error(
         f"model.pointer names {name}, but {space} does not hold the {size} items that the action "
-        "can name; point at a Sequence, a Graph, or a Box with a row or a cell for each index"
+        "can name; point at a Sequence, a Graph, or a Box or MultiDiscrete with a row, cell or "
+        "entry for each index"
     )
 
 

@@ -55,6 +55,8 @@ def settings_from_format_2(settings: Settings, spaces: Mapping[str, tuple[Any, A
     leaves = [leaf for space, _ in spaces.values() for _, leaf in leaves_of(space, ())]
     if any(isinstance(leaf, gym.spaces.Sequence | gym.spaces.Graph) for leaf in leaves):
         changes |= {"pointer": False, "item_attention": False}
+    if any(isinstance(leaf, gym.spaces.MultiDiscrete) for leaf in leaves):
+        changes["pointer"] = False
     if any(isinstance(leaf, gym.spaces.Box) and len(leaf.shape) > 1 for leaf in leaves):
         changes["boards"] = False
     owners = policies_of(settings).values()

@@ -42,6 +42,7 @@ def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dic
     rows += [["action", _space(policy.actions.space)]]
     for one in policy.pointers:
         rows.append(["  pointer", f"{dotted(('action', *one.action))} picks from {one.name}"])
+    rows += [["  pointer", "each action picks its own entry"]] * bool(policy.actor.entries)
     rows += [["  pointer", f"none: {pointer_hint(policy.could_point)}"]] * bool(policy.could_point)
     rows += _memory("memory", own.memory)
     if policy.critic is not None:

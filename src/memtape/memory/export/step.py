@@ -36,6 +36,7 @@ _PORTS: dict[str, Any] = {
     **dict.fromkeys(("Recurrent", "MinGRU", "LRU", "FFM"), lambda path: f"{path}.h"),
     "Hybrid": {".0": ".gru", ".1": ""}.get,
     "ActionMarks": {".0": "", ".1": ".marks"}.get,
+    "ActionEntries": {".0": "", ".1": ".entries"}.get,
 }
 
 
