@@ -165,7 +165,10 @@ ABLATIONS: dict[str, tuple[dict[str, Any], list[str]]] = {
         {"rollout": {"envs": 16, "overrun": 0}, "ppo": {"context": 0}},
         ["CueRecall300", _MEMORY, _CONTROL, _ARCADE],
     ),
-    "always bootstrap": ({"ppo": {"time_limit": "bootstrap"}}, ["ConcentrationEasy", _SPARSE]),
+    "always bootstrap": (
+        {"ppo": {"time_limit": "bootstrap"}},
+        ["ConcentrationEasy", "ConcentrationHard", _SPARSE],
+    ),
 }
 #: What these guard against comes late in a run, so they also go to 1M steps.
 _LONG = ("no pruning", "Hopper-v5"), ("no pruning", "Walker2d-v5"), ("no KL target", "Hopper-v5")
