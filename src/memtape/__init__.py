@@ -23,8 +23,7 @@ if TYPE_CHECKING:
     from memtape.memory.contract import Memory
     from memtape.policy.encoder import Encoder
     from memtape.policy.heads import Head
-    from memtape.run.algorithms import BC, DQN, PPO, SAC
-    from memtape.run.auto import Auto
+    from memtape.run.algorithms import BC, DQN, PPO, SAC, Auto
     from memtape.run.callbacks import Callback
     from memtape.run.match import match
     from memtape.run.result import Match, Result
@@ -42,7 +41,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Agent": "agent.agent",
-    "Auto": "run.auto",
+    "Auto": "run.algorithms",
     "BC": "run.algorithms",
     "Callback": "run.callbacks",
     "Cell": "memory.cell",

@@ -1,12 +1,26 @@
 """A class of run for each algorithm."""
 
+from typing import Any
+
 from memtape.run.run import Run
+from memtape.settings.presets import preset
 
 
 class PPO(Run):
     """Proximal policy optimisation, from the agent's own play. Its settings are under `ppo`."""
 
     algorithm = "ppo"
+
+
+class Auto(PPO):
+    """PPO under the preset `auto`, one setting for any task.
+
+    Any setting overrides the preset's. A section that is given as its dataclass replaces the
+    preset's whole section.
+    """
+
+    def __init__(self, env: Any = "", **settings: Any) -> None:
+        super().__init__(env, **preset("auto", **settings))
 
 
 class DQN(Run):
