@@ -39,12 +39,10 @@ def to_json(value: Any, exact: bool = False) -> Any:
 
 
 def _other(value: Any, _: str) -> tuple[str, Any]:
-    if isinstance(value, np.generic) and value.dtype.kind in "biufU" and value.dtype.char != "g":
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.dtype.char != "g":
         return "", value.item()
     if isinstance(value, os.PathLike):
         return "", os.fspath(value)
-    if (plain := tagged.plain_scalar(value)) is not None:
-        return "", plain
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return "array", [value.dtype.name, value.tolist()]
     return "unsaved", value.kind if isinstance(value, Unsaved) else type(value).__name__

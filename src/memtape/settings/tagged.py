@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 #: Gives a tag and its contents for any other value, from the value and its dotted path.
 Other = Callable[[Any, str], tuple[str, Any]]
@@ -13,6 +15,10 @@ def encode(value: Any, other: Other, path: str) -> Any:
     kind = type(value)
     if value is None or kind in (str, int, float, bool):
         return value
+    if isinstance(value, str):
+        return str.__str__(value)  # An enum's own __str__ gives its name.
+    if isinstance(value, int | float) and not isinstance(value, np.generic):
+        return int(value) if isinstance(value, int) else float(value)
     if kind is list:
         return [encode(item, other, f"{path}.{i}") for i, item in enumerate(value)]
     if kind in _COLLECTIONS.values():
@@ -41,10 +47,3 @@ def decode(data: Any, builders: Mapping[str, Callable[[Any], Any]]) -> Any:
 def _tag_of(data: Mapping[Any, Any]) -> str:
     key = next(iter(data)) if len(data) == 1 else None
     return key[2:-2] if isinstance(key, str) and key[:2] == key[-2:] == "__" else ""
-
-
-def plain_scalar(value: Any) -> Any:
-    """An instance of a subclass of `str`, `int` or `float` as one of that class, or else None."""
-    if isinstance(value, str):
-        return str.__str__(value)  # An enum's own __str__ gives its name.
-    return next((kind(value) for kind in (int, float) if isinstance(value, kind)), None)

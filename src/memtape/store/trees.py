@@ -60,8 +60,6 @@ def _other(tensors: dict[str, Tensor], value: Any, path: str) -> tuple[str, Any]
     """The tag and contents of `value`. Tensors go into `tensors`."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return "numpy", [torch.tensor(np.array(value)), isinstance(value, np.generic)]
-    if (plain := tagged.plain_scalar(value)) is not None:
-        return "", plain
     if isinstance(value, Tensor) and value.layout == torch.strided:
         name = str(len(tensors))
         tensors[name] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
