@@ -55,14 +55,12 @@ def find(name: str) -> Any:
 
 def _import(name: str) -> Any:
     module, _, path = name.partition(":")
-    if not module or not path or module.startswith("."):
-        raise Error(f"{name!r} is not of the form module:name")
-    if "<" in name:
+    if path and "<" in name:
         raise Error(
             f"{name} was a lambda or a partial, or was defined inside a function, so another "
             "process cannot import it; define it at the top level of a module"
         )
-    if not all(part.isidentifier() for part in path.split(".")):
+    if not module or module.startswith(".") or not all(map(str.isidentifier, path.split("."))):
         raise Error(f"{name!r} is not of the form module:name")
     if module.partition(".")[0] in sys.stdlib_module_names:
         raise Error(f"{name} is in the standard library; name your own class or function")

@@ -35,11 +35,8 @@ def require_usable_sizes(section: Any, prefix: str = "") -> None:
     """`section` is the settings, or the part of them whose keys begin with `prefix`."""
     for name, value, most in _sizes(section, prefix):
         if value > most:
-            raise Error(f"{name} is {_written(value)}, and the limit is {most:,}; lower it")
-
-
-def _written(value: float) -> str:
-    return f"{value:,}" if value < 10**30 else "over 1e30"
+            written = f"{value:,}" if value < 10**30 else "over 1e30"
+            raise Error(f"{name} is {written}, and the limit is {most:,}; lower it")
 
 
 def _sizes(section: Any, prefix: str) -> Iterator[tuple[str, float, int]]:
