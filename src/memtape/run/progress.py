@@ -27,6 +27,7 @@ class Progress:
             self._bar = tqdm(
                 desc=_STARTING, total=total, initial=start, bar_format=layout, dynamic_ncols=True
             )
+            self._exit.callback(self._bar.close)
         self._mark: tuple[float, int] | None = None
 
     def update(self, count: int, mean_return: float | None, **scores: float | None) -> None:
@@ -62,8 +63,6 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         self._exit.close()
-        if self._bar is not None:
-            self._bar.close()
 
 
 def _announcing_compilation() -> contextlib.AbstractContextManager[Any]:

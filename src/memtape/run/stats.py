@@ -38,7 +38,7 @@ class Stats:
         self, policies: Sequence[str], learning: Sequence[str], trial: int, scripts: Sequence[str]
     ) -> None:
         self.iteration = self.steps = self.episodes = self.restarts = 0
-        self._policies, self._learning = [*policies, *scripts], learning
+        self._learning = learning
         self._trials = dict.fromkeys(policies, trial) | dict.fromkeys(scripts, 1)
         self.competes: bool | None = None
         self.forget_returns()
@@ -46,8 +46,8 @@ class Stats:
     def forget_returns(self) -> None:
         """They were earned on another task."""
         self.began = self.steps
-        self.recent: dict[str, deque[Episode]] = {n: deque(maxlen=WINDOW) for n in self._policies}
-        self.infos: dict[str, deque[Any]] = {n: deque(maxlen=WINDOW) for n in self._policies}
+        self.recent: dict[str, deque[Episode]] = {n: deque(maxlen=WINDOW) for n in self._trials}
+        self.infos: dict[str, deque[Any]] = {n: deque(maxlen=WINDOW) for n in self._trials}
         self.names, self.history = Names(), list[Sequence[float]]()
         #: For a run that does not play while it learns, the latest evaluation gives the returns.
         self.evaluation: Result | None = None
@@ -88,15 +88,14 @@ class Stats:
     @property
     def mean_return(self) -> float | None:
         """Over the policies that learn. None until an episode has ended."""
-        returns = self.episode_returns
-        return sum(returns) / len(returns) if returns else None
+        return _mean(self.episode_returns)
 
     @property
     def returns(self) -> dict[str, float | None]:
         """Each policy's mean return."""
         if self.evaluation is not None:
             return self.evaluation.returns
-        return {name: _mean(own, 0) for name, own in self.recent.items()}
+        return {name: _mean([total for total, _ in own]) for name, own in self.recent.items()}
 
     @property
     def score(self) -> float | None:
@@ -143,9 +142,9 @@ class Stats:
         self.names, self.history = Names(*state.get("names", ())), list(state.get("history", ()))
 
     def metrics(self) -> dict[str, Any]:
-        episodes = [episode for name in self._learning for episode in self.recent[name]]
+        lengths = [length for name in self._learning for _, length in self.recent[name]]
         metrics = {name: getattr(self, name) for name in _COUNTS}
-        metrics |= {"mean_return": self.mean_return, "mean_length": _mean(episodes, 1)}
+        metrics |= {"mean_return": self.mean_return, "mean_length": _mean(lengths)}
         info = self.info if self.names.known else {}
         metrics |= {f"info/{key}": mean for key, mean in info.items()}
         if UNSCALED in info:
@@ -168,5 +167,5 @@ def _gather(text: bytes, sizes: list[int], group: ProcessGroup) -> list[Any]:
     return [json.loads(row[:n].tobytes() or "null") for row, n in zip(rows, sizes, strict=True)]
 
 
-def _mean(episodes: Sequence[Episode], field: int) -> float | None:
-    return sum(episode[field] for episode in episodes) / len(episodes) if episodes else None
+def _mean(values: Sequence[float]) -> float | None:
+    return sum(values) / len(values) if values else None
