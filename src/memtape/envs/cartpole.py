@@ -8,7 +8,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.task import Array, Rules, Task, VectorTask
@@ -36,7 +35,7 @@ def _advance_carts(physics: Array, actions: Array, limits: Array, fallen: Array)
 
 
 class _Carts(Rules):
-    def __init__(self, count: int, terminate: bool) -> None:
+    def __init__(self, count: int, terminate: bool = True) -> None:
         high = (2 * _LIMITS).astype(np.float32)
         self.spaces = gym.spaces.Box(-high, high), gym.spaces.Discrete(2)
         self.limits = _LIMITS if terminate else _LIMITS * np.inf
@@ -80,11 +79,4 @@ class StatelessCartPole(Task):
 
 
 class VectorStatelessCartPole(VectorTask):
-    def __init__(
-        self,
-        num_envs: int = 1,
-        terminate: bool = True,
-        max_episode_steps: int | None = 500,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-    ) -> None:
-        super().__init__(num_envs, _Carts(num_envs, terminate), max_episode_steps, autoreset_mode)
+    rules = _Carts

@@ -9,7 +9,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.task import Array, Rules, VectorTask
@@ -80,7 +79,7 @@ class CueRecall(gym.Env[Array, Any]):
 
 
 class _Cues(Rules):
-    def __init__(self, count: int, length: int | Sequence[int]) -> None:
+    def __init__(self, count: int, length: int | Sequence[int] = 50) -> None:
         self.spaces, self._bounds = _spaces(), _bounds(length)
         self._symbols = np.zeros((count, self._bounds[1] + 1), np.int8)
         self._lengths, self._slots = np.zeros(count, np.int64), np.arange(count)
@@ -102,11 +101,4 @@ class _Cues(Rules):
 
 
 class VectorCueRecall(VectorTask):
-    def __init__(
-        self,
-        num_envs: int = 1,
-        length: int | Sequence[int] = 50,
-        max_episode_steps: int | None = None,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-    ) -> None:
-        super().__init__(num_envs, _Cues(num_envs, length), max_episode_steps, autoreset_mode)
+    rules = _Cues

@@ -8,13 +8,12 @@ An observation is a first-step flag, a last-step flag, the side, and the share o
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from memtape.envs.task import Array, Rules, Task, VectorTask, checked_count
 
 
 class _Halls(Rules):
-    def __init__(self, count: int, length: int) -> None:
+    def __init__(self, count: int, length: int = 100) -> None:
         self.spaces = gym.spaces.Box(-1, 1, (4,)), gym.spaces.Discrete(2)
         self.length, self._slots = checked_count("Door's length", length), np.arange(count)
         self.sides = np.zeros((count, self.length + 2), np.int8)
@@ -45,11 +44,4 @@ class Door(Task):
 
 
 class VectorDoor(VectorTask):
-    def __init__(
-        self,
-        num_envs: int = 1,
-        length: int = 100,
-        max_episode_steps: int | None = None,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-    ) -> None:
-        super().__init__(num_envs, _Halls(num_envs, length), max_episode_steps, autoreset_mode)
+    rules = _Halls

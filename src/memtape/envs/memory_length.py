@@ -9,13 +9,12 @@ As in bsuite, a step shows the time before it, so the first two observations are
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from memtape.envs.task import Array, Rules, Task, VectorTask, checked_count
 
 
 class _Chains(Rules):
-    def __init__(self, count: int, length: int, bits: int) -> None:
+    def __init__(self, count: int, length: int = 100, bits: int = 1) -> None:
         self.length = checked_count("MemoryLength's length", length)
         bits = checked_count("MemoryLength's bits", bits)
         self.bits, self.queries = np.zeros((count, bits), np.int64), np.zeros(count, np.int64)
@@ -45,13 +44,4 @@ class MemoryLength(Task):
 
 
 class VectorMemoryLength(VectorTask):
-    def __init__(
-        self,
-        num_envs: int = 1,
-        length: int = 100,
-        bits: int = 1,
-        max_episode_steps: int | None = None,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-    ) -> None:
-        chains = _Chains(num_envs, length, bits)
-        super().__init__(num_envs, chains, max_episode_steps, autoreset_mode)
+    rules = _Chains

@@ -1,6 +1,7 @@
 """What the tasks share: a plain form, and a vector form with every autoreset mode."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -60,15 +61,24 @@ class Task(gym.Env[Array, Any]):
 class VectorTask(VectorEnv[Array, Array, Array]):
     """Slot `i` plays exactly what the plain environment plays when seeded with `seed + i`."""
 
+    #: It is given the count of environments, and then the task's own `args`.
+    rules: Callable[..., Rules]
+
     def __init__(
-        self, num_envs: int, rules: Rules, limit: int | None, autoreset_mode: AutoresetMode | str
+        self,
+        num_envs: int = 1,
+        *,
+        max_episode_steps: int | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        **args: Any,
     ) -> None:
+        rules = self.rules(num_envs, **args)
         self.num_envs, self._rules = num_envs, rules
         self.single_observation_space, self.single_action_space = rules.spaces
         self.observation_space, self.action_space = (batch_space(s, num_envs) for s in rules.spaces)
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = {"autoreset_mode": self.autoreset_mode}
-        self._limit = limit or np.iinfo(np.int64).max
+        self._limit = max_episode_steps or np.iinfo(np.int64).max
         self._generators = [seeding.np_random()[0] for _ in range(num_envs)]
         self._steps = np.zeros(num_envs, np.int64)
         self._ended = np.zeros(num_envs, bool)

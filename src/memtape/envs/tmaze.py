@@ -10,7 +10,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from memtape.envs.drawing import COLOURS, GREY, HEIGHT, INK, WIDTH, checked_mode, picture
 from memtape.envs.task import Array, Rules, Task, VectorTask, checked_count
@@ -20,7 +19,7 @@ _MOVES = np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])
 
 
 class _Mazes(Rules):
-    def __init__(self, count: int, length: int) -> None:
+    def __init__(self, count: int, length: int = 100) -> None:
         self.spaces = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Discrete(len(_MOVES))
         self.length = checked_count("TMaze's length", length)
         self.x, self.y, self.arm = np.zeros((3, count), np.int64)
@@ -68,11 +67,4 @@ class TMaze(Task):
 
 
 class VectorTMaze(VectorTask):
-    def __init__(
-        self,
-        num_envs: int = 1,
-        length: int = 100,
-        max_episode_steps: int | None = None,
-        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
-    ) -> None:
-        super().__init__(num_envs, _Mazes(num_envs, length), max_episode_steps, autoreset_mode)
+    rules = _Mazes

@@ -12,6 +12,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.vector import AutoresetMode
 
+from memtape.envs.task import VectorTask
 from memtape.errors import Error
 from memtape.settings.sections import Settings
 
@@ -55,7 +56,7 @@ def native_args(spec: Any, settings: Settings) -> dict[str, Any] | None:
     limit = args.get("max_episode_steps")
     limit = (spec.max_episode_steps or -1) if limit is None else limit
     args["max_episode_steps"] = limit = _NO_LIMIT if limit == -1 else limit
-    given, taken = spec.kwargs | args, _parameters(spec).keys() - {"num_envs"}
+    given, taken = spec.kwargs | args, _parameters(spec) - {"num_envs"}
     valid = isinstance(limit, numbers.Real) and limit >= 1 and limit % 1 == 0  # type: ignore[operator]
     # For anything else gym.make adds a wrapper, or knows what to say.
     same = valid and given.keys() <= taken and given.get("render_mode") in (None, "rgb_array")
@@ -69,6 +70,10 @@ def make_native(spec: Any, count: int, args: dict[str, Any]) -> Any:
     return gym.make_vec(spec, count, "vector_entry_point", **args)
 
 
-def _parameters(spec: EnvSpec) -> Any:
+def _parameters(spec: EnvSpec) -> set[str]:
     creator: Any = spec.vector_entry_point
-    return inspect.signature(creator if callable(creator) else load_env_creator(creator)).parameters
+    creator = creator if callable(creator) else load_env_creator(creator)
+    names = set(inspect.signature(creator).parameters)
+    if isinstance(creator, type) and issubclass(creator, VectorTask):
+        names.update(list(inspect.signature(creator.rules).parameters)[1:])
+    return names
