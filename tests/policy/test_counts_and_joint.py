@@ -48,7 +48,8 @@ def test_a_joint_choice_stands_for_every_combination_and_keeps_to_each_parts_mas
     played = joint.to_list(stored)
     assert list(map(tuple, played)) == list(itertools.product([5, 6], [-1, 0, 1]))
     np.testing.assert_array_equal(joint.to_batch(stored), played)
-    np.testing.assert_equal(joint.from_list(played), (stored, np.eye(6)))
+    np.testing.assert_equal(joint.from_list(played), stored)
+    np.testing.assert_equal(joint.features(stored), np.eye(6))
     mask = np.int8([0, 1]), np.int8([1, 0, 1])
     assert legal_actions(joint, [mask, None]).tolist() == [[0, 0, 0, 1, 0, 1], [1] * 6]
     assert actions_for(space, 5).choices == 2

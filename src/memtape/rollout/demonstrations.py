@@ -125,14 +125,17 @@ class Demonstrations:
 
     def _columns(self, episode: _Log, seen: list[Any], taken: list[Any], stopped: bool) -> Columns:
         policy, count = self._policy, len(taken)
-        actions, features = policy.actions.from_list(taken)
+        actions = policy.actions.from_list(taken)
         rewards = np.zeros(count)
         if episode.get("rewards") is not None:
             rewards = as_rewards(_by_step(episode["rewards"], None, "rewards")[:count])
         elif self._replayed or "previous_reward" in policy.extras:
             reader = "learner" if self._replayed else "model"
             raise Error(f'it has no "rewards", which the {reader} reads; add them')
-        before = {"previous_action": features, "previous_reward": rewards[:, None]}
+        before = {
+            "previous_action": policy.actions.features(actions),
+            "previous_reward": rewards[:, None],
+        }
         inputs = policy.observations.from_list(seen)
         for name in policy.extras:
             inputs[name] = np.pad(before[name][:-1].astype(np.float32), ((1, 0), (0, 0)))

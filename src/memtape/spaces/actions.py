@@ -84,17 +84,21 @@ class Actions:
             return list(runs[0])
         return [_nest(self.space, iter(values)) for values in zip(*runs, strict=True)]
 
-    def from_list(self, actions: Sequence[Any]) -> tuple[Array, Array]:
-        """Actions of the space as they are stored, and as features. Others raise a `BadRow`."""
+    def from_list(self, actions: Sequence[Any]) -> Array:
+        """Actions of the space as they are stored. Others raise a `BadRow`."""
         stored = np.zeros((len(actions), self.choices + self.values), np.float32)
-        features = np.zeros((len(actions), self.feature_size), np.float32)
         for leaf in self.leaves:
             rows = ((_numbers(leaf, actions) - leaf.shift) / leaf.scale).reshape(len(actions), -1)
             stored[:, 0 if leaf.sizes else self.choices :][:, leaf.columns] = rows
+        return stored
+
+    def features(self, stored: Array) -> Array:
+        """Stored actions as the next step's input, before any clipping."""
+        features = np.zeros((len(stored), self.feature_size), np.float32)
         picks = stored[:, : self.choices].astype(np.int64) + self.offsets[:-1]
-        np.put_along_axis(features, picks, 1, 1)
+        features[np.arange(len(stored))[:, None], picks] = 1
         features[:, self.logits :] = stored[:, self.choices :]
-        return stored, features
+        return features
 
     def _decode(self, leaf: _Leaf, actions: Array) -> Array:
         space = leaf.space

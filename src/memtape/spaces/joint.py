@@ -29,10 +29,10 @@ class JointActions(Actions):
         """A flag for each combination, from a flag for each logit of the `parts`."""
         return legal[..., self.table + self.parts.offsets[:-1]].all(-1)
 
-    def from_list(self, actions: Sequence[Any]) -> tuple[Array, Array]:
-        parts = self.parts.from_list(actions)[0].astype(np.int64)
-        picks = np.ravel_multi_index(tuple(parts.T), self.space.nvec.ravel())[:, None]
-        return picks.astype(np.float32), (picks == np.arange(self.logits)).astype(np.float32)
+    def from_list(self, actions: Sequence[Any]) -> Array:
+        parts = self.parts.from_list(actions).astype(np.int64)
+        picks = np.ravel_multi_index(tuple(parts.T), self.space.nvec.ravel())
+        return picks[:, None].astype(np.float32)
 
     def to_batch(self, actions: Array) -> Any:
         return self.parts.to_batch(self.table[actions[:, 0].astype(np.int64)])
@@ -42,7 +42,6 @@ class JointActions(Actions):
 
 
 def actions_for(space: Any, most_combinations: int) -> Actions:
-    if isinstance(space, spaces.MultiDiscrete) and space.nvec.size > 1:
-        joint = math.prod(space.nvec.ravel().tolist()) <= most_combinations
-        return JointActions(space) if joint else Actions(space)
-    return Actions(space)
+    sizes = space.nvec.ravel().tolist() if isinstance(space, spaces.MultiDiscrete) else []
+    is_small = len(sizes) > 1 and math.prod(sizes) <= most_combinations
+    return JointActions(space) if is_small else Actions(space)

@@ -129,13 +129,13 @@ def named_leaves(tree: Tree, root: str = "state") -> Iterator[tuple[str, Any]]:
         yield root + "".join(keys), leaf
 
 
-def map_contents(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    """`tree` rebuilt with `function` applied to everything inside it. This copies histories."""
+def map_contents(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    """`tree` rebuilt with `function` applied to every tensor inside it. This copies histories."""
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Leaf):
             return leaf._from_contents(map_contents(function, leaf._contents()))
-        return function(leaf)
+        return function(leaf) if isinstance(leaf, Tensor) else leaf
 
     return optree.tree_map(visit, tree)
 

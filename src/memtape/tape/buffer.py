@@ -169,7 +169,7 @@ class Buffer(Episodes):
             own = self._running.pop(episode, None) or _Running()
             if len(own.records) >= self._window_at(own.details.start) * records.itemsize:
                 self._extend(own, records, inputs, first, first + 1, FOLLOWING)
-                state = map_contents(_copy, tape.snapshots_of(np.array([segment])))
+                state = map_contents(torch.clone, tape.snapshots_of(np.array([segment])))
                 before = {n: inputs[n][first].numpy(force=True).copy() for n in self._extras}
                 start = int(tape.starts[segment])
                 own = _Running(_Details(None, start, self._finish(own), state, before))
@@ -186,12 +186,13 @@ class Buffer(Episodes):
     def _hold_masks(self) -> None:
         old = self._records
         if not old.masked:
-            new = self._records = Records(old.parts, old.actions, masked=True)
+            self._records = Records(old.parts, old.actions, masked=True)
+            with_mask = self._records.reader(old.layout, masked=False)
             self.bytes -= sum(map(len, self._entries))
-            self._entries = list(map(new.with_mask, self._entries))
+            self._entries = list(map(with_mask, self._entries))
             self.bytes += sum(map(len, self._entries))
             for own in self._running.values():
-                own.records = bytearray(new.with_mask(own.records))
+                own.records = bytearray(with_mask(bytes(own.records)))
 
     def _extend(
         self, own: _Running, records: Any, inputs: Columns, first: int, end: int, mark: int = 0
@@ -273,7 +274,7 @@ class Buffer(Episodes):
         resumed = [own for span in spans if (own := self._of(span[0])).start] if details else []
         starts = np.array([own.start for own in resumed] + [0] * (count - len(resumed)))
         segments = Segments(lengths, starts, keep_state=False)
-        states = [map_contents(self._on_device, own.state) for own in resumed]
+        states = [map_contents(lambda x: x.to(self._device), own.state) for own in resumed]
         states += [initial_state(count - len(resumed))] if len(resumed) < count else []
         columns = self._records.unpack(records) | {"step": segments.steps}
         columns["inputs"] |= ragged | self._previous(columns, segments.offsets[:-1], resumed)
@@ -295,10 +296,11 @@ class Buffer(Episodes):
 
     def _previous(self, columns: Columns, firsts: Indices, resumed: list[Any]) -> Columns:
         """The previous action and reward, which are stored only as the step before's own."""
-        inputs = {}
+        inputs, actions = {}, self._records.actions
         for name in self._extras:
             if name == "previous_action":
-                rows = self._records.features(columns["action"])
+                rows = actions.features(columns["action"])
+                rows[:, actions.logits :] = rows[:, actions.logits :].clip(*actions.bounds)
             else:
                 rows = columns["reward"].astype(np.float32)[:, None]
             rows = inputs[name] = np.roll(rows, 1, 0)
@@ -307,9 +309,6 @@ class Buffer(Episodes):
                 rows[first] = own.before[name]
         return inputs
 
-    def _on_device(self, leaf: Any) -> Any:
-        return leaf.to(self._device) if isinstance(leaf, Tensor) else leaf
-
     def contents(self) -> dict[str, Any]:
         """What is stored, with no copy of it on a CPU. Running episodes are left out."""
         details = {
@@ -317,7 +316,7 @@ class Buffer(Episodes):
             for number, own in self._details.items()
         }
         if self._device.type != "cpu":
-            details = map_contents(lambda x: x.cpu() if isinstance(x, Tensor) else x, details)
+            details = map_contents(Tensor.cpu, details)
         return {
             "layout": self._records.layout,
             "masked": self._records.masked,
@@ -373,7 +372,3 @@ class Buffer(Episodes):
         wide = self._records.wide
         runs = own.ragged and {k: as_float64(x) if k in wide else x for k, x in own.ragged.items()}
         return own._replace(ragged=runs, state=widened(own.state, wide))
-
-
-def _copy(leaf: Any) -> Any:
-    return leaf.clone() if isinstance(leaf, Tensor) else leaf

@@ -155,6 +155,4 @@ def widened(state: Tree, wide: Iterable[str]) -> Tree:
 
 
 def as_float64(tree: Tree) -> Tree:
-    return map_contents(
-        lambda x: x.double() if getattr(x, "dtype", 0) is torch.float32 else x, tree
-    )
+    return map_contents(lambda x: x.double() if x.dtype is torch.float32 else x, tree)

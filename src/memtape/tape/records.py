@@ -71,7 +71,7 @@ class Records:
         return str(self.dtype.descr[:-1])
 
     def reader(self, layout: str, masked: bool) -> Callable[[bytes], bytes]:
-        """What gives records of another run's `layout` in this one."""
+        """What gives records of another `layout` in this one. A missing mask allows all."""
         if (layout, masked) == (self.layout, self.masked):
             return bytes
         legal = "legal", np.uint8, (self.dtype["legal"].itemsize * masked,)
@@ -91,21 +91,6 @@ class Records:
             return records.tobytes()
 
         return read
-
-    def with_mask(self, unmasked: bytes | bytearray) -> bytes:
-        """Records that were packed without masks, with one that allows all."""
-        width = self.dtype["legal"].itemsize
-        rows = np.frombuffer(unmasked, np.uint8).reshape(-1, self.dtype.itemsize - width)
-        return np.pad(rows, ((0, 0), (0, width)), constant_values=255).tobytes()
-
-    def features(self, stored: np.ndarray) -> np.ndarray:
-        """Stored actions as the next step's input."""
-        actions = self.actions
-        features = np.zeros((len(stored), actions.feature_size), np.float32)
-        picks = stored[:, : actions.choices].astype(np.int64) + actions.offsets[:-1]
-        features[np.arange(len(stored))[:, None], picks] = 1
-        features[:, actions.logits :] = stored[:, actions.choices :].clip(*actions.bounds)
-        return features
 
 
 def _own_dtype(part: Part) -> Any:
