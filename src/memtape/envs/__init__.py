@@ -1,5 +1,7 @@
 """The built-in Gymnasium tasks."""
 
+from typing import Any
+
 import gymnasium as gym
 from gymnasium.envs.registration import WrapperSpec
 
@@ -7,6 +9,10 @@ from gymnasium.envs.registration import WrapperSpec
 MASK_KEY = "action_mask"
 #: Gymnasium's own frame stack, to compare the memory `stack` with.
 _STACKED = "memtape/StackedCartPole-v0"
+
+
+def mask_in(holder: Any) -> Any:
+    return holder.get(MASK_KEY) if isinstance(holder, dict) else None
 
 
 def register_tasks() -> None:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from memtape.envs import mask_in
 from memtape.errors import EnvError
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, Where
-from memtape.rollout.masking import mask_in
 from memtape.rollout.normalizers import Normalizers, needed_by
 from memtape.rollout.outcomes import Finished
 from memtape.rollout.states import apart

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from memtape.envs import MASK_KEY
+from memtape.envs import MASK_KEY, mask_in
 from memtape.errors import EnvError
 
 #: The method that sb3-contrib reads.
@@ -57,10 +57,6 @@ class MaskSource:
             return copy.deepcopy(self.find(observation, info, method))
         except Exception:
             return None
-
-
-def mask_in(holder: Any) -> Any:
-    return holder.get(MASK_KEY) if isinstance(holder, dict) else None
 
 
 def plain_source(env: Any, setting: str) -> MaskSource:

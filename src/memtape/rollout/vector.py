@@ -10,14 +10,14 @@ import numpy as np
 import optree
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from memtape.envs import MASK_KEY
+from memtape.envs import MASK_KEY, mask_in
 from memtape.errors import EnvError
 from memtape.rollout.drivers import SOLE_AGENT, Where
 from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, placed
 from memtape.rollout.finals import FINAL_KEYS, final_in, protect_finals
 from memtape.rollout.host import blame
 from memtape.rollout.infos import info_of, is_bare, numbers_in
-from memtape.rollout.masking import mask_in, vector_source
+from memtape.rollout.masking import vector_source
 from memtape.rollout.normalizers import Normalizers, normalizers_of, set_normalizers
 from memtape.spaces.masks import first_legal, legal_actions
 from memtape.state.columns import BadRow, Columns

@@ -8,7 +8,7 @@ import numpy as np
 import optree
 from gymnasium import spaces
 
-from memtape.envs import MASK_KEY
+from memtape.envs import mask_in
 from memtape.spaces.actions import Actions, Array
 from memtape.spaces.joint import JointActions
 from memtape.state.columns import BadRow
@@ -50,12 +50,8 @@ def masks_of_batch(observations: Any, given: Any, count: int, observed: bool) ->
     given = _split(given, count)
     if len(given) != count or not observed:
         return given
-    found: Sequence[Any]
-    if isinstance(observations, list):
-        found = [one.get(MASK_KEY) if isinstance(one, dict) else None for one in observations]
-    else:
-        held = observations.get(MASK_KEY) if isinstance(observations, dict) else None
-        found = _split(held, count)
+    is_each = isinstance(observations, list)
+    found = map(mask_in, observations) if is_each else _split(mask_in(observations), count)
     return [own if mask is None else mask for mask, own in zip(given, found, strict=True)]
 
 
