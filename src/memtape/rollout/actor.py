@@ -34,6 +34,7 @@ class Actor:
 
     Attributes:
     finished: the episodes that have ended.
+    recorder: this rollout's, if it `records`.
     reads: if set to a list, `act` adds to it what the memory read.
     """
 
@@ -54,7 +55,7 @@ class Actor:
         self._exploration = self.streams.explore = Exploration(generator) if explores else None
         self.finished: list[Finished] = []
         self.reads: list[Reads] | None = None
-        self._recorder = Recorder(policy.device, policy.actions.logits) if records else None
+        self.recorder = Recorder(policy.device, policy.actions.logits) if records else None
         self._takes_turns, self._segment_steps = takes_turns and records, segment_steps
         self._greedy, self._forget = greedy, forget
         self._returns = np.zeros(0)
@@ -65,17 +66,9 @@ class Actor:
         #: Each slot's state before its latest step, if streams take turns.
         self._before: Tree = None
 
-    @property
-    def snapshot_bytes(self) -> int:
-        return 0 if self._recorder is None else self._recorder.snapshot_bytes
-
-    def measure_tape(self) -> tuple[int, int]:
-        """The ticks and the bytes that this rollout has recorded."""
-        return (0, 0) if self._recorder is None else self._recorder.measure()
-
     def settle(self, report: Report) -> None:
         """Take in the rewards and endings of `report`, and make room for its new streams."""
-        recorder, streams = self._recorder, self.streams
+        recorder, streams = self.recorder, self.streams
         if len(paid := report.paid):
             if streams.index(paid) is paid:
                 self._returns[paid] += report.rewards
@@ -114,10 +107,10 @@ class Actor:
         return [episode for episode in map(Finished, *columns) if episode.length]
 
     def _interrupt(self, slots: Indices, how: str, seen: Columns, legal: Any = None) -> None:
-        if self._recorder is not None:
+        if self.recorder is not None:
             inputs, state = self.streams.inputs(slots, seen), self.streams.state
             legal = self.streams.policy.legal(seen, legal, acts=False)
-            self._recorder.interrupt(self._rows[slots], how, inputs, select(state, slots), legal)
+            self.recorder.interrupt(self._rows[slots], how, inputs, select(state, slots), legal)
 
     def _finish(self, slots: Indices, infos: list[dict[str, float]]) -> None:
         if infos and max(map(len, infos)) > _MOST_NUMBERS:
@@ -149,7 +142,7 @@ class Actor:
             self._before = concat([self._before, state]) if new[0] else state
 
     def act(self, report: Report) -> Floats:
-        slots, legal, recorder, streams = report.waiting, report.legal, self._recorder, self.streams
+        slots, legal, recorder, streams = report.waiting, report.legal, self.recorder, self.streams
         if recorder is not None and (self._segment_steps or self._takes_turns or not recorder.rows):
             self._snapshot(slots, recorder)
         seen, greedy, forget = report.observations, self._greedy, self._forget
@@ -172,7 +165,7 @@ class Actor:
 
     def cut(self, report: Report) -> Tape | None:
         """End the rollout. `report` is the latest, whose streams have not acted yet."""
-        if self._recorder is None:
+        if self.recorder is None:
             return None
         steps = self.streams.steps
         going = np.flatnonzero(steps[report.waiting])
@@ -182,7 +175,7 @@ class Actor:
         unpaid[report.waiting] = False
         held = np.flatnonzero(unpaid)
         held_state = select(self._before, held) if len(held) else None
-        tape, self._recorder = self._recorder.finish(self._rows[held], held_state)
+        tape, self.recorder = self.recorder.finish(self._rows[held], held_state)
         self._rows = self.streams.placed(self._rows, held, np.arange(len(held)))
         self._next_cut = np.where(steps > 0, steps, self._next_cut)
         return tape

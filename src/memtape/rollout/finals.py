@@ -39,7 +39,7 @@ def protect_finals(env: Any) -> None:
         for member in env.envs:
             _copying(member)
     elif isinstance(env, AsyncVectorEnv) and _reuses_arrays(env.env_fns[0]()):
-        makers = [functools.partial(_made_copying, make) for make in env.env_fns]
+        makers = [lambda make=make: _copying(make()) for make in env.env_fns]
         arguments = {key: getattr(env, key) for key in _ASYNC_ARGUMENTS.split()}
         env.close()
         env.closed = False
@@ -55,10 +55,6 @@ def _reuses_arrays(env: gym.Env[Any, Any]) -> bool:
 def _share_memory(a: Any, b: Any) -> bool:
     ours, theirs = ([x for x in tree_leaves(side) if isinstance(x, np.ndarray)] for side in (a, b))
     return any(np.shares_memory(x, y) for x in ours for y in theirs)
-
-
-def _made_copying(make: Callable[[], Any]) -> Any:
-    return _copying(make())
 
 
 def _copying(env: Any) -> Any:

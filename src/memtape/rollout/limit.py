@@ -43,7 +43,7 @@ class Limits:
         before, slots, snapshots = self._live, 0, 0
         for actor in self._actors:
             slots += len(actor.streams.steps)
-            snapshots += actor.snapshot_bytes
+            snapshots += actor.recorder.snapshot_bytes if actor.recorder else 0
         context = sum(own.context_bytes for own in self._episodes) if self._episodes else 0
         if self._grows or slots != self._slots:
             leaves = optree.tree_leaves([actor.streams.state for actor in self._actors])
@@ -62,7 +62,8 @@ class Limits:
 
     def _check_tape(self, slots: int) -> None:
         rollout = self._rollout
-        counts, sizes = zip(*(actor.measure_tape() for actor in self._actors), strict=True)
+        tapes = (actor.recorder.measure() if actor.recorder else (0, 0) for actor in self._actors)
+        counts, sizes = zip(*tapes, strict=True)
         held, a_tick = sum(sizes), sum(sizes) / max(*counts, 1)
         self._wait = min(_TICKS, int(_BYTES / (a_tick + 1)))
         ticks = max(rollout.min_steps / (rollout.envs or 1), rollout.min_agent_steps / slots)

@@ -102,11 +102,8 @@ class PlainEnvs(Envs):
             raise
 
     def bind(self, policies: Mapping[str, Policy], route: Route, scripts: Any = None) -> None:
-        self._policies, self._route, self.scripts = (
-            policies,
-            functools.lru_cache(4096)(route),
-            scripts,
-        )
+        self._policies, self.scripts = policies, scripts
+        self._route = functools.lru_cache(4096)(route)
 
     def reset(self, seed: int | None) -> dict[str, Report]:
         self._groups = {name: _Group(policy) for name, policy in self._policies.items()}
