@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,8 @@ class Script:
         self._is_class = isinstance(call, type)
         call = functools.partial(call.__call__, None) if self._is_class else call
         parameters = list(inspect.signature(call).parameters.values())
-        self._names = [one.name for one in parameters[1:] if one.name in OFFERED]
+        #: Those of `OFFERED` that it takes.
+        self.takes = [one.name for one in parameters[1:] if one.name in OFFERED]
         needed = (one for one in parameters[1:] if one.default is one.empty and "*" not in str(one))
         if (unknown := [one.name for one in needed if one.name not in OFFERED]) or not parameters:
             raise Error(
@@ -46,9 +48,6 @@ class Script:
         """What plays one agent's episode."""
         return self._target() if self._is_class else self._target
 
-    def act(self, player: Callable[..., Any], observation: Any, **offered: Any) -> Any:
-        return player(observation, **{name: offered[name] for name in self._names})
-
     def _random(self, _: Any, mask: Any, agent: Any, action_space: Any, generator: Any) -> Any:
         if agent not in self._actions:
             self._actions[agent] = Actions(action_space)
@@ -59,6 +58,17 @@ class Script:
         if (bounded := np.isfinite(actions.bounds).all(0)).any():
             stored[0, actions.choices :][bounded] = generator.uniform(*actions.bounds[:, bounded])
         return actions.to_list(stored)[0]
+
+
+@dataclass
+class _Episode:
+    """One agent's. It may be only a part of a game, whose returns `Games` adds up."""
+
+    player: Callable[..., Any]
+    total: float = 0.0
+    steps: int = 0
+    #: Since its latest action.
+    reward: float = 0.0
 
 
 class Scripts:
@@ -81,8 +91,8 @@ class Scripts:
         self.reset()
 
     def reset(self) -> None:
-        #: By environment and agent: the player, its return, its steps, and its latest reward.
-        self._running: dict[tuple[int, Any], list[Any]] = {}
+        #: By environment and agent.
+        self._running: dict[tuple[int, Any], _Episode] = {}
         self._waiting: list[Any] = []
 
     def forget(self, env: int) -> None:
@@ -97,14 +107,14 @@ class Scripts:
                 others.append(event)
                 continue
             if (env, agent) not in self._running:
-                self._running[env, agent] = [self._scripts[name].begin(), 0.0, 0, 0.0]
+                self._running[env, agent] = _Episode(self._scripts[name].begin())
             own = self._running[env, agent]
-            amount = reward_at(reward, env, agent, own[2])
-            own[1], own[3] = own[1] + amount, own[3] + amount
+            amount = reward_at(reward, env, agent, own.steps)
+            own.total, own.reward = own.total + amount, own.reward + amount
             if kind == ACT:
                 self._waiting.append((env, agent, apart([observation])[0][0], extra))
             elif kind != WAIT:
-                self.finished[name].append(Finished(own[1], own[2], env, extra or {}))
+                self.finished[name].append(Finished(own.total, own.steps, env, extra or {}))
                 del self._running[env, agent]
         return others
 
@@ -117,13 +127,14 @@ class Scripts:
             like = agent
             if agent not in self._spaces:
                 like = next(one for one in self._spaces if self._route(one) == name)
-            offered = mask, own[3], agent, self._spaces[like][1], self._generator
-            where = place(env, agent, own[2])
+            values = mask, own.reward, agent, self._spaces[like][1], self._generator
+            offered = dict(zip(OFFERED, values, strict=True))
+            where = place(env, agent, own.steps)
             try:
-                action = script.act(own[0], observation, **dict(zip(OFFERED, offered, strict=True)))
+                action = own.player(observation, **{key: offered[key] for key in script.takes})
             except Exception as error:
                 problem = f"{type(error).__name__}: {error}"
                 raise Error(f"{where}: the script {script.name} raised {problem}") from error
             if action is None:
                 raise Error(f"{where}: the script {script.name} returned None; return an action")
-            given[env][agent], own[2], own[3] = action, own[2] + 1, 0.0
+            given[env][agent], own.steps, own.reward = action, own.steps + 1, 0.0
