@@ -11,6 +11,7 @@ import numpy as np
 
 from memtape.errors import Diagnostic, Error
 from memtape.policy.policy import Policy
+from memtape.settings import names
 from memtape.spaces.paths import dotted, leaves_of
 
 #: JPEG moves a value by several levels, which drowns an image whose values are all below this.
@@ -23,6 +24,8 @@ def require_minari() -> None:
 
 
 def open_dataset(data: str) -> Any:
+    if data in names.given:
+        return names.find(data)
     if data.startswith("<"):
         raise Error(
             "the run learned from episodes that were given in Python, which its folder does not "

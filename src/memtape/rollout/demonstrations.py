@@ -12,7 +12,6 @@ from memtape.policy.policy import Policy
 from memtape.rollout.datasets import jpeg_fault, open_dataset, require_same_spaces
 from memtape.rollout.envs import as_rewards, final_legal, note_masks
 from memtape.rollout.logs import FIELDS, masks_in, part_of, spans_of
-from memtape.settings import names
 from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.spaces.paths import children_of
 from memtape.state.columns import BadRow, Columns, tree_to_device
@@ -41,7 +40,7 @@ class Demonstrations:
 
     def __init__(self, data: str, policy: Policy, masks: str, replayed: bool = False) -> None:
         self._policy, self._masks, self._replayed = policy, masks, replayed
-        logs = self._logs = names.find(data) if data in names.given else open_dataset(data)
+        logs = self._logs = open_dataset(data)
         if isinstance(logs, Mapping) and "actions" in logs:
             logs = self._logs = [dict(logs)]  # An .npz file would read its arrays at each use.
         if isinstance(logs, Mapping) or not hasattr(logs, "__getitem__"):
@@ -126,16 +125,13 @@ class Demonstrations:
     def _columns(self, episode: _Log, seen: list[Any], taken: list[Any], stopped: bool) -> Columns:
         policy, count = self._policy, len(taken)
         actions = policy.actions.from_list(taken)
-        rewards = np.zeros(count)
+        features, rewards = policy.actions.features(actions), np.zeros(count)
         if episode.get("rewards") is not None:
             rewards = as_rewards(_by_step(episode["rewards"], None, "rewards")[:count])
         elif self._replayed or "previous_reward" in policy.extras:
             reader = "learner" if self._replayed else "model"
             raise Error(f'it has no "rewards", which the {reader} reads; add them')
-        before = {
-            "previous_action": policy.actions.features(actions),
-            "previous_reward": rewards[:, None],
-        }
+        before = {"previous_action": features, "previous_reward": rewards[:, None]}
         inputs = policy.observations.from_list(seen)
         for name in policy.extras:
             inputs[name] = np.pad(before[name][:-1].astype(np.float32), ((1, 0), (0, 0)))

@@ -12,7 +12,6 @@ from memtape.rollout.drivers import SOLE_AGENT
 from memtape.rollout.envs import Envs
 from memtape.rollout.host import Host
 from memtape.rollout.logs import masks_in
-from memtape.settings import names
 
 NO_ENV = "the run learned from data alone, and so has nothing to play in; give env or eval.env"
 
@@ -21,7 +20,7 @@ class LoggedEnvs(Envs):
     """It has only spaces."""
 
     def __init__(self, data: str) -> None:
-        logs = names.find(data) if data in names.given else open_dataset(data)
+        logs = open_dataset(data)
         self._host, self.count = Host(object, []), 1
         self.spaces = {SOLE_AGENT: _spaces_of(logs)}
 
