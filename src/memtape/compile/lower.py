@@ -17,13 +17,12 @@ from torch import Tensor
 
 from memtape.compile.emit import Proxy, Trace
 from memtape.compile.graph import MIXES, SEGMENTS, STEPS, Domain, Graph, GraphBreak, Node, Value
-from memtape.compile.table import CASTS, MOVES, TABLE
+from memtape.compile.table import CASTS, LENDS_FORM, MOVES, TABLE
 from memtape.kernels import functions
 
 #: The row of a number that is the same in all. The steps' rows come first, then the segments'.
 _ANY = STEPS + SEGMENTS
 _JOINS = "cat", "concat", "concatenate", "stack", "hstack", "column_stack", "vstack"
-_TOO = "view_as", "reshape_as", "expand_as"
 _DTYPES = torch.float32, torch.bool, torch.int64, torch.cfloat
 _NO_KERNEL = "there is no kernel for these arguments"
 _signature = functools.cache(inspect.signature)
@@ -115,7 +114,6 @@ class _Lowering:
             self._found[result] = self._found[first].copy_(self._found[result])
 
     def _compute(self, node: Node, is_complex: bool) -> Any:
-        lower, broadcasts = TABLE[node.name]
         (lower, broadcasts), like = TABLE[node.name], node.results[0].example
         spread = functools.partial(self._broadcast, like=like, lifts=not is_complex)
         args, named = optree.tree_map(_number, node.map(spread if broadcasts else self.get))
@@ -138,7 +136,7 @@ class _Lowering:
         return Proxy(trace, trace.spread(x, like.shape[trace.has_rows :])) if lifts else x
 
     def _move(self, node: Node) -> Any:
-        moved = node.operands[: None if node.name in _JOINS + _TOO else 1]
+        moved = node.operands[: None if node.name in (*_JOINS, *LENDS_FORM) else 1]
         if len({x.example.dtype for x in moved if x.example.dtype is not torch.bool}) > 1:
             raise GraphBreak("it joins different dtypes")
 

@@ -152,7 +152,6 @@ class Part:
             state = self.state_form.unflatten(self.leaves)
             outputs, after = self.call(self.module, rows, segments, state)
             return [*outputs, *same_leaves(state, after)]
-            return [*outputs, *after]
 
         return record(run, [segments, *rows.values(), *self.leaves], self.guards.tensors)
 
