@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from memtape.errors import Error
-from memtape.kernels.build import kernel
 from memtape.kernels.jit import bounded
 from memtape.memory.graph.rule import Edges, Nodes, Rule, edges_of
 from memtape.state.indexing import Indices, ranges, segment_ids
@@ -24,34 +23,16 @@ class Hops(Rule):
         super().__init__()
         self.hops, self.first = sorted(set(hops)), first
         self.reach = None if first else max(hops)
-        self._hops = np.array([bounded(hop) for hop in self.hops], np.int64)
-
-    def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
-        return self.edges(nodes.segments.steps), state
+        #: As for `edges.hop_forward`. With `first`, a hop that lands on step 0 is that edge.
+        self.table = np.array([(k, k + first) for k in map(bounded, self.hops)] + [(0, 1)] * first)
 
     def edges(self, steps: Indices) -> Edges:
-        edges = np.empty((2, len(steps) * (len(self.hops) + self.first)), np.int64)
-        count = _hop(steps, self._hops, self.first, edges)
-        return Edges(edges[0, :count], edges[1, :count])
-
-
-@kernel
-def _hop(steps: Indices, hops: Indices, first: bool, edges: Indices) -> int:
-    """Fill the start of `edges` with rows and the steps that they read, and count them."""
-    count = 0
-    for k in range(len(hops) + first):
-        for row in range(len(steps)):
-            # With `first`, a hop that lands on step 0 is that edge.
-            if steps[row] >= (hops[k] + first if k < len(hops) else 1):
-                edges[0, count], edges[1, count] = row, steps[row] - hops[k] if k < len(hops) else 0
-                count += 1
-    return count
+        kinds, rows = np.divmod(np.flatnonzero(steps >= self.table[:, 1:]), len(steps))
+        back = self.table[kinds, 0]
+        return Edges(rows, np.where(back, steps[rows] - back, 0))
 
 
 class All(Rule):
-    def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
-        return self.edges(nodes.segments.steps), state
-
     def edges(self, steps: Indices) -> Edges:
         return Edges(segment_ids(steps), ranges(np.zeros_like(steps), steps))
 

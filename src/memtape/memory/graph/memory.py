@@ -105,8 +105,7 @@ class Graph(Memory):
 
     def _trace(self, x: Tensor, segments: Segments, state: Tree) -> tuple[Tensor, Tree]:
         """Along `hops`."""
-        rule, logs, share = self.hops, [], None
-        hops = np.array([(k, k + rule.first) for k in rule._hops.tolist()] + [(0, 1)] * rule.first)
+        hops, logs, share = self.hops.table, [], None
         if self.aggregate == "mean":
             share = per_step(functools.partial(_shares, hops[:, 1]), segments)
         for layer, log in zip(self.layers, state["nodes"], strict=True):
@@ -125,8 +124,7 @@ class Graph(Memory):
         if fixed and (learned or self.aggregate == "mean"):
             rows, steps, _ = fixed[0]
             counts = np.bincount(rows)[rows] if self.aggregate == "mean" else np.ones(len(rows))
-            weights = 1 / counts
-            fixed = [Edges(rows, steps, to_device(weights, x.device).to(x.dtype))]
+            fixed = [Edges(rows, steps, to_device(1 / counts, x.device).to(x.dtype))]
         return concat(fixed + learned)
 
 

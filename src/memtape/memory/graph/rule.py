@@ -39,12 +39,14 @@ class Rule(nn.Module):
     #: The furthest that an edge goes back, or None for no limit.
     reach: int | None = None
     reads_features = False
+    edges: Callable[..., Edges]
 
     def initial_state(self, episodes: int) -> Tree:
         return None
 
     def forward(self, nodes: Nodes, state: Tree) -> tuple[Edges, Tree]:
-        raise NotImplementedError
+        """By default, the rule's `edges` follow from the steps alone."""
+        return self.edges(nodes.segments.steps), state
 
 
 def edges_of(chosen: Ragged) -> Edges:
