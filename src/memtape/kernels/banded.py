@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from memtape.kernels import threads
 from memtape.kernels.build import inline, kernel, routine
 from memtape.kernels.build.arrays import empty, zeros
-from memtape.kernels.jit import Floats, Indices, bounded, tensors, to_numpy
+from memtape.kernels.jit import Floats, Indices, bounded, to_numpy
 from memtape.kernels.matmul import copy_row, dot, matmul, multiply, pack
 from memtape.kernels.simd import (
     MATRIX,
@@ -55,7 +55,7 @@ def attend(
     """
     old = _grouped(to_numpy(stored))
     if torch.is_grad_enabled() or len(low) < rows.shape[0]:
-        return _Attend.apply(queries, rows, size, old, offsets, low, high, window)
+        return _Attend.apply(queries, rows, size, old, (offsets, low, high, bounded(window)))
     new = _grouped(to_numpy(rows))
     return torch.from_numpy(_once(to_numpy(queries), new, size, old, low, high))
 
@@ -70,51 +70,34 @@ def _by_group(rows: Floats, groups: int) -> Floats:
     return np.ascontiguousarray(rows.reshape(shape).swapaxes(0, 1))
 
 
-def _by_step(rows: Floats) -> Floats:
+def _by_step(rows: Floats) -> Tensor:
     groups, count, heads, width = rows.shape
-    return rows.swapaxes(0, 1).reshape(count, groups * heads, width)
-
-
-class Band:
-    """One call of `attend`, on arrays."""
-
-    def __init__(self, queries: Floats, rows: Floats, size: int, old: Floats, *band: Any) -> None:
-        offsets, low, high, window = band
-        window = bounded(window)
-        self._shape, new, parts = rows.shape, _grouped(rows), [slice(0, len(low))]
-        asked = _by_group(queries, new.shape[1])
-        self._arrays = asked, new, np.empty((*asked.shape[:3], size), np.float32)
-        if threads.count() > 1:
-            read = np.minimum(high - low + np.diff(offsets) // 2, window) + 1
-            parts = threads.split(offsets, int(read @ np.diff(offsets)) * queries[0].size)
-        self._parts = [(old, offsets[p.start : p.stop + 1], low[p], high[p], window) for p in parts]
-
-    def forward(self) -> Floats:
-        threads.run([functools.partial(_forward, *self._arrays, part) for part in self._parts])
-        return _by_step(self._arrays[2])
-
-    def backward(self, dout: Floats) -> tuple[Floats, Floats]:
-        """The gradients of the queries and of the rows."""
-        asked, new, _ = self._arrays
-        dasked, dnew = np.empty_like(asked), np.empty(new.shape, np.float32)
-        grads = _by_group(dout, len(asked)), dasked, dnew
-        threads.run([functools.partial(_backward, *self._arrays, p, *grads) for p in self._parts])
-        return _by_step(dasked), dnew.reshape(self._shape)
+    return torch.from_numpy(rows.swapaxes(0, 1).reshape(count, groups * heads, width))
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, rows: Tensor, *rest: Any) -> Any:
-        ctx.band = Band(to_numpy(queries), to_numpy(rows), *rest)
-        result = torch.from_numpy(ctx.band.forward())
+    def forward(ctx: Any, queries: Tensor, rows: Tensor, size: int, old: Floats, band: Any) -> Any:
+        (offsets, low, high, window), new = band, _grouped(to_numpy(rows))
+        asked, lengths = _by_group(to_numpy(queries), new.shape[1]), offsets[1:] - offsets[:-1]
+        read = np.minimum(high - low + lengths // 2, window) + 1
+        parts = threads.split(offsets, int(read @ lengths) * asked[:, 0].size)
+        ctx.parts = [(old, offsets[p.start : p.stop + 1], low[p], high[p], window) for p in parts]
+        ctx.arrays = asked, new, np.empty((*asked.shape[:3], size), np.float32)
+        threads.run([functools.partial(_forward, *ctx.arrays, part) for part in ctx.parts])
+        result = _by_step(ctx.arrays[2])
         ctx.save_for_backward(queries, rows, result)
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        _ = ctx.saved_tensors  # It refuses those that have been changed in place.
-        return *tensors(*ctx.band.backward(to_numpy(dout))), *[None] * 6
+        _, rows, _ = ctx.saved_tensors  # It refuses those that have been changed in place.
+        asked, new, _ = ctx.arrays
+        dasked, dnew = np.empty_like(asked), np.empty(new.shape, np.float32)
+        grads = _by_group(to_numpy(dout), len(asked)), dasked, dnew
+        threads.run([functools.partial(_backward, *ctx.arrays, p, *grads) for p in ctx.parts])
+        return _by_step(dasked), torch.from_numpy(dnew.reshape(rows.shape)), None, None, None
 
 
 @routine(MATRIX, int64, int64, int64)
