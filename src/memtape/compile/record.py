@@ -1,11 +1,10 @@
 """Running a module on examples, and recording each call of PyTorch as a node of a graph."""
 
-import contextlib
 import contextvars
 import functools
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from memtape.compile.graph import Domain, Graph, GraphBreak, Node, Value
 from memtape.compile.table import CASTS, FILLS, LENDS_FORM, METADATA, MOVES, TABLE
-from memtape.kernels.jit import Function, eager
+from memtape.kernels.jit import Function, eager, holding
 
 _recorder = contextvars.ContextVar["_Recorder | None"]("tracing", default=None)
 
@@ -62,7 +61,7 @@ def operation(shape_rule: Callable[..., Any], name: str = "") -> Callable[[Funct
         def call(*args: Any, **named: Any) -> Any:
             if (recorder := _recorder.get()) is None:
                 return function(*args, **named)
-            with _recording(None):
+            with holding(_recorder, None):
                 return recorder.record(shape_rule, name or function.__name__, args, named, True)
 
         return call  # type: ignore[return-value]
@@ -70,20 +69,11 @@ def operation(shape_rule: Callable[..., Any], name: str = "") -> Callable[[Funct
     return decorate
 
 
-@contextlib.contextmanager
-def _recording(recorder: "_Recorder | None") -> Iterator[None]:
-    before = _recorder.set(recorder)
-    try:
-        yield
-    finally:
-        _recorder.reset(before)
-
-
 def record(function: Callable[[], Any], inputs: Iterable[Any], own: Mapping[int, Tensor]) -> Graph:
     """`function` reads the `inputs` and its `own` tensors, by their `id`, and returns a list."""
     recorder = _Recorder(inputs, own)
     try:
-        with eager(), _recording(recorder), recorder:
+        with eager(), holding(_recorder, recorder), recorder:
             outputs = function()
     except Exception as error:  # Running eagerly then raises it where the user expects it.
         raise GraphBreak(f"it raised {type(error).__name__} on examples") from error

@@ -39,10 +39,10 @@ def activate(y: Floats, bias: Floats, code: int) -> None:
             store(y, i, j, activated(load(y, i, j) + load(bias, i, j), code))
 
 
-@routine(MATRIX, MATRIX, MATRIX, int64)
-def through_activation(y: Floats, dy: Floats, dz: Floats, code: int) -> None:
-    """Set `dz`, the gradient before the activation that gave `y`."""
-    dy, dz = columns(dy, 0, y.shape[1]), columns(dz, 0, y.shape[1])
+@routine(MATRIX, MATRIX, int64)
+def through_activation(y: Floats, dy: Floats, code: int) -> None:
+    """Replace `dy` by the gradient before the activation that gave `y`."""
+    dy = columns(dy, 0, y.shape[1])
     for i in range(len(y)):
         for j in range(0, y.shape[1], WIDTH):
             out, grad = load(y, i, j), load(dy, i, j)
@@ -52,4 +52,4 @@ def through_activation(y: Floats, dy: Floats, dz: Floats, code: int) -> None:
                 grad = choose(out, grad, 0.0)
             elif code == SIGMOID:
                 grad = grad * out * (1.0 - out)
-            store(dz, i, j, grad)
+            store(dy, i, j, grad)

@@ -6,7 +6,6 @@ as deep, and `matmul.py` packs and tiles it like any other.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ from memtape.kernels import matmul as whole
 from memtape.kernels import simd
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import empty
-from memtape.kernels.jit import Floats
+from memtape.kernels.jit import Floats, holding
 from memtape.kernels.matmul import COLUMN_BLOCK, DEPTH_BLOCK, PANELS, ROW_BLOCK
 from memtape.kernels.simd import FLOATS, INTS, MATRIX, WIDTH, load, splat, store
 from memtape.kernels.tile import add_product
@@ -34,14 +33,9 @@ class Choice:
 _choice: contextvars.ContextVar[Choice | None] = contextvars.ContextVar("bfloat16", default=None)
 
 
-@contextlib.contextmanager
-def use() -> Iterator[Choice]:
+def use() -> contextlib.AbstractContextManager[Choice]:
     """Let recurrent layers round their operands inside the block."""
-    before = _choice.set(choice := Choice())
-    try:
-        yield choice
-    finally:
-        _choice.reset(before)
+    return holding(_choice, Choice())
 
 
 def take() -> bool:
@@ -82,7 +76,7 @@ def _emit_products(builder: Any, sums: Any, *operands: Any) -> Any:
     return sums
 
 
-_pairs, _neighbours = simd.binary(_emit_pairs), simd.binary(_emit_neighbours)
+_pairs, _neighbours = simd.vector_op(_emit_pairs), simd.vector_op(_emit_neighbours)
 _tiles = whole.make_tiles(4 if NATIVE else 1, _emit_products)
 
 

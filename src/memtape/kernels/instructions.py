@@ -6,7 +6,7 @@ Going backward, each adds to the gradients of its operands.
 from typing import Any
 
 import numpy as np
-from numba import boolean, int64
+from numba import boolean, int64, types
 
 from memtape.kernels.activations import activated
 from memtape.kernels.build import inline, routine
@@ -14,6 +14,7 @@ from memtape.kernels.build.arrays import address, at
 from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.matmul import copy_row, dot
 from memtape.kernels.simd import (
+    FOUR,
     MATRIX,
     WIDTH,
     choose,
@@ -193,7 +194,7 @@ def select_backward(a: Floats, dout: Floats, dx: Floats, to: Floats, is_first: b
             store(dx, i, j, load(to, i, j) + taken)
 
 
-@inline
+@routine(FOUR, types.UniTuple(MATRIX, 2), int64[::1], int64, boolean)
 def scan(operands: Any, states: Any, offsets: Indices, first: int, pairs: bool) -> None:
     (out, a, b, c), (before, after), segment = operands, states, _segment(offsets, first)
     for i in range(len(out)):
@@ -208,18 +209,12 @@ def scan(operands: Any, states: Any, offsets: Indices, first: int, pairs: bool) 
             store(after, segment, j, h)
 
 
-@inline
+@routine(FOUR, FOUR, FOUR, int64[::1], int64, boolean)
 def scan_backward(
-    operands: Any,
-    grads: Any,
-    before: Floats,
-    dstates: Any,
-    offsets: Indices,
-    first: int,
-    pairs: bool,
+    operands: Any, grads: Any, states: Any, offsets: Indices, first: int, pairs: bool
 ) -> None:
     """The gradient of the state before a segment carries that of each row to the one before it."""
-    (out, a, _, c), (dout, da, db, dc), (dbefore, dafter) = operands, grads, dstates
+    (out, a, _, c), (dout, da, db, dc), (before, _, dbefore, dafter) = operands, grads, states
     segment = _segment(offsets, first + len(out) - 1)
     for i in range(len(out) - 1, -1, -1):
         segment -= first + i < offsets[segment]

@@ -30,13 +30,18 @@ def on_kernels(x: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def eager() -> Iterator[None]:
-    """Run plain PyTorch inside the block, on this thread."""
-    before = _enabled.set(False)
+def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
+    """`variable` has this `value` inside the block."""
+    before = variable.set(value)
     try:
-        yield
+        yield value
     finally:
-        _enabled.reset(before)
+        variable.reset(before)
+
+
+def eager() -> contextlib.AbstractContextManager[Any]:
+    """Run plain PyTorch inside the block, on this thread."""
+    return holding(_enabled, False)
 
 
 def no_autocast(function: Function) -> Function:

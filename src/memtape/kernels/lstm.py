@@ -11,17 +11,8 @@ from memtape.kernels.build.arrays import empty
 from memtape.kernels.instructions import add
 from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.matmul import add_row, copy_row
-from memtape.kernels.packed import (
-    CELL,
-    FOUR,
-    gate_sum,
-    gather,
-    input_gradient,
-    order_of,
-    planes,
-    scatter,
-)
-from memtape.kernels.simd import WIDTH, columns, flush, fma, load, sigmoid, store, tanh
+from memtape.kernels.packed import CELL, gate_sum, gather, input_gradient, order_of, planes, scatter
+from memtape.kernels.simd import FOUR, WIDTH, columns, flush, fma, load, sigmoid, store, tanh
 
 
 @inline

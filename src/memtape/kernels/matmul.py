@@ -135,6 +135,17 @@ def dot(a: Floats, i: int, b: Floats, k: int) -> float:
 
 
 @inline
+def are_zeros(a: Floats, j: int) -> bool:
+    """Of the `WIDTH` columns from `j`."""
+    squares = splat(0.0)
+    for i in range(len(a)):
+        squares = squares + load(a, i, j) * load(a, i, j)
+        if i % 8 == 0 and total(squares) != 0:
+            return False
+    return total(squares) == 0
+
+
+@inline
 def add_row(source: Floats, i: int, sums: Floats) -> None:
     for j in range(0, sums.shape[1], WIDTH):
         store(sums, 0, j, load(sums, 0, j) + load(source, i, j))

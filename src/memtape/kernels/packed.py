@@ -7,16 +7,15 @@ alive at a time are then the first few, so each step is one dense product with n
 from typing import Any
 
 import numpy as np
-from numba import boolean, int64, types
+from numba import boolean, int64
 
 from memtape.kernels.bfloat16 import matmul, pack
 from memtape.kernels.build import inline, kernel
 from memtape.kernels.build.arrays import at, empty, zeros
 from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.matmul import copy_row
-from memtape.kernels.simd import MATRIX, load
+from memtape.kernels.simd import FOUR, load
 
-FOUR = types.UniTuple(MATRIX, 4)
 #: What a cell takes: its input, state, output and final state, or their gradients; its two
 #: weights and two biases; its segments' offsets; the address of what it saves for the
 #: backward pass; and whether it rounds to bfloat16.

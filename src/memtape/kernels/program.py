@@ -34,8 +34,8 @@ from memtape.kernels.instructions import (
     sum_runs,
 )
 from memtape.kernels.jit import Floats, Indices, record_type
-from memtape.kernels.matmul import PANELS, matmul, multiply, pack_into, panels_at
-from memtape.kernels.simd import MATRIX, WIDTH, load, splat, total
+from memtape.kernels.matmul import PANELS, are_zeros, matmul, multiply, pack_into, panels_at
+from memtape.kernels.simd import MATRIX, WIDTH
 
 #: All but the last treat each row alone, and the first four each number:
 #:   MULTIPLY_ADD  out = activation(a * b + c)
@@ -115,8 +115,10 @@ def _matrix(weights: Indices, step: Any) -> Floats:
 
 
 @inline
-def _state(arrays: Indices, offsets: Indices, step: Any, after: int) -> Floats:
-    return at(arrays[step.state + after], (len(offsets) - 1, step.width), (step.width, 1))
+def _states(arrays: Indices, offsets: Indices, step: Any) -> tuple[Floats, Floats]:
+    """A scan's, before and after its segments."""
+    shape, strides = (len(offsets) - 1, step.width), (step.width, 1)
+    return at(arrays[step.state], shape, strides), at(arrays[step.state + 1], shape, strides)
 
 
 @inline
@@ -160,23 +162,12 @@ def _next_span(a: Floats, start: int) -> tuple[int, int]:
     low, high = start, a.shape[1]
     if high >= _WIDE:
         for j in range(start, a.shape[1], WIDTH):
-            if not _is_zero(a, j):
+            if not are_zeros(a, j):
                 continue
             if j > low:
                 return low, j
             low = min(j + WIDTH, high)
     return low, high
-
-
-@inline
-def _is_zero(a: Floats, j: int) -> bool:
-    """Of the `WIDTH` columns from `j`."""
-    squares = splat(0.0)
-    for i in range(len(a)):
-        squares = squares + load(a, i, j) * load(a, i, j)
-        if i % 8 == 0 and total(squares) != 0:
-            return False
-    return total(squares) == 0
 
 
 @routine(MATRIX, PANELS, MATRIX)
@@ -237,7 +228,7 @@ def _pointwise_backward(step: Any, places: Indices, grads: Indices, rows: int, z
         first, second = _onto(da, step.writes & A, zero), _onto(db, step.writes & B, zero)
         if step.op == MULTIPLY_ADD:
             if step.activation:
-                through_activation(out, dout, dout, step.activation)
+                through_activation(out, dout, step.activation)
             if step.wants & A:
                 multiply_add(da, dout, b, first)
             if step.wants & B:
@@ -265,31 +256,6 @@ def _pointwise_backward(step: Any, places: Indices, grads: Indices, rows: int, z
             repeat(da, dout, first)
 
 
-@routine(STEP, int64[:, ::1], int64[::1], int64[::1], int64, int64)
-def _scan(
-    step: Any, places: Indices, arrays: Indices, offsets: Indices, first: int, rows: int
-) -> None:
-    states = _state(arrays, offsets, step, 0), _state(arrays, offsets, step, 1)
-    scan(operands_of(step, places, rows), states, offsets, first, step.c != step.a)
-
-
-@routine(STEP, int64[:, ::1], int64[:, ::1], int64[::1], int64[::1], int64[::1], int64, int64)
-def _scan_backward(
-    step: Any,
-    places: Indices,
-    grads: Indices,
-    arrays: Indices,
-    darrays: Indices,
-    offsets: Indices,
-    first: int,
-    rows: int,
-) -> None:
-    values, gradients = operands_of(step, places, rows), operands_of(step, grads, rows)
-    dstates = _state(darrays, offsets, step, 0), _state(darrays, offsets, step, 1)
-    before = _state(arrays, offsets, step, 0)
-    scan_backward(values, gradients, before, dstates, offsets, first, step.c != step.a)
-
-
 @routine(STEP, MATRIX, MATRIX, int64[::1])
 def add_weight_gradient(step: Any, a: Floats, dout: Floats, dweights: Indices) -> None:
     high = 0
@@ -314,14 +280,13 @@ def forward(code: Any, weights: Indices, arrays: Indices, offsets: Indices, ends
         if block == 0:
             _fill(vectors, weights, places)
         for step in steps:
-            if step.op == SCAN:
-                _scan(step, places, arrays, offsets, first, rows)
-                continue
-            if step.op != DENSE:
+            if step.op != SCAN and step.op != DENSE:
                 pointwise(step, places, rows, address(zero))
                 continue
-            out, a, b, _ = operands_of(step, places, rows)
-            if step.width <= _THIN and step.row_stride == 1 and not step.activation:
+            out, a, b, _ = values = operands_of(step, places, rows)
+            if step.op == SCAN:
+                scan(values, _states(arrays, offsets, step), offsets, first, step.c != step.a)
+            elif step.width <= _THIN and step.row_stride == 1 and not step.activation:
                 dots(out, a, _matrix(weights, step).T, b)
             else:
                 panels = panels_at(free, step.depth, step.width)
@@ -367,15 +332,17 @@ def backward(
             step = steps[k]
             if not step.wants & ~AGAIN:
                 continue
-            if step.op == SCAN:
-                _scan_backward(step, places, grads, arrays, darrays, offsets, first, rows)
-            elif step.op != DENSE:
+            if step.op != SCAN and step.op != DENSE:
                 _pointwise_backward(step, places, grads, rows, address(zero))
+                continue
+            out, a, _, _ = values = operands_of(step, places, rows)
+            dout, da, db, _ = dvalues = operands_of(step, grads, rows)
+            if step.op == SCAN:
+                states = _states(arrays, offsets, step) + _states(darrays, offsets, step)
+                scan_backward(values, dvalues, states, offsets, first, step.c != step.a)
             else:
-                out, a, _, _ = operands_of(step, places, rows)
-                dout, da, db, _ = operands_of(step, grads, rows)
                 if step.activation:
-                    through_activation(out, dout, dout, step.activation)
+                    through_activation(out, dout, step.activation)
                 if step.wants & A:
                     panels = panels_at(free, step.width, step.depth)
                     if block == last:

@@ -4,6 +4,7 @@ Numba leaves `exp` and `tanh` scalar. Loads and stores address a matrix whose ro
 and stop at the end of a row.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from memtape.kernels.build import arrays, inline
 WIDTH = 16
 #: For the signatures of routines.
 MATRIX = types.float32[:, :]
+FOUR = types.UniTuple(MATRIX, 4)
 FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 INTS = ir.VectorType(ir.IntType(32), WIDTH)
 I32 = ir.IntType(32)
@@ -197,38 +199,26 @@ def transpose(_: Any, source: Any, i: Any, j: Any, target: Any, k: Any) -> Any:
     return types.none(source, i, j, target, k), emitter(emit)
 
 
-def _unary(emit: Callable[..., Any], result: Any = _vector) -> Any:
-    @intrinsic
-    def function(_: Any, a: Any) -> Any:
-        return result(a), lambda *site: emit(site[1], *_vectors(*site))
+def vector_op(emit: Callable[..., Any], result: Any = _vector) -> Any:
+    """A function for kernels, of the arguments that `emit` takes after its builder."""
 
-    return function
+    @functools.wraps(emit)
+    def infer(_: Any, *kinds: Any) -> Any:
+        return result(*kinds), lambda *site: emit(site[1], *_vectors(*site))
 
-
-def binary(emit: Callable[..., Any]) -> Any:
-    @intrinsic
-    def function(_: Any, a: Any, b: Any) -> Any:
-        return _vector(a, b), lambda *site: emit(site[1], *_vectors(*site))
-
-    return function
+    return intrinsic(infer)
 
 
-@intrinsic
-def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+@vector_op
+def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     """`a * b + c`, rounded the same way wherever it stands."""
-    name = "llvm.fmuladd.v16f32"
-    return _vector(a, b, c), lambda *site: call(site[1], name, FLOATS, *_vectors(*site))
+    return call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
 
 
-@intrinsic
-def choose(_: Any, condition: Any, a: Any, b: Any) -> Any:
+@vector_op
+def choose(builder: Any, condition: Any, a: Any, b: Any) -> Any:
     """`a` where the `condition` is above 0, and else `b`."""
-
-    def emit(*site: Any) -> Any:
-        own, first, second = _vectors(*site)
-        return site[1].select(site[1].fcmp_ordered(">", own, ZEROS), first, second)
-
-    return _vector(condition, a, b), emit
+    return builder.select(builder.fcmp_ordered(">", condition, ZEROS), a, b)
 
 
 @intrinsic
@@ -275,7 +265,8 @@ def _largest(builder: Any, a: Any) -> Any:
     return builder.extract_element(a, I32(0))
 
 
-def _power_of_two(builder: Any, biased: Any) -> Any:
+@vector_op
+def _two_to(builder: Any, biased: Any) -> Any:
     """Of an exponent plus `_SHIFT`. A cast to integers would be undefined for a NaN."""
     bits = builder.shl(builder.bitcast(biased, INTS), repeated(builder, I32(23)))
     return builder.bitcast(bits, FLOATS)
@@ -287,38 +278,38 @@ def _exponent(builder: Any, a: Any) -> Any:
     return builder.ashr(bits, repeated(builder, I32(23)))
 
 
-def _mantissa(builder: Any, a: Any) -> Any:
+@vector_op
+def _mantissa_of(builder: Any, a: Any) -> Any:
     power = builder.shl(_exponent(builder, a), repeated(builder, I32(23)))
     return builder.bitcast(builder.sub(builder.bitcast(a, INTS), power), FLOATS)
 
 
-def _flush(builder: Any, a: Any) -> Any:
+@vector_op
+def flush(builder: Any, a: Any) -> Any:
+    """Zero for a tiny value. A fading gradient would reach denormals, which are very slow."""
     size = call(builder, "llvm.fabs.v16f32", FLOATS, a)
     tiny = builder.fcmp_ordered("<", size, repeated(builder, ir.FloatType()(2.0**-80)))
     return builder.select(tiny, ZEROS, a)
 
 
-def _turn(builder: Any, a: Any) -> Any:
+@vector_op
+def turn(builder: Any, a: Any) -> Any:
+    """Eight complex numbers, as pairs, times i."""
     lanes = [n - 1 if n % 2 else WIDTH + n + 1 for n in range(WIDTH)]
     return builder.shuffle_vector(a, builder.fneg(a), ir.Constant(INTS, lanes))
 
 
-#: Eight complex numbers, as pairs, times i.
-turn = _unary(_turn)
-splat = _unary(lambda builder, a: a)
-total = _unary(_sum, types.float32)
+splat = vector_op(lambda builder, a: a)
+total = vector_op(_sum, types.float32)
 #: A NaN may be missed.
-_greatest = _unary(_largest, types.float32)
-#: Zero for a tiny value. A fading gradient would reach denormals, which are very slow.
-flush = _unary(_flush)
-sqrt = _unary(lambda builder, a: call(builder, "llvm.sqrt.v16f32", FLOATS, a))
-truncate = _unary(lambda builder, a: call(builder, "llvm.trunc.v16f32", FLOATS, a))
-is_zero = _unary(lambda builder, a: builder.uitofp(builder.fcmp_ordered("==", a, ZEROS), FLOATS))
-_two_to, _mantissa_of = _unary(_power_of_two), _unary(_mantissa)
-_exponent_of = _unary(lambda builder, a: builder.sitofp(_exponent(builder, a), FLOATS))
-# A NaN in `a` comes through all three.
-at_least = binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
-at_most = binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
+_greatest = vector_op(_largest, types.float32)
+sqrt = vector_op(lambda builder, a: call(builder, "llvm.sqrt.v16f32", FLOATS, a))
+truncate = vector_op(lambda builder, a: call(builder, "llvm.trunc.v16f32", FLOATS, a))
+is_zero = vector_op(lambda builder, a: builder.uitofp(builder.fcmp_ordered("==", a, ZEROS), FLOATS))
+_exponent_of = vector_op(lambda builder, a: builder.sitofp(_exponent(builder, a), FLOATS))
+# A NaN in `a` comes through both.
+at_least = vector_op(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a))
+at_most = vector_op(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), b, a))
 
 _LOG2_E = math.log2(math.e)
 #: Adding this rounds to a whole number, and leaves it in the low bits with an exponent's bias.

@@ -12,8 +12,8 @@ from memtape.kernels.build import inline, kernel, routine
 from memtape.kernels.build.arrays import address, at, empty, zeros
 from memtape.kernels.instructions import dots
 from memtape.kernels.jit import Floats, Indices
-from memtape.kernels.matmul import copy_row, matmul
-from memtape.kernels.simd import WIDTH, flush, load, splat, sqrt, store, total
+from memtape.kernels.matmul import are_zeros, copy_row, matmul
+from memtape.kernels.simd import WIDTH, flush, load, sqrt, store
 
 
 @kernel
@@ -47,20 +47,13 @@ def _adapt(arrays: Any, start: int, end: int, numbers: Any) -> None:
         store(flat, 0, j, m / (sqrt(v) + epsilon))
 
 
-@inline
-def _ends_in_zeros(x: Floats) -> bool:
-    squares = splat(0.0)
-    for i in range(len(x)):
-        squares = squares + load(x, i, x.shape[1] - WIDTH) * load(x, i, x.shape[1] - WIDTH)
-    return total(squares) == 0
-
-
 @routine(float32[::1], int64[::1], boolean)
 def _turn(flat: Floats, row: Indices, back: bool) -> None:
     """Replace G by Lᵀ G R, or by L G Rᵀ to go `back`."""
     start, rows, columns, left, right = row[0], row[1], row[2], row[3], row[4]
     x = at(address(flat) + 4 * start, (rows, columns), (columns, 1))
-    while not right and x.shape[1] > WIDTH and _ends_in_zeros(x):  # As unused inputs leave them.
+    # Unused inputs leave zeros at the end.
+    while not right and x.shape[1] > WIDTH and are_zeros(x, x.shape[1] - WIDTH):
         x = at(address(x), (rows, x.shape[1] - WIDTH), (columns, 1))
     half = empty(x.shape)
     for i in range(0 if left and right else rows):

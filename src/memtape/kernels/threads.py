@@ -11,11 +11,11 @@ import functools
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from memtape.kernels.jit import Indices
+from memtape.kernels.jit import Indices, holding
 
 T = TypeVar("T")
 
@@ -30,24 +30,15 @@ def available_cores() -> int:
     return os.cpu_count() or 1
 
 
-@contextlib.contextmanager
-def use(most: int) -> Iterator[None]:
+def use(most: int) -> contextlib.AbstractContextManager[int]:
     """Let kernels use up to `most` threads inside the block, for calls from this thread."""
-    before = _count.set(most)
-    try:
-        yield
-    finally:
-        _count.reset(before)
+    return holding(_count, most)
 
 
 @functools.cache
 def _pool(_process: int, workers: int) -> ThreadPoolExecutor:
     """Keyed by process, since a fork does not inherit threads."""
     return ThreadPoolExecutor(workers, "memtape")
-
-
-def count() -> int:
-    return _count.get()
 
 
 def worth(work: int) -> int:
