@@ -6,26 +6,14 @@ RLlib joins each leaf's own parameters, with the keys of a Dict sorted.
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import optree
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from memtape.spaces.actions import Actions
-from memtape.spaces.observations import leaves_of
-
-
-class _Leaf(NamedTuple):
-    path: tuple[Any, ...]
-    space: Any
-    #: Its columns in a stored action, and in an action's features.
-    stored: np.ndarray
-    features: np.ndarray
-    #: Each choice's number of logits; empty if the leaf is continuous.
-    sizes: list[int]
 
 
 class ActionLayout:
@@ -36,23 +24,19 @@ class ActionLayout:
 
     def __init__(self, space: Any) -> None:
         self.actions = actions = Actions(space)
-        leaves, choice, value = {}, 0, 0
-        for path, leaf in leaves_of(space, ()):
-            own = Actions(leaf)
-            if own.choices:
-                stored = choice + np.arange(own.choices)
-                features = actions.offsets[choice] + np.arange(own.logits)
+        blank = np.zeros((1, actions.choices + actions.values), np.float32)
+        self._structure = optree.tree_structure(actions.to_batch(blank))
+        #: Each leaf in RLlib's order, with its columns in a stored action.
+        self._leaves: list[tuple[Any, np.ndarray]] = []
+        columns = []
+        for leaf in sorted(actions.leaves, key=lambda leaf: leaf.path):
+            own = np.arange(leaf.columns.start, leaf.columns.stop)
+            if leaf.sizes:
+                self._leaves.append((leaf, own))
+                columns.append(actions.offsets[own[0]] + np.arange(sum(leaf.sizes)))
             else:
-                values = value + np.arange(own.values)
-                stored, features = actions.choices + values, actions.logits + values
-            leaves[path] = _Leaf(path, leaf, stored, features, np.diff(own.offsets).tolist())
-            choice, value = choice + own.choices, value + own.values
-        self._leaves = [leaves[path] for path in sorted(leaves)]
-        self._structure = optree.tree_structure(_as_tree(space))
-        columns = [
-            leaf.features if leaf.sizes else [*leaf.features, *leaf.features + actions.values]
-            for leaf in self._leaves
-        ]
+                self._leaves.append((leaf, actions.choices + own))
+                columns += [actions.logits + own, actions.feature_size + own]
         self.to_rllib = np.concatenate(columns)
         self.from_rllib = np.argsort(self.to_rllib)
 
@@ -64,12 +48,12 @@ class ActionLayout:
 
     def in_rllib_form(self, stored: Tensor, flat: bool) -> Any:
         """Stored actions `[..., A]` as RLlib batches them. `flat` joins a composite's leaves."""
-        parts = [stored[..., leaf.stored] for leaf in self._leaves]
+        parts = [stored[..., own] for _, own in self._leaves]
         if flat and not self._structure.is_leaf():
             return torch.cat(parts, -1)
         shaped = [
             (part.long() if leaf.sizes else part).view(*stored.shape[:-1], *leaf.space.shape)
-            for leaf, part in zip(self._leaves, parts, strict=True)
+            for (leaf, _), part in zip(self._leaves, parts, strict=True)
         ]
         return self._structure.unflatten(shaped)
 
@@ -77,18 +61,11 @@ class ActionLayout:
         """The features of one action that RLlib sampled."""
         actions = self.actions
         features = np.zeros(actions.feature_size, np.float32)
-        for leaf in self._leaves:
+        for leaf, own in self._leaves:
             part = np.ravel(functools.reduce(operator.getitem, leaf.path, action))
             if leaf.sizes:
-                firsts = leaf.features[0] + np.cumsum([0, *leaf.sizes[:-1]])
-                features[firsts + part.astype(np.int64)] = 1
+                features[actions.offsets[own] + part.astype(np.int64)] = 1
             else:
-                features[leaf.features] = part
+                features[actions.logits :][leaf.columns] = part
         features[actions.logits :] = features[actions.logits :].clip(*actions.bounds)
         return features
-
-
-def _as_tree(space: Any) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _as_tree(child) for key, child in space.items()}
-    return tuple(map(_as_tree, space)) if isinstance(space, spaces.Tuple) else 0
