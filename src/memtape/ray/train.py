@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from memtape.agent.attributes import is_same
-from memtape.agent.record import Live
 from memtape.errors import Diagnostic, Error
 from memtape.learn.adam import following
 from memtape.policy.contract import Spaces
@@ -47,6 +46,7 @@ class RayTrainer:
         self.settings = dataclasses.replace(settings, rollout=rollout)
         self.spaces, self.stats = self._copy.spaces, self._copy.stats
         self.policies, self.in_use = self._copy.policies, self._copy.in_use
+        self.live, self.state = self._copy.live, self._copy.state
         #: The policies' tensors and records, as the workers have them.
         self._known: tuple[dict[str, Any], Any] = {}, None
         self._connection: contextlib.ExitStack | None = None
@@ -121,12 +121,6 @@ class RayTrainer:
         self._buffers, self._stale = self._copy.buffers(), False
         self.settings = dataclasses.replace(self.settings, env_args=env_args)
         self.spaces = self._copy.spaces
-
-    def live(self) -> Live:
-        return self._copy.live()
-
-    def state(self) -> State:
-        return self._copy.state()
 
     def restore(self, state: State) -> None:
         self._copy.restore(state)

@@ -1,6 +1,5 @@
 """A Ray Tune trainable."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from ray import tune
 from memtape.errors import Error
 from memtape.ray.cluster import resources
 from memtape.run.run import Run
+from memtape.settings.fields import nested
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import merge
 
@@ -45,8 +45,7 @@ class Trainable(tune.Trainable):
 def _settings(config: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in config.items():
-        nested = functools.reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], value)
-        values = merge(values, nested)
+        values = merge(values, nested(key.split("."), value))
     if values.get("workers"):
         raise Error(
             "a trial trains in its own process; remove workers, and run more trials at once"

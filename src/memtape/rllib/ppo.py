@@ -11,7 +11,9 @@ from memtape.rllib.models.modelv2 import ModelV2
 from memtape.run.algorithms import PPO
 from memtape.run.result import Result
 from memtape.run.run import Run
+from memtape.settings.fields import nested
 from memtape.settings.resolve import DEFAULT_POLICY
+from memtape.settings.saved import merge
 
 #: Each of memtape's learner metrics, in the newer stack's words and the older one's.
 _LEARNER = {
@@ -56,17 +58,11 @@ class RLlibResult(Result):
     def __getitem__(self, key: str) -> Any:
         if key in self.metrics:
             return self.metrics[key]
-        nested: dict[str, Any] = {}
+        found: dict[str, Any] = {}
         for path, value in self.metrics.items():
             if path.startswith(f"{key}/"):
-                *parents, name = path.removeprefix(f"{key}/").split("/")
-                place = nested
-                for parent in parents:
-                    place = place.setdefault(parent, {})
-                place[name] = value
-        if not nested:
-            raise KeyError(key)
-        return nested
+                found = merge(found, nested([key, *path.removeprefix(f"{key}/").split("/")], value))
+        return found[key]
 
 
 class RLlibRun(Run):

@@ -82,9 +82,6 @@ class Keys:
     def changed(self, key: str) -> bool:
         return key in self._values
 
-    def given(self, key: str) -> bool:
-        return key in self._spellings
-
     def reset(self, key: str) -> None:
         """Take `key` to be at its default."""
         self._values.pop(key, None)
@@ -97,12 +94,12 @@ class Keys:
 
     def mapped(self, key: str, note: str) -> Any:
         """The value of `key`. A default that shapes the settings is reported too."""
-        if self.given(key) or self[key]:
+        if key in self._spellings or self[key]:
             self.say(key, "mapped", note)
         return self[key]
 
     def not_needed(self, key: str, note: str) -> None:
-        if self.given(key):
+        if key in self._spellings:
             self.say(key, "not needed", note)
 
     def unsupported(self, key: str, note: str, fatal: bool = True) -> None:

@@ -34,7 +34,6 @@ _NOT_NEEDED = {
     "zero_mean always_check_shapes num_framestacks _use_default_native_models",
     "memtape reads the keys of both of RLlib's stacks": "uses_new_env_runners",
 }
-_NEVER = ("custom_action_dist", "custom_preprocessor")
 
 
 class Network(NamedTuple):
@@ -77,7 +76,7 @@ def read_network(
         keys.unsupported("model", "the config also describes an RLModule; keep one of the two")
     given, prefix = (new, "model_config.") if is_new else (old, "model.")
     model = Keys(given, _OLD | _NEW, {}, keys.verdicts, prefix)
-    for key in _NEVER:
+    for key in ("custom_action_dist", "custom_preprocessor"):
         model.unsupported(key, "memtape has its own distributions and encoders")
     custom = module or catalog or model["custom_model"]
     if keys.algorithm != "PPO":

@@ -35,9 +35,9 @@ def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
     config = settled(dict(_choose(source, experiment)))
     stop: Mapping[str, Any] = {}
     if _is_experiment(config):
-        outer, config = config, dict(_section(config, "config"))
+        outer, config = config, as_dict(config.get("config"), "config")
         named += [_algorithm(outer["run"])] if "run" in outer else []
-        stop = _section(outer, "stop")
+        stop = as_dict(outer.get("stop"), "stop")
         config |= {"env": outer["env"]} if "env" in outer else {}
         for key in outer.keys() - {"config", "env", "stop"}:
             verdicts[key] = _judge_for_tune(key, outer[key])
@@ -48,8 +48,7 @@ def read_config(source: Any, experiment: str | None) -> tuple[Keys, Keys]:
     # A serialised config does not name its algorithm.
     marks = {"use_h_function": "R2D2", "twin_q": "SAC", "double_q": "DQN"}
     algorithm = [*named, *(marks[key] for key in marks if key in config), "PPO"][0]
-    config |= _section(config, "multiagent")
-    config.pop("multiagent", None)
+    config |= as_dict(config.pop("multiagent", None), "multiagent")
     defaults = vars(_CONFIGS[algorithm]()) | DROPPED | (R2D2 if algorithm == "R2D2" else {})
     defaults |= {new: defaults[k] for k, new in RENAMED.items() if k[0] == "_" and k in defaults}
     keys = Keys(config, defaults, RENAMED, verdicts)
@@ -102,17 +101,12 @@ def _reset_idle(keys: Keys) -> None:
 
 
 def as_dict(value: Any, key: str) -> dict[str, Any]:
-    value = read_back(value)
+    value = read_back(value) or {}
     if dataclasses.is_dataclass(value):
         return dict(vars(value))
-    return dict(_section({key: value}, key))
-
-
-def _section(values: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    section = values.get(key) or {}
-    if not isinstance(section, Mapping):
-        raise Error(f"{key} is a {type(section).__name__}; give a dict of keys and values")
-    return section
+    if not isinstance(value, Mapping):
+        raise Error(f"{key} is a {type(value).__name__}; give a dict of keys and values")
+    return dict(value)
 
 
 def _is_experiment(values: Any) -> bool:

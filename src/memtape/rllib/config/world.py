@@ -1,6 +1,5 @@
 """The environment of a configuration, and which policy each of its agents follows."""
 
-import contextlib
 import inspect
 from typing import Any, NamedTuple
 
@@ -167,10 +166,10 @@ def _follow(keys: Keys, agent: Any, policies: list[str]) -> str:
 def _ask(mapping: Any, agent: Any) -> Any:
     """Call it as any of RLlib's versions would."""
     signature = inspect.signature(mapping)
-    for args, options in (((None,), {}), ((None,), {"worker": None})):
-        with contextlib.suppress(TypeError):
-            signature.bind(agent, *args, **options)
-            break
-    else:
-        return mapping(agent)
-    return mapping(agent, *args, **options)
+    for options in ({}, {"worker": None}):
+        try:
+            signature.bind(agent, None, **options)
+        except TypeError:
+            continue
+        return mapping(agent, None, **options)
+    return mapping(agent)

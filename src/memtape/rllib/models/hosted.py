@@ -18,6 +18,7 @@ from memtape.errors import ContractError
 from memtape.memory.contract import Memory
 from memtape.policy.distribution import ILLEGAL
 from memtape.rllib.actions import ActionLayout
+from memtape.settings.saved import require_saved
 from memtape.state.indexing import Indices, ranges, take
 from memtape.state.tree import PerEpisode, Tree, concat, describe, named_leaves, select
 from memtape.tape.segments import Segments
@@ -25,6 +26,7 @@ from memtape.tape.segments import Segments
 
 def with_own_modules(config: Any) -> Any:
     """RLlib gives each policy a copy of its config, and so of any layer in it."""
+    require_saved(config, "memory.args.config")
     copies: dict[int, Any] = {}
     return optree.tree_map(
         lambda x: copy.deepcopy(x, copies) if isinstance(x, nn.Module) else x, config or {}

@@ -18,7 +18,6 @@ from memtape.rllib.models.hosted import Hosted, Rectangle, fresh, with_own_modul
 from memtape.rllib.models.observations import ObservationForm
 from memtape.rllib.models.requirements import Requirements
 from memtape.settings.names import find
-from memtape.settings.saved import require_saved
 from memtape.spaces.observations import leaves_of
 from memtape.tape.segments import Segments
 
@@ -42,7 +41,6 @@ class ModelV2(Hosted):
         batched: bool = True,
     ) -> None:
         super().__init__(action_space, batched)
-        require_saved(config, "memory.args.config")
         defaults = copy.deepcopy(MODEL_DEFAULTS | {"vf_share_layers": False})
         config = defaults | with_own_modules(config)
         if config["custom_model"]:
@@ -67,11 +65,11 @@ class ModelV2(Hosted):
 
     def first_state(self) -> Any:
         state = list(self.model.get_initial_state())
-        for i, view in sorted(self.requirements.windows.items()):
+        for i, shifts in sorted(self.requirements.windows.items()):
             if i == len(state):
-                state.append(np.zeros(view.space.shape, view.space.dtype))
-            reach = -int(self.requirements.window_shifts(i).min())
-            state[i] = torch.stack([torch.as_tensor(state[i])] * reach)
+                space = self.model.view_requirements[f"state_in_{i}"].space
+                state.append(np.zeros(space.shape, space.dtype))
+            state[i] = torch.stack([torch.as_tensor(state[i])] * -int(shifts.min()))
         return state
 
     def inputs(self, segments: Segments) -> dict[str, Any]:
@@ -83,8 +81,8 @@ class ModelV2(Hosted):
         for key in self.requirements.per_sequence:
             columns[key] = optree.tree_map(lambda rows: rows[:: call.length], columns[key])
         state = fresh(call.state)
-        for i in self.requirements.windows:
-            state[i] = state[i][:, self.requirements.window_shifts(i)]
+        for i, shifts in self.requirements.windows.items():
+            state[i] = state[i][:, shifts]
         batch = SampleBatch(columns, _is_training=torch.is_grad_enabled())
         # The constructor and `__setitem__` would turn a list in the state into an array.
         dict.update(batch, {f"state_in_{i}": leaf for i, leaf in enumerate(state)})

@@ -25,7 +25,7 @@ _LOSS_COLUMNS = ("actions", "rewards", "advantages", "value_targets")
 class Requirements:
     """Attributes:
     views: what memtape has to show.
-    windows: for each entry of the state that is a window of earlier outputs, its view.
+    windows: for each entry of the state that is a window of earlier outputs, its shifts.
     per_sequence: the keys that have a row for each sequence, where others have one for each step.
     """
 
@@ -34,7 +34,7 @@ class Requirements:
         self._flat_actions = not model.model_config.get("_disable_action_flattening")
         self._columns: dict[str, str] = {}
         self.views: dict[str, View] = {}
-        self.windows: dict[int, Any] = {}
+        self.windows: dict[int, np.ndarray] = {}
         self.per_sequence: set[str] = set()
         for key, view in (_ALWAYS | model.view_requirements).items():
             where = f"{type(model).__name__}.view_requirements[{key!r}]"
@@ -42,7 +42,7 @@ class Requirements:
             state = re.fullmatch(r"state_out_(\d+)", column)
             if state and key == f"state_in_{state[1]}" and shifts.max() < 0:
                 if shifts.tolist() != [-1]:
-                    self.windows[int(state[1])] = view
+                    self.windows[int(state[1])] = shifts
             elif (state or key in _LOSS_COLUMNS) and key == column and not shifts.any():
                 continue
             elif column not in ("obs", "actions", "rewards") or view.index is not None:
@@ -83,9 +83,6 @@ class Requirements:
 
     def actions(self, stored: Any) -> Any:
         return self._layout.in_rllib_form(stored, self._flat_actions)
-
-    def window_shifts(self, index: int) -> np.ndarray:
-        return _shifts(self.windows[index])
 
 
 def _shifts(view: Any) -> np.ndarray:

@@ -16,7 +16,6 @@ from memtape.errors import ContractError, Error
 from memtape.rllib.models.hosted import Hosted, Rectangle, fresh, with_own_modules
 from memtape.rllib.models.modelv2 import require_class
 from memtape.rllib.models.observations import ObservationForm
-from memtape.settings.saved import require_saved
 from memtape.tape.segments import Segments
 
 DEFAULT_MODULE = (
@@ -51,7 +50,6 @@ class RLModule(Hosted):
         batched: bool = True,
     ) -> None:
         super().__init__(action_space, batched)
-        require_saved(config, "memory.args.config")
         self._form = ObservationForm(observation_space, flat=flat, filtered=filtered)
         self.views = self._form.views("obs", 0)
         if flat:
