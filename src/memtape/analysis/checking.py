@@ -7,15 +7,13 @@ import torch
 from gymnasium import spaces
 
 from memtape.memory.build import build_memory
-from memtape.memory.check import RULES, check
+from memtape.memory.check import check
 from memtape.ops.context import RNGScope
 from memtape.policy.viewer import view_sizes
 from memtape.settings.memory import MemorySettings
 from memtape.settings.sizes import require_usable_sizes
 from memtape.spaces.observations import Observations
 from memtape.tape.views import View, gather_views
-
-__all__ = ["RULES", "check_settings"]
 
 
 def check_settings(settings: MemorySettings, input_size: int, seed: int) -> None:

@@ -33,7 +33,6 @@ class Job(NamedTuple):
 class Outcome(NamedTuple):
     #: None if the job failed.
     result: Result | None
-    reached: bool
     messages: list[str]
     #: That of the last weights, if the settings ask for evaluations.
     eval_return: float | None = None
@@ -124,7 +123,7 @@ def _run(index: int, job: Job, train: Any) -> Outcome:
         return bool(stop.value)
 
     with _busy:
-        outcome = Outcome(None, False, []) if stop.value else train(job, stopping)
+        outcome = Outcome(None, []) if stop.value else train(job, stopping)
     counts[index] = job.settings.steps
     return outcome
 
@@ -133,7 +132,7 @@ def _train(job: Job, callback: Any) -> Outcome:
     from memtape import Run
     from memtape.run.advice import Advice
 
-    values, result, reached, evaluated = vars(job.settings), None, False, None
+    values, result, evaluated = vars(job.settings), None, None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Diagnostic)
         warnings.simplefilter("ignore", Advice)  # The table shows which runs fell short.
@@ -141,11 +140,10 @@ def _train(job: Job, callback: Any) -> Outcome:
             goals = {key: values[key] for key in ("env", "ray_address", *_GOALS)}
             with Run.resume(job.folder, **goals) if is_run(job.folder) else Run(**values) as run:
                 result = run.train(out=job.folder, callback=callback)
-                reached = result.stopped == "until_return"
                 if run.settings.eval != EvalSettings():
                     evaluated = run.evaluate().mean_return
             failure = []
         except Error as error:
             failure = [f"failed: {error}"]
     messages = [str(warning.message) for warning in caught] + failure
-    return Outcome(result, reached, messages, evaluated)
+    return Outcome(result, messages, evaluated)

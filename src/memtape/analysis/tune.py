@@ -164,7 +164,7 @@ def _try(search: Search, job: Job, stopping: Any) -> Outcome:
             for stage in range(1, _STAGES + 1):
                 while run.result.steps * _STAGES < steps * stage:
                     if stopping(run.iterate()):
-                        return Outcome(None, False, [])
+                        return Outcome(None, [])
                 score = run.evaluate(search.episodes).mean_return
                 if score is None:
                     raise Error("no agent that learns ended an episode")
@@ -174,7 +174,7 @@ def _try(search: Search, job: Job, stopping: Any) -> Outcome:
                     break
             else:
                 study.tell(trial, score)
-            return Outcome(run.result, False, [])
+            return Outcome(run.result, [])
     except Error as error:
         study.tell(trial, state=TrialState.FAIL)
-        return Outcome(None, False, [f"trial {trial.number} failed: {error}"])
+        return Outcome(None, [f"trial {trial.number} failed: {error}"])

@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> None:
         raise Error(f"--input-size is {args.input_size}; give 1 or more")
     memory = resolve_memory(settings.memory, "memory")
     with reporting(args) as report:
-        from memtape.analysis.checking import RULES, check_settings
+        from memtape.analysis.checking import check_settings
+        from memtape.memory.check import RULES
 
         check_settings(memory, args.input_size, settings.seed)
         text = "\n  ".join([f"{memory.kind} keeps every rule:", *RULES])

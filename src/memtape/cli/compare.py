@@ -99,7 +99,7 @@ def _summarise(pairs: Sequence[Any]) -> dict[str, Any]:
     data: dict[str, Any] = {
         "seeds": [job.settings.seed for job, _ in pairs],
         "returns": [outcome.result.mean_return for _, outcome in pairs],
-        "reached": sum(outcome.reached for _, outcome in pairs),
+        "reached": sum(outcome.result.stopped == "until_return" for _, outcome in pairs),
     }
     for key in ("mean_return", "eval_return", "steps", "seconds"):
         values = [getattr(one if key == "eval_return" else one.result, key) for _, one in pairs]

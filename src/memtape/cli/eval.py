@@ -6,15 +6,11 @@ the run's.
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from memtape.cli.output import add_output_flags, reporting, say, summary
 from memtape.cli.saved import add_playing, to_play
 from memtape.errors import Error, counted
 from memtape.startup import loading
-
-if TYPE_CHECKING:
-    from memtape.store.checkpoint import Checkpoint
 
 _FOR_VIDEO = {"reads": False, "policy": None, "video_episodes": 1, "frames": 1000, "fps": None}
 
@@ -45,17 +41,15 @@ def run(args: argparse.Namespace) -> None:
         with loading():
             from memtape.run.evaluate import evaluate
 
-        saved = to_play(args.run, args)
-        filmed = {} if args.video is None else _film(saved, args)
-        how = {"greedy": args.greedy, "forget": args.forget, "seed": saved.settings.seed}
-        result = evaluate(saved, args.episodes, progress=not args.quiet, **how)
+        saved, filmed = to_play(args.run, args), {}
+        how = {"greedy": args.greedy, "forget": args.forget}
+        if args.video is not None:
+            from memtape.analysis.video import film
+
+            options = {key: getattr(args, key) for key in _FOR_VIDEO}
+            count, cut = film(saved, args.video, options.pop("video_episodes"), **how, **options)
+            say(f"Wrote {args.video}, {counted(count, 'frame')}" + "; --frames cut it short" * cut)
+            filmed = {"video": str(args.video)}
+        seed = saved.settings.seed
+        result = evaluate(saved, args.episodes, seed=seed, progress=not args.quiet, **how)
         report(*summary(result, **filmed))
-
-
-def _film(saved: "Checkpoint", args: argparse.Namespace) -> dict[str, str]:
-    from memtape.analysis.video import film
-
-    how = {key: getattr(args, key) for key in ("greedy", "forget", *_FOR_VIDEO)}
-    count, cut = film(saved, args.video, how.pop("video_episodes"), **how)
-    say(f"Wrote {args.video}, {counted(count, 'frame')}" + "; --frames cut it short" * cut)
-    return {"video": str(args.video)}

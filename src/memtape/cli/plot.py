@@ -1,7 +1,6 @@
 """Draw learning curves, or what a memory read in one episode."""
 
 import argparse
-from pathlib import Path
 
 from memtape.cli.output import add_output_flags, reporting
 from memtape.cli.saved import add_playing, add_policy, output_path, to_play
@@ -33,26 +32,16 @@ def run(args: argparse.Namespace) -> None:
         raise Error(f"--{key} would be ignored {'with' if args.reads else 'without'} --reads")
     name = "reads.png" if args.reads else "curves.png"
     path = output_path(args.out, args.runs, name, [".png", ".svg", ".pdf"])
-    with reporting(args) as report:
-        (_draw_reads if args.reads else _draw_curves)(args, path)
-        report({"file": str(path)}, f"Wrote {path}")
-
-
-def _draw_reads(args: argparse.Namespace, path: Path) -> None:
-    if len(args.runs) > 1 or args.first < 1:
+    if args.reads and (len(args.runs) > 1 or args.first < 1):
         raise Error("--reads draws 1 or more steps of one run; give one RUN, and --first above 0")
-    from memtape.analysis.plots.reads import plot_reads
+    with reporting(args) as report:
+        if not args.reads:
+            from memtape.analysis.plots.curves import plot
 
-    plot_reads(to_play(args.runs[0], args), path, args.policy, args.first, args.greedy)
+            metrics = args.metric.split(",") if args.metric else ()
+            plot(args.runs, *metrics, x=args.x, between=args.between, out=path)
+        else:
+            from memtape.analysis.plots.reads import plot_reads
 
-
-def _draw_curves(args: argparse.Namespace, path: Path) -> None:
-    from memtape.analysis.plots.curves import plot
-
-    plot(
-        args.runs,
-        *(args.metric.split(",") if args.metric else ()),
-        x=args.x,
-        between=args.between,
-        out=path,
-    )
+            plot_reads(to_play(args.runs[0], args), path, args.policy, args.first, args.greedy)
+        report({"file": str(path)}, f"Wrote {path}")

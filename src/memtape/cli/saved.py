@@ -16,15 +16,8 @@ from memtape.store.layout import CHECKPOINTS
 if TYPE_CHECKING:
     from memtape.store.checkpoint import Checkpoint
 
-_USED = {
-    "env",
-    "env_args",
-    "wrappers",
-    "seed",
-    "threads",
-    "rollout.restarts",
-    "rollout.step_seconds",
-}
+_USED = {"env", "env_args", "wrappers", "seed", "threads"}
+_USED |= {"rollout.restarts", "rollout.step_seconds"}
 _USED |= {"rollout.ready", "rollout.envs", "rollout.processes", "rollout.native", "rollout.masks"}
 _USED |= {"rollout.trial", "rollout.state_limit_bytes", "rollout.episode_limit_steps"}
 

@@ -54,7 +54,7 @@ def _policy_sections(seen: Seen, own: PolicySettings, settings: Settings) -> dic
     }
     if seen.tape is not None and seen.learner is not None:
         sections["First rollout"] = segments.drawing(seen.tape)
-        sections["Learning"] = segments.learning(seen, seen.tape, seen.learner)
+        sections["Learning"] = [[*seen.learner.explain(seen.tape), ["reach", segments.reach(seen)]]]
     return sections | {"Parameters": costs.parameters(seen)}
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from memtape.analysis.explain.text import Section
 from memtape.analysis.explain.watch import Seen
 from memtape.errors import counted
-from memtape.learn.learner import Learner
 from memtape.tape.tape import Tape
 
 _WIDTH, _LANES = 64, 8
@@ -39,11 +38,7 @@ def drawing(tape: Tape) -> Section:
     ]
 
 
-def learning(seen: Seen, tape: Tape, learner: Learner) -> Section:
-    return [[*learner.explain(tape), ["reach", _reach(seen)]]]
-
-
-def _reach(seen: Seen) -> str:
+def reach(seen: Seen) -> str:
     """The encoder's views and a stack come before the memory, so their steps add to its own."""
     trunk = seen.policy.actor
     views = [view for view in (*trunk.views.values(), trunk.stack) if view is not None]
