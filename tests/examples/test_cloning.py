@@ -2,8 +2,12 @@
 
 import json
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from support.runs import CARTPOLE, command
+
+import memtape as mt
 
 pytestmark = pytest.mark.slow
 
@@ -37,3 +41,59 @@ def test_a_clone_keeps_its_teachers_return(seed, tmp_path, monkeypatch, capsys):
     }
     print(f"seed {seed}: {found}")
     assert all(found[f"clone{how}"] >= 0.95 * found[f"teacher{how}"] for how in ("", " --greedy"))
+
+
+def along_the_speed(observation):
+    return 2 * int(observation[1] > 0)
+
+
+def swing_up(observation, torque=2):
+    """It pumps energy in or out, and near the top holds the pendulum there."""
+    cos, sin, speed = observation
+    if cos > 0.85:
+        return np.float32([np.clip(-10 * sin - 2 * speed, -2, 2)])
+    lacking = 15 * (1 - cos) - speed**2 / 2
+    return np.float32([np.clip(0.2 * lacking * speed, -torque, torque)])
+
+
+def swing_up_gently(observation):
+    return swing_up(observation, torque=1)
+
+
+def played(task, script, count):
+    env, episodes = gym.make(task), []
+    env.action_space.seed(0)
+    for seed in range(count):
+        seen, actions, rewards, over = [env.reset(seed=seed)[0]], [], [], False
+        while not over:
+            actions.append(script(seen[-1]) if script else env.action_space.sample())
+            observation, reward, terminated, truncated, _ = env.step(actions[-1])
+            seen.append(observation), rewards.append(reward)
+            over = terminated or truncated
+        episodes.append({"observations": seen, "actions": actions, "rewards": rewards})
+    return episodes
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+@pytest.mark.parametrize(
+    ("task", "script"),
+    [
+        ("MountainCar-v0", along_the_speed),
+        ("Pendulum-v1", swing_up_gently),
+        ("Pendulum-v1", swing_up),
+    ],
+)
+def test_auto_goes_on_from_a_clone_without_first_destroying_it(task, script, seed, tmp_path):
+    random = np.mean([sum(one["rewards"]) for one in played(task, None, 100)])
+    clone = mt.BC(task, data=played(task, script, 100), seed=seed, threads=1)
+    clone.train(200_000, out=tmp_path)
+    run = mt.Auto(task, weights=tmp_path, seed=seed, threads=1)
+    returns = [clone.evaluate(20).mean_return]
+    while run.result.steps < 200_000:
+        run.iterate()
+        returns.append(run.evaluate(20).mean_return)
+    gains = (np.array(returns) - random) / (returns[0] - random)
+    print(f"random {random:.0f}, clone {returns[0]:.0f}, end {returns[-1]:.0f}")
+    print(f"shares of the clone's gain: least {gains.min():.2f}, last {gains[-1]:.3f}")
+    assert gains.min() >= 0.8, gains.round(2).tolist()
+    assert gains[-1] > 1 or script is swing_up  # That one leaves next to nothing to gain.

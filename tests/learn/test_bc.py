@@ -158,6 +158,16 @@ def test_its_weights_start_ppo_and_export(mazes, tmp_path, capsys):
     run = brief(mazes, memory="gru", bc={"minibatches": 6})
     run.train(8000, out=tmp_path)
     assert mt.PPO(**MAZE, memory="gru", weights=tmp_path).evaluate().mean_return == 1
+
+    # A new critic has layers of its own, and learns alone at first.
+    run = mt.Auto(**MAZE, weights=tmp_path, rollout={"steps": 8})
+    parts = run.policy.actor, run.policy.critic
+    for moved in [False, True], [False, True], [False, True], [False, True], [True, True]:
+        before = [next(part.parameters()).clone() for part in parts]
+        run.iterate()
+        after = (next(part.parameters()) for part in parts)
+        assert [not a.equal(b) for a, b in zip(before, after, strict=True)] == moved
+    assert mt.PPO(**MAZE, weights=tmp_path, model={"critic": "shared"}).policy.critic is None
     assert command(capsys, "export", tmp_path)[0] == 0
 
 

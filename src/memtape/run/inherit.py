@@ -61,6 +61,9 @@ def _inherited(
     if theirs.algorithm != settings.algorithm:
         hidden = model["critic_keys"]
         model["drop_keys"] += [] if "critic_keys" in to_json(given["model"]) else hidden
+        if settings.algorithm == "ppo" and not settings.weights_parts:
+            # A new critic that shared the trained layers would pull them apart as it learns.
+            model["critic"], keys = "separate", [*keys, "critic"]
     elif not settings.weights_parts:
         keys = [*keys, *_WITH_CRITIC]
     found, usual = dict[str, Any](), to_json(ours.model)
