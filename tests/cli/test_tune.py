@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from support.runs import SMALL_FLAGS, command
+from support.runs import SMALL_FLAGS, Counter, command
 
 from memtape.analysis import compare, tune
 from memtape.settings.ranges import Span, parse_ranges, usual_ranges
@@ -137,3 +137,16 @@ def test_every_learner_is_tuned_filmed_and_plotted(algorithm, capsys, in_process
     ):
         status, _, err = command(capsys, line)
         assert status == 0 and "failed" not in err, err
+
+
+class Named(Counter):
+    def __init__(self, name, **args):
+        assert isinstance(name, str)
+        super().__init__(**args)
+
+
+def test_text_that_looks_like_a_number_stays_text_in_the_best_settings(capsys, in_process):
+    Path("a.toml").write_text('[env_args]\nname = "1e3"')
+    flags = f"--env {__name__}:Named --trials 1 --range env_args.pay=1,2"
+    assert command(capsys, f"{SEARCH.replace('tune', 'tune a.toml')} {flags}")[0] == 0
+    assert command(capsys, "train t/best.yaml")[0] == 0

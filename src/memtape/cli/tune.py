@@ -25,6 +25,7 @@ from memtape.settings.fields import leaves
 from memtape.settings.ranges import Range, Span, parse_ranges, usual_ranges
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import to_json
+from memtape.settings.yaml_text import format_yaml
 from memtape.store.atomic import write_whole
 from memtape.store.layout import slug
 
@@ -106,8 +107,6 @@ def _cell(value: Any) -> str:
 
 
 def _search(search: "Search", processes: int, args: argparse.Namespace) -> tuple[Any, str]:
-    import yaml
-
     for message in search.run(args.trials, processes, not args.quiet):
         say(message)
     trials = search.ranking()
@@ -115,8 +114,7 @@ def _search(search: "Search", processes: int, args: argparse.Namespace) -> tuple
     if not whole:
         raise Error("every trial failed; mend the cause above, and run this again")
     best, file = whole[0], search.folder / "best.yaml"
-    text = yaml.safe_dump(to_json(search.settings(best)), sort_keys=False, default_flow_style=None)
-    write_whole(file, text.encode())
+    write_whole(file, format_yaml(to_json(search.settings(best))).encode())
     say(f"Checking trial {best.number} and the untuned settings on fresh seeds")
     check = _check(search, best, processes, args)
     rows = [
