@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
         with loading():
             from memtape.run.evaluate import evaluate
 
-        saved, filmed = to_play(args.run, args), {}
+        saved, filmed = to_play(args.run, args, validates=True), {}
         how = {"greedy": args.greedy, "forget": args.forget}
         if args.video is not None:
             from memtape.analysis.video import film

@@ -1,6 +1,7 @@
 """Let players play each other over all seats, and print how the first one did.
 
-The game is the first run's. --env, --env-args.KEY, --seed and --rollout.processes override it.
+The game is the first run's, or its eval.env. --env, --env-args.KEY, --seed and --rollout.processes
+override it.
 """
 
 import argparse
@@ -33,7 +34,10 @@ def run(args: argparse.Namespace) -> None:
         runs = [k for k, one in enumerate(players) if isinstance(one, Checkpoint)]
         if not runs and "env" not in args.settings:
             raise Error("no player is a run, so the game is unknown; name it with --env")
-        settings = to_play(args.players[runs[0]], args).settings if runs else resolve(args.settings)
+        if runs:
+            settings = to_play(args.players[runs[0]], args, validates=True).settings
+        else:
+            settings = resolve(args.settings)
         if not args.verify:
             players = [unverified(x) if isinstance(x, Checkpoint) else x for x in players]
         how = {"greedy": args.greedy, "seed": settings.seed, "progress": not args.quiet}

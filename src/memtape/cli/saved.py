@@ -57,7 +57,7 @@ def add_playing(parser: argparse.ArgumentParser, greedy: str = "the run's eval.g
     add_settings(parser, listed=False)
 
 
-def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
+def to_play(run: str, args: argparse.Namespace, validates: bool = False) -> "Checkpoint":
     """The checkpoint under the flags' settings. Its environment is named before it is built."""
     from memtape.agent.acting import unverified
     from memtape.run.evaluate import held_out
@@ -65,8 +65,7 @@ def to_play(run: str, args: argparse.Namespace) -> "Checkpoint":
 
     unused = [*args.settings, "ray_address"]
     saved = read_checkpoint(run, args.checkpoint, trust=args.trust, unused=unused)
-    # Only an evaluation, which has --forget, plays the held-out task.
-    base = held_out(saved.settings) if "forget" in args else saved.settings
+    base = held_out(saved.settings) if validates else saved.settings
     settings = resolve(merge(base, args.settings))
     for key, value in args.settings.items():
         for name in [f"{key}.{inner}" for inner in value] if key == "rollout" else [key]:
