@@ -70,27 +70,19 @@ class PPO(Learner):
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         ppo, group, episodes = self.ppo, self.group, self.episodes
-        lr = scheduled(ppo.lr, steps) * (float(self.pace) if self._is_paced else 1)
         magnet = 0.0 if self.magnet is None else ppo.magnet
-        lr *= _GAME_RATE if magnet else 1
-        cold = round(float(self.warm_up) * (_CRITIC_ONLY + _RISING))
-        self.warm_up.fill_(max(cold - 1, 0) / (_CRITIC_ONLY + _RISING))
-        held = self._actors_weights() if cold > _RISING else None
-        lr *= (1 - cold / (_RISING + 1)) ** 2 if held is None else 1
+        warmth, held = self._warm()
+        lr = scheduled(ppo.lr, steps) * (float(self.pace) if self._is_paced else 1)
+        lr = lr * (_GAME_RATE if magnet else 1) * warmth
         scales = self._scales()
         novelty = self.novelty.share(episodes.tape, group) if self.novelty else 0.0
         helpers = self.blend, self.time_limit, self.novelty
         columns, shares, explained = compute_advantages(
             episodes, self.policy, ppo, scales, group, *helpers, novelty, bool(magnet)
         )
-        clip, entropy, barrier = (scheduled(x, steps) for x in (ppo.clip, ppo.entropy, ppo.barrier))
-        widening = _WIDENING * barrier if barrier and self._has_narrowed() else 0.0
         if self.magnet is not None and columns:
             columns["reference"] = self._reference(self.magnet, columns.get("legal"))
-        entropy += _GAME_ENTROPY * magnet
-        coefficients = [clip, entropy, barrier, widening, float(self.kl_weight), magnet]
-        self.loss.coefficients.copy_(torch.tensor(coefficients))
-        self.loss.value_weights.copy_(torch.from_numpy(ppo.value_weight * shares))
+        self._weigh_terms(steps, magnet, shares)
         objective = Objective(self, self.loss, columns)
 
         metrics = {"lr": lr, "explained_variance": explained, "return_scale": scales[0]}
@@ -138,10 +130,24 @@ class PPO(Learner):
         reference = to_device(outputs[rows.argsort()], policy.device)
         return reference if legal is None else masked(policy.actions, reference, legal)
 
-    def _actors_weights(self) -> Tensor:
-        """A flag for each of `adam.weights`."""
+    def _weigh_terms(self, steps: int, magnet: float, value_shares: np.ndarray) -> None:
+        ppo = self.ppo
+        clip, entropy, barrier = (scheduled(x, steps) for x in (ppo.clip, ppo.entropy, ppo.barrier))
+        widening = _WIDENING * barrier if barrier and self._has_narrowed() else 0.0
+        entropy += _GAME_ENTROPY * magnet
+        coefficients = [clip, entropy, barrier, widening, float(self.kl_weight), magnet]
+        self.loss.coefficients.copy_(torch.tensor(coefficients))
+        self.loss.value_weights.copy_(torch.from_numpy(ppo.value_weight * value_shares))
+
+    def _warm(self) -> tuple[float, Tensor | None]:
+        """Go on with a warm-up: the share of the rate, and a flag for each weight that is held."""
+        left = round(float(self.warm_up) * (_CRITIC_ONLY + _RISING))
+        self.warm_up.fill_(max(left - 1, 0) / (_CRITIC_ONLY + _RISING))
+        if left <= _RISING:
+            return (1 - left / (_RISING + 1)) ** 2, None
         acting = {*self.policy.actor.parameters(), *self.policy.policy_head.parameters()}
-        return torch.cat([torch.full_like(x, x in acting).flatten() for x in self.adam.trained]) > 0
+        flags = [torch.full_like(x, x in acting).flatten() for x in self.adam.trained]
+        return 1.0, torch.cat(flags) > 0
 
     def _has_narrowed(self) -> bool:
         """Whether there are continuous actions, and they deviate less than a new policy's do.
