@@ -1,6 +1,8 @@
 import ast
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -80,3 +82,9 @@ def test_it_installs_into_a_new_environment_and_trains(source, tmp_path):
     train = ["train", "--env", "memtape/StatelessCartPole-v0", "--until-return", "475", "--json"]
     assert json.loads(run(scripts / "memtape", *train, **options))["mean_return"] >= 475
     assert list(tmp_path.glob("new/lib/*/site-packages/memtape/py.typed"))
+    blocks = dict(re.findall(r"```(sh|python)\n(.*?)```", (ROOT / "README.md").read_text(), re.S))
+    for program, *words in map(shlex.split, blocks["sh"].splitlines()):
+        run(scripts / program, *words, **options)
+    assert (tmp_path / "cue.gif").stat().st_size
+    (tmp_path / "example.py").write_text(blocks["python"])
+    run(scripts / "python", "example.py", **options)

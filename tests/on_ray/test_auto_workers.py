@@ -1,4 +1,5 @@
 import pytest
+from support.contests import Contest
 
 import memtape as mt
 from memtape.ops.switch import switches_in
@@ -39,3 +40,14 @@ def test_workers_prune_alike_and_follow_loaded_weights():
         run.policy.load_state_dict(whole.policy.state_dict())
         # The edit is large, and has to arrive before the order to iterate.
         assert run.iterate()["replay_error"] < 1e-4 and on(run) == on(whole) != []
+
+
+def test_workers_find_a_rivalry_and_keep_its_magnet(tmp_path):
+    settings = {"workers": 2, "rollout": {"envs": 4, "steps": 16}, "ray_timeout_seconds": 400}
+    logged = []
+    with mt.Auto(Contest, **settings) as run:
+        run.train(1000, out=tmp_path, callback=logged.append)
+        assert run._trainer.state().tensors["lead.default"].any()
+    assert any("vs_random" in row for row in logged) and logged[-1]["replay_error"] < 1e-4
+    with mt.Auto.resume(tmp_path, workers=0) as run:
+        assert run.iterate()["lr"] == pytest.approx(logged[-1]["lr"], rel=0.3)
