@@ -78,7 +78,7 @@ def levels(results: Mapping[Job, Any]) -> str:
     rows = []
     for level, (published, _) in plan.LEVELS.items():
         if runs := _runs(results, level):
-            passed = (f"{x['passed'] // 1000}k" if x["passed"] else "Not by 1M" for x in runs)
+            passed = (f"{x['passed'] // 1000}k" if x["passed"] else "Not reached" for x in runs)
             ends = (f"{x['success']:.1%} after {x['episodes']:,}" for x in runs)
             returns = (f"{x['greedy']:.2f}" for x in runs)
             rows.append([level, *map("; ".join, (passed, returns, ends)), f"{published:,}"])

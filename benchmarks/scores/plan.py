@@ -85,8 +85,12 @@ POINTING: dict[str, tuple[dict[str, Any], int, int]] = {
     "CuedPick": ({"env": _ITEMS + "CuedPick", "model": {"pointer": "items"}}, 100_000, 40),
     "Routing": ({"env": _ITEMS + "Routing", "model": {"pointer": True}}, 50_000, 80),
 }
-#: BabyAI 1.1's episodes to 99% success, at its best for each level, and the seeds that are run.
-LEVELS = {"GoToRedBall": (155_000, 2), "GoToLocal": (242_000, 2), "PickupLoc": (710_000, 1)}
+#: BabyAI 1.1's episodes to 99% success, at its best for each level, and our most steps.
+LEVELS = {
+    "GoToRedBall": (155_000, 1_000_000),
+    "GoToLocal": (242_000, 1_000_000),
+    "PickupLoc": (710_000, 3_000_000),
+}
 _GAMES = "benchmarks.scores.game_tasks:"
 
 
@@ -94,13 +98,13 @@ def _poker(name: str, **args: Any) -> dict[str, Any]:
     return {"env": _GAMES + "Poker", "env_args": {"name": f"{name}_poker", **args}}
 
 
-#: For self-play: the settings, the steps of each run, and the seeds that are run.
+#: For self-play: the settings, and the steps of each run.
 GAMES = {
-    "Kuhn poker": (_poker("kuhn"), [500_000], 2),
-    "Leduc poker": (_poker("leduc"), [1_500_000, 3_000_000], 2),
-    "Leduc poker, from memory": (_poker("leduc", latest=True), [1_500_000], 1),
-    "Tic-tac-toe": ({"env": "pettingzoo:classic/tictactoe-v3"}, [400_000, 800_000], 2),
-    "Connect Four": ({"env": "pettingzoo:classic/connect_four-v3"}, [200_000, 2_000_000], 2),
+    "Kuhn poker": (_poker("kuhn"), [500_000]),
+    "Leduc poker": (_poker("leduc"), [1_500_000, 3_000_000]),
+    "Leduc poker, from memory": (_poker("leduc", latest=True), [1_500_000]),
+    "Tic-tac-toe": ({"env": "pettingzoo:classic/tictactoe-v3"}, [400_000, 800_000]),
+    "Connect Four": ({"env": "pettingzoo:classic/connect_four-v3"}, [2_000_000, 3_500_000]),
 }
 _ROLES = {name: {"agents": [f"{name}_*"]} for name in ("speaker", "listener")}
 TEAMS = {
@@ -228,18 +232,16 @@ def items() -> list[Job]:
     pointing = [
         Job(task, "auto", seed, own[1]) for task, own in POINTING.items() for seed in (0, 1)
     ]
-    levels = [
-        Job(x, "auto", seed, 1_000_000) for x, own in LEVELS.items() for seed in range(own[1])
-    ]
+    levels = [Job(x, "auto", seed, own[1]) for x, own in LEVELS.items() for seed in (0, 1)]
     return [*pointing, *levels]
 
 
 def games() -> list[Job]:
     played = [
         Job(x, "auto", seed, steps)
-        for x, (_, budgets, seeds) in GAMES.items()
+        for x, (_, budgets) in GAMES.items()
         for steps in budgets
-        for seed in range(seeds)
+        for seed in (0, 1)
     ]
     teams = itertools.product(TEAMS.items(), ("auto", WITH_STATE), (0, 1))
     return [*played, *(Job(x, learner, seed, own[1]) for (x, own), learner, seed in teams)]
