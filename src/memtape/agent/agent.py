@@ -271,13 +271,13 @@ class Agent:
                     raise BadRow(int(missing.argmax()), _NO_REWARD)
                 earned[missing] = 0
             streams.previous["previous_reward"][slots, 0] = earned
-        self._graphs.discard()
-        if streams.is_one_kernel:
+        if streams.is_one_kernel:  # It records no edges.
             step = streams.act(slots, seen, legal, greedy=greedy)
         else:
+            self._graphs.discard()
             with usual_modes(), torch.no_grad():
                 step = streams.act(slots, seen, legal, greedy=greedy)
-        self._graphs.add(slots, step.steps)
+            self._graphs.add(slots, step.steps)
         outputs = step.outputs
         if self._policy.heads:
             outputs = outputs | {"unmasked": streams.unmasked.copy()}

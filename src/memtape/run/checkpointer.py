@@ -292,7 +292,7 @@ def _unsaved(settings: Settings) -> list[str]:
 
     def find(value: Any, path: str) -> Iterator[str]:
         if isinstance(value, str) and any(name in value for name in local):
-            yield f"{path}, which has no name that can be imported"
+            yield f"{path}, which exists only in this process"
         elif isinstance(value, dict) and "__unsaved__" in value:
             yield f"{path}, which is a {value['__unsaved__']}"
         elif isinstance(value, dict | list):
