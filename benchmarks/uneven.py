@@ -1,11 +1,12 @@
 """The rate and the learning of `rollout.ready`, beside waiting for every environment.
 
-    python -m benchmarks.uneven
+    python -m benchmarks.uneven [SEEDS]
 
-Each of 8 CartPoles has a process, and sleeps 3 or 30 ms in a step. It takes about eight minutes.
+Each of 8 CartPoles has a process, and sleeps 3 or 30 ms in a step. A seed takes 90 seconds.
 """
 
 import statistics
+import sys
 import time
 import warnings
 from typing import Any
@@ -15,7 +16,7 @@ import numpy as np
 
 import memtape as mt
 
-ENVS, STEPS, SEEDS, SECONDS = 8, 12_000, range(5), (0.003, 0.03)
+ENVS, STEPS, SEEDS, SECONDS = 8, 12_000, 5, (0.003, 0.03)
 
 
 class Uneven(gym.Wrapper):
@@ -44,7 +45,7 @@ def measure(ready: int, seed: int) -> tuple[float, float, float]:
 def main() -> None:
     warnings.simplefilter("ignore", mt.Diagnostic)
     found: dict[int, list[tuple[float, ...]]] = {0: [], 1: []}
-    for seed in SEEDS:
+    for seed in range(int(sys.argv[1]) if sys.argv[1:] else SEEDS):
         for ready, own in found.items():
             own.append(measure(ready, seed))
     for ready, own in found.items():

@@ -264,7 +264,7 @@ def jobs() -> list[Job]:
         *(Job("Door100", "auto", seed, 500_000) for seed in SEEDS),
         *(job for seed in SEEDS for job in others(seed)),
         *(Job(task, "auto", seed, own[3]) for task, own in SEARCHES.items() for seed in (0, 1)),
-        Job("MiniGrid-MemoryS11", "auto", 0, 2_000_000),
+        *(Job("MiniGrid-MemoryS11", "auto", seed, 2_000_000) for seed in (0, 1)),
         *_family(CONTROL, ["auto", "ppo", "random"], [0, 1]),
         *_family(ARCADE, ["auto"], [0, 1]),
         *(Job(t, "auto", seed, steps) for seed in (0, 1) for steps in STAGES for t in PUBLISHED),
