@@ -88,3 +88,9 @@ def test_it_installs_into_a_new_environment_and_trains(source, tmp_path):
     assert (tmp_path / "cue.gif").stat().st_size
     (tmp_path / "example.py").write_text(blocks["python"])
     run(scripts / "python", "example.py", **options)
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="it asks git")
+def test_git_ignores_no_source_since_a_wheel_would_lack_it():
+    ignored = run("git", "ls-files", "-coi", "--exclude-standard", "src", cwd=ROOT).split()
+    assert not [name for name in ignored if "__pycache__" not in name]

@@ -87,7 +87,9 @@ def at(_: Any, address: Any, shape: Any, strides: Any) -> Any:
     kind = View(types.float32, len(shape), "A")
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (first,), sizes, steps = map(functools.partial(_sizes, context, builder), signature.args, args)
+        (first,), sizes, steps = map(
+            functools.partial(_sizes, context, builder), signature.args, args
+        )
         data = builder.inttoptr(first, cgutils.voidptr_t)
         steps = [builder.mul(step, _item_size(context, kind)) for step in steps]
         return _array(context, builder, kind, data, sizes, steps, None)
