@@ -25,7 +25,6 @@ from memtape.settings.fields import leaves
 from memtape.settings.ranges import Range, Span, parse_ranges, usual_ranges
 from memtape.settings.resolve import resolve
 from memtape.settings.saved import to_json
-from memtape.settings.yaml_text import format_yaml
 from memtape.store.atomic import write_whole
 from memtape.store.layout import slug
 
@@ -107,6 +106,8 @@ def _cell(value: Any) -> str:
 
 
 def _search(search: "Search", processes: int, args: argparse.Namespace) -> tuple[Any, str]:
+    from memtape.settings.yaml_text import format_yaml
+
     for message in search.run(args.trials, processes, not args.quiet):
         say(message)
     trials = search.ranking()

@@ -292,7 +292,8 @@ def _unsaved(settings: Settings) -> list[str]:
 
     def find(value: Any, path: str) -> Iterator[str]:
         if isinstance(value, str) and any(name in value for name in local):
-            yield f"{path}, which exists only in this process"
+            why = "was given in Python" if path == "data" else "has no name that can be imported"
+            yield f"{path}, which {why}"
         elif isinstance(value, dict) and "__unsaved__" in value:
             yield f"{path}, which is a {value['__unsaved__']}"
         elif isinstance(value, dict | list):
