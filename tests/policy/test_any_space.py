@@ -64,7 +64,8 @@ def draw_nested(generator, draw_leaf, depth=2):
 def test_drawn_spaces_train_with_an_exact_replay(seed):
     generator = np.random.default_rng(seed)
     observed, acted = draw_nested(generator, draw_observed), draw_nested(generator, draw_fixed)
-    model = {"previous_reward": pick(generator, [False, True])}
+    # A list and an action may draw one key by chance, with more items than the action can name.
+    model = {"previous_reward": pick(generator, [False, True]), "pointer": False}
     if generator.integers(2):
         model |= {"critic": "separate", "critic_memory": pick(generator, [None, *MEMORIES])}
     with mt.PPO(
