@@ -159,3 +159,53 @@ def test_new_episodes_share_the_calls_of_a_growing_cell_if_nothing_shows_it(kind
     assert_same(run(False), run(True), [x, *memory.parameters()])
     assert memory.cell.calls == 3 * 22 * (kind == "counts")
     assert bool(cached(memory, "shares", [], list)) == (kind == "pure")
+
+
+class Linked(mt.Cell):
+    """Its state has a count and a sparse matrix, whose entries `weigh` gives."""
+
+    output_size = 5
+
+    def __init__(self, weigh):
+        super().__init__()
+        self.weigh, self.gain = weigh, nn.Parameter(torch.randn(1))
+
+    def initial_state(self):
+        return 0, torch.zeros(0, 5), torch.zeros(0, 0).to_sparse()
+
+    def step(self, x, state):
+        count, nodes, links = state
+        t, nodes = len(nodes), torch.cat([nodes, x[None]])
+        indices = torch.cat([links.indices(), torch.tensor([[t], [t // 2]])], 1)
+        values = torch.cat([links.values(), self.weigh(self, x)])
+        links = torch.sparse_coo_tensor(indices, values, (t + 1, t + 1), check_invariants=True)
+        links = links.coalesce()
+        return torch.sparse.mm(links, nodes).sum(0) + count, (count + 1, nodes, links)
+
+
+class Thinned(Linked):
+    def step(self, x, state):
+        return state[2].to_dense().sum() + x, (*state[:2], (x * self.gain).relu()[None].to_sparse())
+
+
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize(
+    ("cell", "count", "shares"),
+    [
+        (lambda: Linked(lambda own, x: torch.ones(1)), 0, True),
+        (lambda: Linked(lambda own, x: own.gain), 0, True),
+        (lambda: Linked(lambda own, x: own.gain), 7, False),
+        (lambda: Linked(lambda own, x: x[:1]), 0, False),
+        (lambda: Thinned(None), 0, False),
+    ],
+)
+def test_episodes_share_sparse_state_only_if_it_follows_from_no_input(cell, count, shares):
+    memory, lengths = as_memory(cell()), [2, 3, 1, 5, 2, 4, 4, 1]
+    x, state = torch.randn(22, 5, requires_grad=True), memory.initial_state(8)
+    state.trees[4] = count, *state.trees[4][1:]
+
+    def run(keep_state):
+        return lambda: memory(x, mt.Segments(lengths, keep_state=keep_state), state)[0]
+
+    assert_same(run(False), run(True), [x, *memory.parameters()])
+    assert bool(cached(memory, "shares", [], list)) == shares

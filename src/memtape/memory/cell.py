@@ -1,7 +1,9 @@
 """Memories written one step at a time."""
 
-import contextlib
+import functools
+import itertools
 import operator
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +29,6 @@ from memtape.state.tree import (
     named_leaves,
     require_same_form,
     select,
-    stacked,
 )
 from memtape.tape.segments import Segments
 from memtape.tape.views import View
@@ -167,21 +168,61 @@ class _SingleSteps(_Steps):
         can_share: list[bool] = cached(self, "shares", [], lambda: [True])
         if not can_share or (guards := Guards(self)).broken:
             return None
-        lanes, times, rows = plan(offsets_of(lengths))
-        step, outputs = torch.vmap(lambda own, state: self._step(own[0], state, own[1], 0)), []
         try:
-            state = stacked(PerEpisode([trees[i] for i in lanes]))
-            for now in np.split(rows, times[1:-1]):
-                state = optree.tree_map(operator.itemgetter(slice(len(now))), state)
-                y, state = step(select(inputs, now), state)
-                outputs.append(y)
-            guards.undo_writes()
-        except (Exception, GraphBreak):  # It branches on a value, say, or its state is sparse.
+            with warnings.catch_warnings():  # Looping over one operation still beats looping all.
+                warnings.filterwarnings("ignore", "There is a performance drop")
+                try:
+                    return self._mapped(inputs, lengths, trees)
+                finally:
+                    guards.undo_writes()
+        except (Exception, GraphBreak):  # It branches on a value, say.
             can_share.clear()
-            with contextlib.suppress(GraphBreak):
-                guards.undo_writes()
             return None
+
+    def _mapped(self, inputs: Any, lengths: Indices, trees: list[Any]) -> Tensor:
+        """Dense leaves are mapped. Any other cannot follow from an input, so one serves all."""
+        lanes, times, rows = plan(offsets_of(lengths))
+        leaves, form = optree.tree_flatten(optree.tree_map(_joined, *(trees[i] for i in lanes)))
+
+        @functools.partial(torch.vmap, in_dims=(1, 1, 0), out_dims=(1, 0))
+        def steps(xs: Tensor, views: Any, dense: Any) -> tuple[Tensor, Any]:
+            nonlocal leaves, form
+            state, found = form.unflatten([dense.get(i, x) for i, x in enumerate(leaves)]), []
+            for t, x in enumerate(xs.unbind()):
+                y, state = self._step(x, state, optree.tree_map(operator.itemgetter(t), views), 0)
+                found.append(y)
+            leaves, form = optree.tree_flatten(state)
+            return torch.stack(found), _dense(leaves)
+
+        dense, outputs = _dense(leaves), []
+        for count, run in itertools.groupby(np.split(rows, times[1:-1]), len):
+            by_time = operator.methodcaller("unflatten", 0, (-1, count))
+            given = optree.tree_map(by_time, select(inputs, np.concatenate([*run])))
+            y, dense = steps(*given, {i: x[:count] for i, x in dense.items()})
+            outputs.append(y.flatten(0, 1))
         return take(torch.cat(outputs), np.argsort(rows))
+
+
+def _dense(leaves: list[Any]) -> dict[int, Tensor]:
+    if not all(isinstance(x, Tensor | int | float) for x in leaves):
+        raise GraphBreak("an object in its state might hold one episode's tensors")
+    return {i: x for i, x in enumerate(leaves) if getattr(x, "layout", None) is torch.strided}
+
+
+def _joined(*leaves: Any) -> Any:
+    """One leaf of several episodes."""
+    if _dense([leaves[0]]):
+        return torch.stack(leaves)
+    if any(_contents(x) != _contents(leaves[0]) for x in leaves):
+        raise GraphBreak("the episodes begin differently")
+    return leaves[0]
+
+
+def _contents(x: Any) -> Any:
+    if not isinstance(x, Tensor):
+        return x
+    own = x.to_sparse().coalesce()
+    return x.shape, own.indices().tolist(), own.values().tolist(), x.requires_grad and id(x)
 
 
 class _BatchedSteps(_Steps):
