@@ -10,7 +10,6 @@ import memtape as mt
 from memtape.kernels import bfloat16, jit, threads
 from memtape.kernels.bfloat16 import matmul
 from memtape.kernels.build import kernel
-from memtape.kernels.recurrent import recur
 
 pytestmark = pytest.mark.filterwarnings("ignore:this processor lacks")
 
@@ -81,7 +80,8 @@ def worst_error(kind, size):
     x, state, *weights = leaves = [(0.3 * torch.randn(s)).requires_grad_() for s in shapes]
     slope = torch.randn(20, size)
     with bfloat16.use():
-        fast = recur(kind, x, np.cumsum([0, *lengths]), state, weights)[0]
+        given = [weights[0].T, weights[1].T, *weights[2:]]
+        fast = mt.ops.recur(kind, x, np.cumsum([0, *lengths]), state, *given)[0]
     slow, exact = (
         slow_recurrence(kind, product, x, lengths, state, weights)
         for product in (Product.apply, torch.matmul)

@@ -13,8 +13,8 @@ import torch
 from support.compare import assert_same
 
 from memtape.kernels import jit, matmul, tile
-from memtape.kernels.recurrent import recur
 from memtape.memory.compiled import Part
+from memtape.ops import recur
 from memtape.ops.linear import Dense
 from memtape.tape.segments import Segments
 
@@ -76,7 +76,8 @@ def test_recurrence_with_its_states(kind, size, lengths):
     x, state = leaf(sum(lengths), 7), leaf(len(lengths), size * (1 + (kind == "lstm")))
     weights = [leaf(7, gates, scale=0.4), leaf(size, gates, scale=size**-0.5), leaf(gates)]
     weights += [leaf(gates)] * (kind == "gru")
-    assert_as_plain(lambda: recur(kind, x, offsets, state, weights), [x, state, *weights])
+    given = [weights[0].T, weights[1].T, *weights[2:]]
+    assert_as_plain(lambda: recur(kind, x, offsets, state, *given), [x, state, *weights])
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ class Inputs(NamedTuple):
 
 
 class Pass:
-    """It gives `results`. With `losses`, only so many of the first have a gradient.
+    """It gives `results`: rows, or final states. With `losses`, only so many have a gradient.
 
     Attributes:
         weights: those that learn, but for the derived ones.
@@ -55,7 +55,9 @@ class Pass:
         # Each result is an array of its own, so that the caller may write over its gradient.
         numbers: list[int] = []
         for rows in results:
-            taken = (number := trace.stored(rows)) in (*trace.inputs, *numbers)
+            number = int(rows.columns.flat[0]) >> 32
+            number = number if number - 1 in trace.taken else trace.stored(rows)
+            taken = number in (*trace.inputs, *numbers)
             numbers.append(trace.stored(trace.copy(rows)) if taken else number)
         #: The buffers of the states that loops carry, as they are after a step.
         self._carried = {x["out"] >> 32 for x in trace.steps} & {n + 1 for n in trace.states}
@@ -223,7 +225,7 @@ class Pass:
             own[number] = grad.reshape(values[number].shape)
         # Nothing writes to these before it reads them, if at all.
         zeros = wanted.intersection([*trace.inputs, *trace.states]).difference(self._stored)
-        for number in *zeros, *self._scanned, *(number + 1 for number in trace.taken):
+        for number in *zeros, *self._scanned, *{n + 1 for n in trace.taken}.difference(self._roots):
             own[number] = np.zeros(values[number].shape, np.float32)
         pairs = zip([*trace.inputs, *trace.states], wants, strict=True)
         return [own[number] if wanted else None for number, wanted in pairs]

@@ -81,13 +81,11 @@ class SequenceTrace(Trace):
         self.steps.append({"op": _STAGE, "out": int(out.flat[0]), "stage": row} | given | fields)
         return Proxy(self, out)
 
-    def scan(self, a: Any, b: Proxy, state: Proxy) -> tuple[Proxy, Proxy]:
-        if isinstance(a, Tensor):
-            real, imaginary = (self.spread(x, b.shape) for x in a.chunk(2, -1))
-        else:
-            real = imaginary = self.in_one_run(Proxy(self, self.spread(a, b.shape)))
+    def scan(self, decay: Sequence[Any], b: Proxy, state: Proxy) -> tuple[Proxy, Proxy]:
+        """The `decay` has a real part, and an imaginary one if `b` holds pairs."""
+        a = [self.in_one_run(Proxy(self, self.spread(x, b.shape))) for x in decay]
         (number, after), out = self._take(state), self.new(program.KEPT, b.shape)
-        self.emit(program.SCAN, out, real, b=self.in_one_run(b), c=imaginary, state=number)
+        self.emit(program.SCAN, out, a[0], b=self.in_one_run(b), c=a[-1], state=number)
         return Proxy(self, out), after
 
     def recur(self, kind: Any, x: Proxy, state: Proxy, *given: Any) -> tuple[Proxy, Proxy]:

@@ -73,13 +73,12 @@ class StepTrace(Trace):
 
     end_loop = begin_loop
 
-    def scan(self, a: Any, b: Proxy, state: Proxy) -> tuple[Proxy, Proxy]:
-        if isinstance(a, Tensor):
-            a, imaginary = a.chunk(2, -1)
+    def scan(self, decay: Sequence[Any], b: Proxy, state: Proxy) -> tuple[Proxy, Proxy]:
+        for imaginary in decay[1:]:
             turned = self.new(program.SCRATCH, state.shape)
             self.emit(step.TURN, turned, self.in_one_run(state))
             b = self.multiply_add(Proxy(self, turned), imaginary, b)
-        h = self.multiply_add(state, a, b)
+        h = self.multiply_add(state, decay[0], b)
         return h, h
 
     def recur(self, kind: str, x: Proxy, state: Proxy, *weights: Any) -> tuple[Proxy, Proxy]:

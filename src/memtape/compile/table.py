@@ -443,7 +443,7 @@ def _rnn_cell(input: Proxy, h: Proxy, *weights: Any) -> Proxy:
 def _scan(a: Operand | Tensor, b: Proxy, segments: Trace, state: Proxy) -> Any:
     """A tensor is a complex `a`, as pairs."""
     _require(state.shape == b.shape, "the state does not fit")
-    return b.trace.scan(a, b, state)
+    return b.trace.scan(a.chunk(2, -1) if isinstance(a, Tensor) else [a], b, state)
 
 
 @entry("recur")

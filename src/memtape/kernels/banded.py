@@ -1,22 +1,17 @@
 """Attention in which each query reads one run of rows, computed block by block.
 
 Only the band is computed, and the backward pass recomputes its weights, so memory is linear in
-the number of steps whatever the window.
+the number of steps whatever the window. A row begins with its value and ends with its key.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
-import torch
 from numba import float32, int64, types
-from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from memtape.kernels import threads
 from memtape.kernels.build import inline, kernel, routine
 from memtape.kernels.build.arrays import empty, zeros
-from memtape.kernels.jit import Floats, Indices, bounded, to_numpy
+from memtape.kernels.jit import Floats, Indices
 from memtape.kernels.matmul import copy_row, dot, matmul, multiply, pack
 from memtape.kernels.simd import (
     MATRIX,
@@ -36,68 +31,6 @@ _BLOCK = WIDTH  # Queries; a block computes this many scores beyond the window.
 _BY_GROUP, _ROWS = float32[:, :, :, ::1], float32[:, :, ::1]
 #: The queries, the new rows and the output; then the old rows, offsets, `low`, `high` and window.
 _GIVEN = _BY_GROUP, _ROWS, _BY_GROUP, types.Tuple([_ROWS, *[int64[::1]] * 3, int64])
-
-
-def attend(
-    queries: Tensor,
-    rows: Tensor,
-    size: int,
-    stored: Tensor,
-    offsets: Indices,
-    low: Indices,
-    high: Indices,
-    window: int | None,
-) -> Tensor:
-    """Weighted means `[N, heads, size]` for `queries: [N, heads, K]` and `rows: [N, (G,) E]`.
-
-    A row begins with its value and ends with its key. Segment `i` follows the older rows
-    `stored[low[i] : high[i]]`, and a query reads its own row and up to `window` before it.
-    """
-    old = _grouped(to_numpy(stored))
-    if torch.is_grad_enabled() or len(low) < rows.shape[0]:
-        return _Attend.apply(queries, rows, size, old, (offsets, low, high, bounded(window)))
-    new = _grouped(to_numpy(rows))
-    return torch.from_numpy(_once(to_numpy(queries), new, size, old, low, high))
-
-
-def _grouped(rows: Floats) -> Floats:
-    return rows if rows.ndim == 3 else rows[:, None]
-
-
-def _by_group(rows: Floats, groups: int) -> Floats:
-    """`[N, heads, D]` as `[G, N, heads / G, D]`."""
-    shape = len(rows), groups, rows.shape[1] // groups, rows.shape[2]
-    return np.ascontiguousarray(rows.reshape(shape).swapaxes(0, 1))
-
-
-def _by_step(rows: Floats) -> Tensor:
-    groups, count, heads, width = rows.shape
-    return torch.from_numpy(rows.swapaxes(0, 1).reshape(count, groups * heads, width))
-
-
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, queries: Tensor, rows: Tensor, size: int, old: Floats, band: Any) -> Any:
-        (offsets, low, high, window), new = band, _grouped(to_numpy(rows))
-        asked, lengths = _by_group(to_numpy(queries), new.shape[1]), offsets[1:] - offsets[:-1]
-        read = np.minimum(high - low + lengths // 2, window) + 1
-        parts = threads.split(offsets, int(read @ lengths) * asked[:, 0].size)
-        ctx.parts = [(old, offsets[p.start : p.stop + 1], low[p], high[p], window) for p in parts]
-        ctx.arrays = asked, new, np.empty((*asked.shape[:3], size), np.float32)
-        threads.run([functools.partial(_forward, *ctx.arrays, part) for part in ctx.parts])
-        result = _by_step(ctx.arrays[2])
-        ctx.save_for_backward(queries, rows, result)
-        return result
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        _, rows, _ = ctx.saved_tensors  # It refuses those that have been changed in place.
-        asked, new, _ = ctx.arrays
-        dasked, dnew = np.empty_like(asked), np.empty(new.shape, np.float32)
-        grads = _by_group(to_numpy(dout), len(asked)), dasked, dnew
-        threads.run([functools.partial(_backward, *ctx.arrays, p, *grads) for p in ctx.parts])
-        return _by_step(dasked), torch.from_numpy(dnew.reshape(rows.shape)), None, None, None
 
 
 @routine(MATRIX, int64, int64, int64)
@@ -144,16 +77,6 @@ def _weigh(queries: Floats, keys: Floats, first: int, window: int) -> tuple[Floa
         n = first + i // heads
         _softmax(weights, i, max(n - window, 0) - left, n + 1 - left)
     return weights, left, start, right
-
-
-@kernel
-def _forward(*args: Any) -> None:
-    attend_forward(*args)
-
-
-@kernel
-def _backward(*args: Any) -> None:
-    attend_backward(*args)
 
 
 @routine(*_GIVEN)
@@ -241,9 +164,10 @@ def attend_row(queries: Floats, stored: Floats, own: Floats, means: Floats) -> N
 
 
 @kernel
-def _once(
+def attend_once(
     queries: Floats, new: Floats, size: int, old: Floats, low: Indices, high: Indices
 ) -> Floats:
+    """For one step of each episode, whose rows `[N, G, E]` follow `old[low[i] : high[i]]`."""
     count, heads, groups = len(queries), queries.shape[1], new.shape[1]
     out = empty((count, heads, size))
     for n in range(count):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
-from memtape.kernels.recurrent import Kind
 from memtape.memory.contract import Memory
+from memtape.ops.recurrence import Kind
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 

@@ -8,9 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from memtape.compile.alone import run_alone
+from memtape.compile.emit import Proxy, ProxyLog
+from memtape.compile.passes import Inputs
 from memtape.compile.record import StandIn, operation
-from memtape.kernels import banded
-from memtape.kernels.jit import Indices, no_autocast, on_kernels
+from memtape.compile.stages import Stored
+from memtape.kernels.banded import attend_once
+from memtape.kernels.jit import Indices, no_autocast, on_kernels, to_numpy
 from memtape.ops.arguments import offsets_from, require, require_alike
 
 Log = TypeVar("Log", bound=Any)
@@ -70,8 +74,13 @@ def attend(
     watched = getattr(segments, "reads", None) is not None
     if on_kernels(rows) and not watched:
         stored, origins = state.storage() or (rows[:0], state.lengths)
-        band = offsets, origins + after.first, origins + state.lengths, state.window
-        return banded.attend(queries, rows, size, stored, *band), after
+        new, old = (x if x.ndim == 3 else x[:, None] for x in (rows, stored))
+        log = Stored(to_numpy(old), origins + after.first, origins + state.lengths)
+        if not torch.is_grad_enabled() and len(state) == len(rows):
+            means = attend_once(to_numpy(queries), to_numpy(new), size, *log)
+            return torch.from_numpy(means), after
+        given = Inputs([queries, new], offsets, state.lengths, logs=[log])
+        return run_alone(_lower, given, size, state.window)[0], after
     table, index = after.rows(), np.arange(len(lengths)).repeat(lengths)
     places = (table.offsets[:-1] - after.first)[index]  # Of each episode's position 0.
     positions = np.arange(offsets[-1]) + (state.lengths - offsets[:-1])[index]
@@ -82,6 +91,11 @@ def attend(
     if watched:
         segments.add_reads(*_reads(queries.detach(), grouped.detach(), low, high, earliest))
     return _plain(queries, grouped, size, offsets, low, high), after
+
+
+def _lower(size: int, window: int | None, queries: Proxy, rows: Proxy) -> list[Proxy]:
+    asked = queries.reshape(rows.shape[0], -1, queries.shape[1])
+    return [rows.trace.attend(asked, rows, size, ProxyLog(0, window)).reshape(-1, size)]
 
 
 def _rows(queries: Tensor, keys: Tensor, values: Tensor | int, count: int) -> tuple[Tensor, int]:

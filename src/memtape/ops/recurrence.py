@@ -1,16 +1,22 @@
 """Gated and linear recurrences over segments."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.compile.alone import run_alone
+from memtape.compile.emit import Proxy
+from memtape.compile.passes import Inputs
 from memtape.compile.record import operation
-from memtape.kernels import recurrent
-from memtape.kernels.jit import no_autocast, on_kernels
-from memtape.kernels.scan import linear_scan
+from memtape.kernels import jit, packed
+from memtape.kernels.jit import Indices, no_autocast, on_kernels
 from memtape.ops.arguments import offsets_from, require, require_alike
 
+Kind = Literal["lstm", "gru"]
 _STEPS, _SEGMENTS = "a row for each step", "a row for each segment"
 
 
@@ -21,7 +27,7 @@ def _like_recur(kind: Any, x: Tensor, segments: Any, state: Tensor, *_: Any, **_
 @no_autocast
 @operation(_like_recur)
 def recur(
-    kind: Literal["lstm", "gru"],
+    kind: Kind,
     x: Tensor,
     segments: Any,
     state: Tensor | None,
@@ -72,7 +78,43 @@ def recur(
         return h, h.clone()
     if lstm and len(biases) == 2:
         biases = [biases[0] + biases[1]]
-    return recurrent.recur(kind, x, offsets, state, [weight_ih.T, weight_hh.T, *biases])
+    weights = [weight_ih.T, weight_hh.T, *biases]
+    if not (on_kernels(x) and x.numel()):
+        return _packed(kind, x, offsets, state, weights)
+    y, final = run_alone(_lower_recur, Inputs([x], offsets, states=[state], derived=weights), kind)
+    return y, final
+
+
+def _lower_recur(kind: Kind, x: Proxy, state: Proxy, *weights: Tensor) -> Any:
+    return x.trace.recur(kind, x, state, weights[0].T, weights[1].T, *(*weights, None)[2:4])
+
+
+def _packed(
+    kind: Kind, x: Tensor, offsets: Indices, state: Tensor, weights: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """PyTorch's own packed recurrence, whose order is that of `packed.plan`."""
+    segments, times, rows = packed.plan(offsets)
+    input_weight, hidden_weight, bias = weights[:3]
+    parts = [input_weight.T, hidden_weight.T, bias, weights[3] if kind == "gru" else bias * 0]
+    # cuDNN wants its weights back to back in one buffer.
+    flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
+    parameters = [chunk.view(part.shape) for chunk, part in zip(flat, parts, strict=True)]
+    into, back = (
+        [torch.from_numpy(index).to(x.device, non_blocking=True) for index in pair]
+        for pair in ((rows, segments), (np.argsort(rows), np.argsort(segments)))
+    )
+    first = state[into[1]][None]
+    hidden = [half.contiguous() for half in first.chunk(2, -1)] if kind == "lstm" else first
+    sizes = torch.from_numpy(np.diff(times))
+    with jit.exact_cudnn():
+        given = x[into[0]], sizes, hidden, parameters
+        y, *final = getattr(torch, kind)(*given, True, 1, 0.0, torch.is_grad_enabled(), False)
+    if y.is_cuda and y.grad_fn is not None:
+        # The backward pass reads the same switch, long after the block above has ended.
+        during = contextlib.ExitStack()
+        y.grad_fn.register_prehook(lambda _: during.enter_context(jit.exact_cudnn()))
+        y.grad_fn.register_hook(lambda *_: during.close())
+    return y[back[0]], torch.cat(final, -1)[0][back[1]]
 
 
 @no_autocast
@@ -105,6 +147,36 @@ def scan(a: Tensor, b: Tensor, segments: Any, state: Tensor | None = None) -> tu
     if b.shape[0] == state.shape[0]:
         h = a * state + b
         return h, h.clone()
-    a = a.expand(len(a) if a.ndim == b.ndim else 1, *row)
-    h, final = linear_scan(offsets, *(rows.reshape(len(rows), -1) for rows in (a, b, state)))
-    return h.view(b.shape), final.view(state.shape)
+    a, b, first = (x.reshape(len(x), -1) for x in (a.expand_as(b), b, state))
+    if not (on_kernels(b.real) and b.numel()):
+        h = _doubling(a, b, offsets, first).view(len(b), *row)
+        return h, h[torch.from_numpy(offsets[1:] - 1).to(h.device, non_blocking=True)]
+    decay = [a]
+    if is_complex := b.is_complex():  # The kernel takes pairs.
+        decay = [x.repeat_interleave(2, 1) for x in (a.real, a.imag)]
+        b, first = (torch.view_as_real(x.resolve_conj()).flatten(1) for x in (b, first))
+    found = run_alone(_lower_scan, Inputs([b, *decay], offsets, states=[first]))
+    h, final = (torch.view_as_complex(x.view(len(x), -1, 2)) if is_complex else x for x in found)
+    return h.view(len(h), *row), final.view(state.shape)
+
+
+def _lower_scan(b: Proxy, *others: Proxy) -> Any:
+    return b.trace.scan(others[:-1], b, others[-1])
+
+
+def _doubling(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
+    """log₂ T passes, each joining a row with the one `span` rows before it in its segment."""
+    lengths = np.diff(offsets)
+    position = np.arange(len(b)) - np.repeat(offsets[:-1], lengths)
+    positions = torch.from_numpy(position).to(b.device, non_blocking=True)[:, None]
+    starts = torch.from_numpy(offsets[:-1]).to(b.device, non_blocking=True)
+    a = a.expand_as(b)
+    b = b.index_add(0, starts, a[starts] * first)
+    span = 1
+    while span < lengths.max():
+        # Selecting, unlike multiplying by zero, keeps a NaN inside its own segment.
+        inside = positions >= span
+        b = b + a * torch.where(inside, b.roll(span, 0), 0)
+        a = a * torch.where(inside, a.roll(span, 0), 1)
+        span *= 2
+    return b
