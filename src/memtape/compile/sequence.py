@@ -96,15 +96,19 @@ class SequenceTrace(Trace):
             weights[2:] = [biases[0] if given[3] is None else self.combine(torch.add, *biases)]
         weights = [w if w.is_contiguous() else self.combine(Tensor.contiguous, w) for w in weights]
         size, read, (number, after) = len(weights[1]), self.stored(x), self._take(state)
-        row: dict[str, Any] = stages.recurrence(kind, len(weights[0]), size)
+        (op, saves), width = (
+            (stages.LSTM, 7) if kind == "lstm" else (stages.GRU, 5),
+            len(weights[0]),
+        )
+        row = {"op": op, "width": width, "size": size, "saved_width": width + saves * size}
         places = list(map(self.find, weights))
         for weight, _ in places:  # The kernel gives each a gradient, which needs its room.
             self.offer(self.weights[weight - 1], True)
         self.saved.append(len(self.buffers))
-        self.new(program.STORED, (row["saved_width"],))
-        row |= {"saved": self.saved[-1], "state": number, "table": [*places[:3], places[-1]]}
-        row["work"] = sum(map(Tensor.numel, weights))
-        return self._stage(row, (size,), read, state=number, learns=True), after
+        self.new(program.STORED, (width + saves * size,))
+        row |= {"saved": self.saved[-1], "state": number, "work": sum(map(Tensor.numel, weights))}
+        table = {"table": [*places[:3], places[-1]]}
+        return self._stage(row | table, (size,), read, state=number, learns=True), after
 
     def attend(self, queries: Proxy, rows: Proxy, size: int, log: ProxyLog) -> Proxy:
         """For `queries: [groups, heads, depth]` and `rows: [groups, width]`, a stage a group."""

@@ -96,12 +96,6 @@ class Frame:
             flats[0] += more
 
 
-def recurrence(kind: str, width: int, size: int) -> dict[str, int]:
-    """The fields of a layer that follow from its shape."""
-    op, saves = (LSTM, 7) if kind == "lstm" else (GRU, 5)
-    return {"op": op, "width": width, "size": size, "saved_width": width + saves * size}
-
-
 @inline
 def _rows(first: int, count: int, width: int) -> Floats:
     return at(first, (count, width), (width, 1))

@@ -154,7 +154,7 @@ def _output_layers(policy: Policy) -> list[str] | None:
     counts = [path for path, part in parts.items() if isinstance(part, ActionCounts)]
     last = [path for path in head if isinstance(parts[path], Dense)][-1:]
     last += [f"{path}.scores" for path, part in parts.items() if isinstance(part, ItemReader)]
-    return [*last, *(f"{path}.{layer}" for path in counts for layer in ("rule", "mark"))]
+    return [*last, *(f"{path}.{layer}" for path in counts for layer in ("rule", "mark", "point"))]
 
 
 def _record(trainer: Training, name: str, source: Source, taken: Mapping[str, Tensor]) -> Record:

@@ -44,12 +44,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, and cache it on disk."""
-    return _compiled(function, False, nogil=True)
-
-
-def vectorized(function: Callable[..., Any]) -> Any:
-    """A `kernel` whose loops LLVM turns into vector instructions, which takes it long."""
-    return _compiled(function, True, nogil=True)
+    return _compiled(function, nogil=True)
 
 
 def routine(*parameters: Any) -> Callable[[Any], Any]:
@@ -58,7 +53,7 @@ def routine(*parameters: Any) -> Callable[[Any], Any]:
 
     def decorate(function: Any) -> Any:
         name, entry = f"{function.__module__}.{function.__name__}", ctypes.c_void_p()
-        compiled = _compiled(function, False, no_cpython_wrapper=True)
+        compiled = _compiled(function, no_cpython_wrapper=True)
 
         def link() -> None:
             compiled.compile(parameters)
@@ -102,9 +97,9 @@ def _call(name: str, context: Any, builder: Any, signature: Any, args: Any) -> A
     return result
 
 
-def _compiled(function: Any, vectorizes: bool, **options: bool) -> Any:
+def _compiled(function: Any, **options: bool) -> Any:
     compiled = numba.njit(**_OPTIONS, **options)(function)
     if is_jitted(compiled):
         cache.enable(compiled)
-        compiled.compile = libraries.building(function.__qualname__, vectorizes)(compiled.compile)
+        compiled.compile = libraries.building(function.__qualname__)(compiled.compile)
     return compiled

@@ -1,7 +1,7 @@
 """Less work for LLVM.
 
 Numba optimises and assembles every helper by itself, and then again inside each caller, whose code
-is all that ever runs. And most of our loops are written in vectors, so they need no vectoriser.
+is all that ever runs. And our hot loops are written in vectors, so they need no vectoriser.
 """
 
 import contextlib
@@ -43,7 +43,11 @@ class _Library(JITCodeLibrary):
     def _optimize_final_module(self) -> None:
         functions = list(self._final_module.functions)
         if any(map(_is_wrapper, functions)) or self.name in (self.entered, "nrt"):
-            self._optimize_entry()
+            builder = self._builder(2)
+            passes = builder.getModulePassManager()
+            passes.add_refprune_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(self._final_module, builder)
             if self.name == self.entered:  # Nothing links it in, so its cache needs only names.
                 names = [own.name for own in self._final_module.functions if not own.is_declaration]
                 stubs = (f'define void @"{name}"() {{ ret void }}' for name in names)
@@ -56,31 +60,19 @@ class _Library(JITCodeLibrary):
                     shared.linkage = llvm.Linkage.linkonce_odr
                 own.linkage = llvm.Linkage.available_externally
 
-    def _optimize_entry(self) -> None:
-        builder = self._builder(2)
-        passes = builder.getModulePassManager()
-        passes.add_refprune_pass()
-        passes.add_simplify_cfg_pass()
-        passes.run(self._final_module, builder)
-
     def _builder(self, level: int) -> Any:
         options = llvm.create_pipeline_tuning_options(speed_level=level)
         options.loop_vectorization = options.loop_interleaving = options.loop_unrolling = False
         return llvm.create_pass_builder(self._codegen._tm, options)
 
 
-class _Vectorized(_Library):
-    _optimize_entry = JITCodeLibrary._optimize_final_module
-
-
 @contextlib.contextmanager
-def building(name: str, vectorizes: bool) -> Iterator[None]:
+def building(name: str) -> Iterator[None]:
     """It holds Numba's lock, so that no other program's functions are compiled this way."""
     with global_compiler_lock:
         codegen = registry.cpu_target.target_context.codegen()
         before, collects = codegen._library_class, gc.isenabled()
-        kind = _Vectorized if vectorizes else _Library
-        codegen._library_class = type("Library", (kind,), {"entered": name})
+        codegen._library_class = type("Library", (_Library,), {"entered": name})
         gc.disable()  # Looking for garbage would take an eighth of the compiler's time.
         try:
             yield
