@@ -117,3 +117,19 @@ def test_an_export_acts_as_the_agent_does(tmp_path):
     run.agent().export(tmp_path / "drawers.onnx")  # It compares the two.
     ports = onnx.load(tmp_path / "drawers.onnx").graph.input
     assert any(port.name.endswith(".entries") for port in ports)
+
+
+@pytest.mark.parametrize("acted", [spaces.Discrete(4), spaces.MultiDiscrete([2, 2])], ids=str)
+def test_every_offset_keeps_its_meaning_when_dqn_takes_the_weights(acted, tmp_path):
+    def env():
+        return Sampled(CARDS, acted)
+
+    model = {"joint_actions": 4, "action_marks": "auto"}
+    run = small_run("ppo", env, memory="hybrid", model=model)
+    for weight in run.policy.actor.memory.parts[-1].parameters():
+        torch.nn.init.normal_(weight, std=0.1)
+    run.save(tmp_path)
+    old, new = run.agent(), mt.DQN(env, weights=tmp_path).agent()
+    for seen in np.random.default_rng(0).integers(3, size=(6, 4)):
+        old.act(seen, 1.0), new.act(seen, 1.0)
+        np.testing.assert_allclose(new.probabilities(), old.probabilities(), atol=1e-4)
