@@ -20,7 +20,9 @@ class Adam(NamedTuple):
     square: Weights
 
 
-def initial_weights(rng: np.random.Generator, features: int, size: int, encoder: bool) -> Weights:
+def initial_weights(
+    rng: np.random.Generator, features: int, size: int, encoder: bool, gates: int
+) -> Weights:
     """Orthogonal weights, made in NumPy because each JAX operation outside `jit` compiles."""
 
     def orthogonal(rows: int, columns: int) -> Any:
@@ -28,9 +30,9 @@ def initial_weights(rng: np.random.Generator, features: int, size: int, encoder:
         return q if rows >= columns else q.T
 
     weights = {
-        "input": orthogonal(W1_ENCODER if encoder else features, 4 * size),
-        "hidden": orthogonal(size, 4 * size),
-        "gate_bias": np.zeros(4 * size),
+        "input": orthogonal(W1_ENCODER if encoder else features, gates * size),
+        "hidden": orthogonal(size, gates * size),
+        "gate_bias": np.zeros(gates * size),
         # Two logits that start near zero, then the value.
         "heads": orthogonal(size, 3) * [0.01, 0.01, 1.0],
         "heads_bias": np.zeros(3),
@@ -56,11 +58,24 @@ def lstm_step(weights: Weights, state: State, projected: Array, first: Array) ->
     return jax.nn.sigmoid(read) * jnp.tanh(cell), cell
 
 
-def scan_lstm(hidden: Array, state: State, projected: Array, first: Array) -> Array:
+def gru_step(weights: Weights, state: State, projected: Array, first: Array) -> State:
+    """The state's second part is not used."""
+    before = state[0] * ~first[:, None]
+    given, recalled = (jnp.split(x, 3, axis=-1) for x in (projected, before @ weights["hidden"]))
+    reset, keep = (jax.nn.sigmoid(given[k] + recalled[k]) for k in (0, 1))
+    return (1 - keep) * jnp.tanh(given[2] + reset * recalled[2]) + keep * before, state[1]
+
+
+def cell_step(weights: Weights, state: State, projected: Array, first: Array) -> State:
+    is_gru = projected.shape[-1] == 3 * len(weights["hidden"])
+    return (gru_step if is_gru else lstm_step)(weights, state, projected, first)
+
+
+def scan_cell(hidden: Array, state: State, projected: Array, first: Array) -> Array:
     """Every step's output, for `jax.grad` to differentiate."""
 
     def step(state: State, inputs: tuple[Array, Array]) -> tuple[State, Array]:
-        state = lstm_step({"hidden": hidden}, state, *inputs)
+        state = cell_step({"hidden": hidden}, state, *inputs)
         return state, state[0]
 
     return jax.lax.scan(step, state, (projected, first))[1]
@@ -96,8 +111,8 @@ def _backward(kept: Any, dout: Array) -> tuple[Any, ...]:
     return jnp.einsum("tbh,tbg->hg", before, dgates), dstate, dgates, None
 
 
-#: The same with a backward pass by hand, which finds the weights' gradient in one product.
-scan_lstm_by_hand = jax.custom_vjp(scan_lstm)
+#: An LSTM with a backward pass by hand, which finds the weights' gradient in one product.
+scan_lstm_by_hand = jax.custom_vjp(scan_cell)
 scan_lstm_by_hand.defvjp(_forward, _backward)
 
 

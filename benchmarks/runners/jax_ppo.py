@@ -41,9 +41,11 @@ class Iterations:
         return statistics.fmean(self._lengths) if self._lengths else math.nan
 
 
-def w1(size: int, terminate: bool, by_hand: bool) -> Measurement:
+def w1(size: int, terminate: bool, by_hand: bool, gates: int = 4) -> Measurement:
     """Steps per second on W1."""
-    settings = jax_scan.Settings(size=size, lr=w.FROZEN_LR, by_hand=by_hand, terminate=terminate)
+    settings = jax_scan.Settings(
+        size=size, lr=w.FROZEN_LR, by_hand=by_hand, gates=gates, terminate=terminate
+    )
     iterate = Iterations(settings, seed=0)
     measured = meter.training_rate(iterate, iterate.episode_steps, w.w1_span(terminate))
     if by_hand:
@@ -58,7 +60,7 @@ def _require_same_gradient() -> None:
     first = rng.random((7, 3)) < 0.3
     found = [
         jax.vjp(functools.partial(scan, first=first), hidden, (h, c), projected)[1](slope)
-        for scan in (jax_model.scan_lstm, jax_model.scan_lstm_by_hand)
+        for scan in (jax_model.scan_cell, jax_model.scan_lstm_by_hand)
     ]
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), *found)
 

@@ -25,6 +25,8 @@ class Settings:
     lr: float
     #: Whether the recurrence has its own backward pass, and not that of `jax.grad`.
     by_hand: bool = False
+    #: 4 for an LSTM, and 3 for a GRU.
+    gates: int = 4
     envs: int = W1_ENVS
     steps: int = W1_STEPS
     terminate: bool = True
@@ -71,7 +73,7 @@ class Rollout(NamedTuple):
 
 def start(settings: Settings, rng: np.random.Generator) -> Run:
     weights = model.initial_weights(
-        rng, 2 + settings.previous_action, settings.size, settings.encoder
+        rng, 2 + settings.previous_action, settings.size, settings.encoder, settings.gates
     )
     zeros = {name: np.zeros_like(value) for name, value in weights.items()}
     blank = np.zeros((settings.envs, settings.size), np.float32)
@@ -118,7 +120,7 @@ def _think(
     features = world.physics[:, ::2] * OBSERVATION_SCALE
     if settings.previous_action:
         features = jnp.concatenate([features, world.push[:, None]], axis=-1)
-    state = model.lstm_step(weights, world.state, model.project(weights, features), world.age == 0)
+    state = model.cell_step(weights, world.state, model.project(weights, features), world.age == 0)
     return features, state, *model.heads(weights, state[0])
 
 
@@ -160,7 +162,7 @@ def _advantages(rollout: Rollout, last_value: Array, gae_lambda: float) -> Array
 def _loss(
     weights: model.Weights, state: model.State, rollout: Rollout, advantage: Array, by_hand: bool
 ) -> Array:
-    scan = model.scan_lstm_by_hand if by_hand else model.scan_lstm
+    scan = model.scan_lstm_by_hand if by_hand else model.scan_cell
     hidden = scan(weights["hidden"], state, model.project(weights, rollout.features), rollout.first)
     odds, value = model.heads(weights, hidden)
     ratio = jnp.exp(_log_prob(odds, rollout.right) - rollout.log_prob)

@@ -8,7 +8,7 @@ from typing import Any
 import memtape as mt
 from benchmarks import workloads as w
 from benchmarks.measurement import Measurement
-from benchmarks.runners import meter, race
+from benchmarks.runners import meter, own_models, race
 from benchmarks.runners.envs import Noise, stateless_cartpole
 
 CARTPOLE = "memtape/StatelessCartPole-v0"
@@ -27,7 +27,7 @@ def w1(
         CARTPOLE if built_in else functools.partial(stateless_cartpole, terminate),
         env_args={"terminate": terminate} if built_in else {},
         seed=0,
-        memory={"kind": kind, "size": size},
+        memory=own_models.MEMORIES.get(kind, {"kind": kind}) | {"size": size},
         model={"encoder": [w.W1_ENCODER], "previous_action": False},
         rollout={"envs": w.W1_ENVS, "steps": rollout_steps},
         ppo=w.UPDATES,

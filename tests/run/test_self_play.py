@@ -8,6 +8,7 @@ from support.contests import Apart, Chase, Contest, Scissors, Team
 from support.runs import CARTPOLE, Counter, command, rows, same_tensors, small, tensors
 
 import memtape as mt
+from memtape.learn.ppo import targets
 from memtape.store.checkpoint import read_checkpoint
 
 MAGNET = {"ppo": {"magnet": 0.3}}
@@ -157,3 +158,23 @@ def test_training_goes_on_where_no_match_can_be_played():
 
     with pytest.warns(mt.Diagnostic, match="progress cannot be measured.*'late' has no seat"):
         assert small(env=Joining).train(320).steps == 320
+
+
+@pytest.mark.parametrize(
+    ("game", "moves", "given", "used"),
+    [
+        (Contest, 2, 0.9, 0.9),
+        (Contest, 4, 0.9, 0.75),
+        (Contest, 16, 0.9, 0.3),
+        (Team, 16, 0.9, 0.9),
+        (Contest, 16, 0.1, 0.1),
+    ],
+)
+def test_a_longer_game_leans_more_on_the_critic(game, moves, given, used, monkeypatch):
+    monkeypatch.setattr(game, "steps", moves)
+    found, estimate = [], targets.estimate
+    monkeypatch.setattr(targets, "estimate", lambda *x: found.append(x[-1]) or estimate(*x))
+    run = small(env=game, ppo={"magnet": 0.3, "gae_lambda": given}, rollout={"steps": 64})
+    while run.result.episodes < 100:
+        run.iterate()
+    assert found[-1] == pytest.approx(used)

@@ -73,7 +73,7 @@ class Adam(nn.Module):
         self.gather()
         for place in self.frozen:
             gradient[place] = self.mean[place] = 0
-        norm = float(torch.linalg.vector_norm(gradient))
+        norm = math.sqrt(gradient.dot(gradient))
         if math.isfinite(norm):
             steps = int(self.steps.add_(1))
             flat = gradient * (max_norm / norm if norm > max_norm else 1.0)

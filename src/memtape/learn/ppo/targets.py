@@ -23,6 +23,8 @@ from memtape.tape.tape import Tape
 
 #: In units of the return scale.
 _LEAST_ERROR = 0.02
+#: In a game, λ is at most so many moves over a player's moves in a game, down to the least.
+_MOVES, _LEAST_LAMBDA = 3.0, 0.3
 
 
 def compute_advantages(
@@ -45,6 +47,7 @@ def compute_advantages(
     """
     tape, gammas, found = episodes.tape, [ppo.gamma, *ppo.horizons], {}
     ends = None if limit is None else limit.update(tape, group)
+    trace = min(ppo.gae_lambda, game_lambda(tape, group)) if competes else ppo.gae_lambda
     advantages, targets, errors = np.zeros((3, len(gammas), 0 if tape is None else len(tape)))
     if tape is not None:
         values, after = tape.columns["outputs"]["value"], bootstraps(tape, policy)
@@ -52,7 +55,7 @@ def compute_advantages(
             after[ends, 0] = 0
         for k, (gamma, scale) in enumerate(zip(gammas, scales, strict=True)):
             given = tape.columns["reward"] / scale, values[:, k], after[:, k], tape.last, gamma
-            advantages[k] = errors[k] = estimate(*given, ppo.gae_lambda)
+            advantages[k] = errors[k] = estimate(*given, trace)
             targets[k] = advantages[k] + values[:, k]
             if blend is not None and k == 0:  # The others are judged by it, so it has no bias.
                 advantages[k] = estimate(*given, 1.0)
@@ -89,6 +92,15 @@ def compute_advantages(
     if not ppo.kl_penalty:
         found.pop("old_parameters", None)
     return found, shares, explained
+
+
+def game_lambda(tape: Tape | None, group: ProcessGroup) -> float:
+    """Each later move of either side adds its luck to a result, so a long game needs the critic."""
+    counts = [0, 0]
+    if tape is not None:
+        counts = [len(tape), int((tape.columns["terminated"] | tape.columns["truncated"]).sum())]
+    moves, games = group.sum(torch.tensor(counts)).tolist()
+    return max(_MOVES * games / max(moves, 1), _LEAST_LAMBDA)
 
 
 def _standardised(advantage: Doubles, group: ProcessGroup) -> Doubles:
