@@ -35,12 +35,12 @@ def test_a_clone_keeps_its_teachers_return(seed, tmp_path, monkeypatch, capsys):
     run("record teacher --episodes 100 --out data")
     run(f"train --algorithm bc --env {CARTPOLE} --seed {seed} --data data --steps 5e5 --out clone")
     found = {
-        f"{who}{how}": run(f"eval {who} --seed 99{how}")
+        (who, how): run(f"eval {who} --seed 99 --{how}")
         for who in ("teacher", "clone")
-        for how in ("", " --greedy")
+        for how in ("no-greedy", "greedy")
     }
     print(f"seed {seed}: {found}")
-    assert all(found[f"clone{how}"] >= 0.95 * found[f"teacher{how}"] for how in ("", " --greedy"))
+    assert all(found["clone", how] >= 0.95 * found["teacher", how] for _, how in found)
 
 
 def along_the_speed(observation):

@@ -71,9 +71,22 @@ def test_an_error_names_the_step_in_its_log():
         read(LOG | FLAGS["d4rl"] | {"actions": [0] * 7 + [5, 0]}, False)
 
 
-def test_a_clone_sees_its_previous_action_only_if_asked():
-    assert not small_run("bc").policy.extras
-    assert small_run("bc", model={"previous_action": True}).policy.extras == {"previous_action"}
+@pytest.mark.parametrize("form", [np.array, lambda x: {"a": x, "b": np.ones((40, 2), np.float32)}])
+@pytest.mark.parametrize(
+    ("actions", "model", "sees"),
+    [
+        ([0, 1, 1, 0, 2] * 8, {}, True),
+        ([0, 1, 1, 0, 2] * 8, {"previous_action": False}, False),
+        ([0] * 20 + [1] * 20, {}, False),
+        ([0] * 39 + [1], {}, False),
+        ([1] * 40, {}, False),
+        (np.sin(np.arange(40) / 3)[:, None], {}, False),
+        (np.sin(np.arange(40) / 3)[:, None], {"previous_action": True}, True),
+    ],
+)
+def test_a_clone_sees_its_previous_action_unless_it_could_copy_it(form, actions, model, sees):
+    data = [{"observations": np.zeros((40, 2), np.float32), "actions": form(actions)}]
+    assert ("previous_action" in mt.BC(data=data, model=model).policy.extras) == sees
 
 
 def test_data_goes_with_its_last_user():

@@ -73,7 +73,7 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
         values = overlay(preset(config), args.settings)
     else:
         values = merge(read_settings(config) if config else {}, args.settings)
-    if "weights" not in str(values):  # Reading them takes PyTorch.
+    if "weights" not in str(values) and "data" not in values:  # Reading them takes PyTorch.
         return values
     from memtape.run.inherit import inheriting
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 from gymnasium import spaces
 
 from memtape.errors import Error
@@ -19,6 +20,8 @@ from memtape.tape.tape import Following, Tape
 
 _FORM = 'a list of dicts with "observations" and "actions", or a Minari dataset'
 _Log = Mapping[str, Any]
+#: Actions vary if no number is this correlated with its last value, in so many logs and steps.
+_REPEATING, _LOGS, _STEPS = 0.25, 32, 2048
 
 
 class _Place(NamedTuple):
@@ -182,6 +185,23 @@ def _naming(index: int, first: int) -> Iterator[None]:
         raise Error(f"episode {index} of the data, step {first + bad.index}: {bad}") from None
     except (Error, OSError) as error:
         raise Error(f"episode {index} of the data: {error}") from None
+
+
+def actions_vary(data: str) -> bool:
+    """Whether repeating the previous action would be a poor way to predict the next."""
+    logs, runs = open_dataset(data), []
+    space, logs = getattr(logs, "action_space", None), [logs] if isinstance(logs, Mapping) else logs
+    try:
+        for log in map(logs.__getitem__, range(min(len(logs), _LOGS))):
+            steps = _by_step(log["actions"] if isinstance(log, Mapping) else log.actions, space, "")
+            rows = (np.concatenate([*map(np.ravel, optree.tree_leaves(x))]) for x in steps[:_STEPS])
+            runs.append(np.array([*rows], np.float64))
+        variance, changes = np.concatenate(runs).var(0), [np.diff(x, axis=0) for x in runs]
+    except (ValueError, TypeError, LookupError, AttributeError):  # Reading it says what is wrong.
+        return False
+    squares = np.square(np.concatenate(changes))
+    varies = squares.sum(0) >= 2 * (1 - _REPEATING) * variance * len(squares)
+    return bool(squares.any() and varies.all())
 
 
 def _by_step(values: Any, space: Any, name: str) -> list[Any]:

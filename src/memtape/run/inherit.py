@@ -1,4 +1,4 @@
-"""Settings that are left out follow the run that `weights` names."""
+"""Settings that are left out follow the run that `weights` names, or a clone's data."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,11 +6,12 @@ from typing import Any
 
 from memtape.errors import Error
 from memtape.policy.contract import model_of
+from memtape.rollout.demonstrations import actions_vary
 from memtape.run.weights import Reader, Source, read_sources
 from memtape.settings.memory import is_function_rule
 from memtape.settings.resolve import keys_of, policies_of, resolve
 from memtape.settings.saved import from_json, to_json
-from memtape.settings.sections import Settings
+from memtape.settings.sections import Settings, algorithm_in
 from memtape.store.checkpoint import read_weights
 
 #: The settings of a model that come with any of its weights, with all of them, and with a critic.
@@ -32,7 +33,7 @@ _WITH_CRITIC = ["critic", "critic_memory", "critic_keys", "critic_state", "value
 def inheriting(values: dict[str, Any], read: Reader = read_weights) -> dict[str, Any]:
     """`values`, with the memory and model of their `weights` wherever they name none."""
     if not (values.get("weights") or values.get("policies")):
-        return values
+        return _fitted_to_data(values) if algorithm_in(values) == "bc" else values
     filled = dict(values)
     with contextlib.suppress(Error):  # The run then says what is wrong, or what does not fit.
         settings = resolve(values)
@@ -48,6 +49,16 @@ def inheriting(values: dict[str, Any], read: Reader = read_weights) -> dict[str,
                 filled[key] = keys_of(settings.model) if key == "model" else {}
         resolve(filled)
         return filled
+    return values
+
+
+def _fitted_to_data(values: dict[str, Any]) -> dict[str, Any]:
+    """A teacher with memory acts on what it did last, which a clone may be unable to infer."""
+    model = values.get("model") or {}
+    with contextlib.suppress(Error):
+        is_open = isinstance(model, Mapping) and "previous_action" not in model
+        if is_open and actions_vary(str(resolve(values).data)):
+            return values | {"model": {**model, "previous_action": True}}
     return values
 
 

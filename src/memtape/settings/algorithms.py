@@ -24,7 +24,7 @@ _UNUSED = {
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "dqn": {"rollout": {"steps": 32}, "model": {"joint_actions": 256}},
     "sac": {"rollout": {"steps": 32}, "model": {"policy_head": [64]}},
-    # A clone that sees its previous action learns to repeat it (Wen et al. 2020, arXiv 2010.14876).
+    # Where actions repeat, a clone learns to copy its last (Wen et al. 2020, arXiv 2010.14876).
     "bc": {"model": {"previous_action": False}},
 }
 _ENVS = {"dqn": 16, "sac": 4}
