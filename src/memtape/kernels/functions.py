@@ -19,6 +19,7 @@ from memtape.kernels.simd import (
     sqrt,
     store,
     truncate,
+    wide_exp,
 )
 
 #: No gradient passes through those from `DETACH` on.
@@ -28,17 +29,18 @@ DETACH, IS_POSITIVE, IS_ZERO, TRUNCATE = range(9, 13)
 
 @inline
 def _erf(x: Any) -> Any:
-    """Abramowitz and Stegun, 7.1.26. It errs by under 2e-7."""
+    """Abramowitz and Stegun, 7.1.26. It errs by under 2e-7, so near 0 the series is closer."""
     t = 1.0 / fma(choose(x, x, 0.0 - x), 0.3275911, 1.0)
     high = fma(fma(t, 1.061405429, -1.453152027), t, 1.421413741)
     size = 1.0 - fma(fma(high, t, -0.284496736), t, 0.254829592) * t * exp(0.0 - x * x)
-    return choose(x, size, 0.0 - size)
+    series = x * fma(fma(x * x, 0.1, -1 / 3), x * x, 1.0) * (2 / math.sqrt(math.pi))
+    return choose(0.02 - x * x, series, choose(x, size, 0.0 - size))
 
 
 @inline
 def _value(code: int, x: Any) -> Any:
-    if code == EXP:  # As a square, which has the whole range of a float.
-        return choose(-87.0 - x, 0.0, exp(x * 0.5) * exp(x * 0.5))
+    if code == EXP:
+        return choose(-87.0 - x, 0.0, wide_exp(x))
     if code == LOG:
         return log(x)
     if code == LOG1P:  # The second term is what rounding took from the sum.

@@ -333,6 +333,15 @@ def exp(x: Any) -> Any:
 
 
 @inline
+def wide_exp(x: Any) -> Any:
+    """Over a float's whole range. With ln 4 in two parts, it needs no fused multiply-add."""
+    x = at_most(at_least(x, -90.0), 90.0)
+    shifted = fma(x, _LOG2_E / 2, _SHIFT)
+    rest = fma(shifted - _SHIFT, 1.38671875 - math.log(4), fma(shifted - _SHIFT, -1.38671875, x))
+    return exp(rest) * _two_to(shifted) * _two_to(shifted)
+
+
+@inline
 def log(x: Any) -> Any:
     """By the series of artanh. The last line gives infinities and NaN where they belong."""
     s = (_mantissa_of(x) - 1.0) / (_mantissa_of(x) + 1.0)
