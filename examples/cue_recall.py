@@ -11,8 +11,9 @@ def main(seed=0, length=1000, steps=3_000_000):
         env_args={"length": length},
         seed=seed,
         memory={"kind": "graph", "edges": ["back:1", "first"]},
-        # Whole episodes let the gradient follow the edge back to step 0.
-        rollout={"steps": "episode"},
+        # Whole episodes let the gradient follow the edge back to step 0. They are long, so fewer
+        # at a time give more updates.
+        rollout={"steps": "episode", "envs": 16},
     )
     result = ppo.train(steps=steps, until_return=0.95, progress=True)
     print(f"the last episodes averaged {result.mean_return:.2f}, after {result.steps:,} steps")
