@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, is_jitted
 
-from memtape.kernels.build import cache, libraries
+from memtape.kernels.build import cache
 from memtape.kernels.build.views import borrowed, general
 
 # Freeing one large block raises glibc's thresholds, so that it keeps the buffers of one minibatch
@@ -101,5 +101,4 @@ def _compiled(function: Any, **options: bool) -> Any:
     compiled = numba.njit(**_OPTIONS, **options)(function)
     if is_jitted(compiled):
         cache.enable(compiled)
-        compiled.compile = libraries.building(function.__qualname__)(compiled.compile)
     return compiled
