@@ -1,6 +1,5 @@
 """Memories written one step at a time."""
 
-import functools
 import itertools
 import operator
 import warnings
@@ -184,7 +183,6 @@ class _SingleSteps(_Steps):
         lanes, times, rows = plan(offsets_of(lengths))
         leaves, form = optree.tree_flatten(optree.tree_map(_joined, *(trees[i] for i in lanes)))
 
-        @functools.partial(torch.vmap, in_dims=(1, 1, 0), out_dims=(1, 0))
         def steps(xs: Tensor, views: Any, dense: Any) -> tuple[Tensor, Any]:
             nonlocal leaves, form
             state, found = form.unflatten([dense.get(i, x) for i, x in enumerate(leaves)]), []
@@ -194,11 +192,11 @@ class _SingleSteps(_Steps):
             leaves, form = optree.tree_flatten(state)
             return torch.stack(found), _dense(leaves)
 
-        dense, outputs = _dense(leaves), []
+        mapped, dense, outputs = torch.vmap(steps, (1, 1, 0), (1, 0)), _dense(leaves), []
         for count, run in itertools.groupby(np.split(rows, times[1:-1]), len):
             by_time = operator.methodcaller("unflatten", 0, (-1, count))
             given = optree.tree_map(by_time, select(inputs, np.concatenate([*run])))
-            y, dense = steps(*given, {i: x[:count] for i, x in dense.items()})
+            y, dense = mapped(given[0], given[1], {i: x[:count] for i, x in dense.items()})
             outputs.append(y.flatten(0, 1))
         return take(torch.cat(outputs), np.argsort(rows))
 

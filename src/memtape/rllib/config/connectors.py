@@ -48,7 +48,11 @@ def read_preparation(keys: Keys) -> Preparation:
 
 def _require_stack_only(keys: Keys) -> None:
     make = keys["learner_connector"]
-    pieces = make(None, None) if make else []
+    try:
+        pieces = make(None, None) if make else []
+    except Exception as error:
+        keys.unsupported("learner_connector", f"it failed without an environment ({error!r})")
+        return
     for piece in pieces if isinstance(pieces, list | tuple) else [pieces]:
         if type(piece).__name__ != "FrameStacking":
             keys.unsupported("learner_connector", f"memtape has no {type(piece).__name__}")
