@@ -201,6 +201,13 @@ def test_own_settings_lie_over_the_translated_ones():
         ({"observation_filter": "Mine"}, "observation_filter"),
         ({"env": "Pendulum-v1", "normalize_actions": False}, "normalize_actions"),
         ({"env_to_module_connector": lambda env: object()}, "nothing like this object"),
+        (
+            {
+                "env_to_module_connector": lambda env: FrameStackingEnvToModule(num_frames=3),
+                "learner_connector": lambda seen, acted: seen.shape,
+            },
+            "failed without an environment",
+        ),
         ({"num_workers": 1, "num_env_runners": 3}, "two names of one setting"),
         ({"lr": {"grid_search": [1, 2]}}, "search space"),
         ({"train_batch_size": 0}, "train_batch_size is 0"),
