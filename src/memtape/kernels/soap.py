@@ -1,4 +1,4 @@
-"""SOAP's step for all matrices of a flat array at once. With no matrix, it is Adam's.
+"""The products of SOAP, for all matrices of a flat array at once.
 
 A row of `table` is a matrix's start, rows and columns, and then for each of its two sides the
 address of a square matrix, or 0 if that side has none.

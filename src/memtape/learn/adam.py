@@ -9,21 +9,18 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.kernels import soap
+from memtape.kernels.adam import descend
 from memtape.kernels.jit import on_kernels
 
-_NO_MATRICES = np.zeros((0, 5), np.int64)
+_BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
 
 class Adam(nn.Module):
     """The parameters become views of `weights`."""
-
-    betas, epsilon = (0.9, 0.999), 1e-5
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()
@@ -73,28 +70,27 @@ class Adam(nn.Module):
         self.gather()
         for place in self.frozen:
             gradient[place] = self.mean[place] = 0
-        norm = math.sqrt(gradient.dot(gradient))
+        return self._descend(gradient, lr, max_norm)
+
+    def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
+        fused = on_kernels(self.weights)
+        steps = (self._arrays[3] if fused else self.steps).item() + 1
+        first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
+        rate, epsilon = lr * second / first, _EPSILON * second
+        if fused:
+            return descend(*self._arrays, gradient.numpy(), _BETAS, max_norm, rate, epsilon)
+        norm = float(torch.linalg.vector_norm(gradient))
         if math.isfinite(norm):
-            steps = int(self.steps.add_(1))
-            flat = gradient * (max_norm / norm if norm > max_norm else 1.0)
-            first, second = 1 - self.betas[0] ** steps, math.sqrt(1 - self.betas[1] ** steps)
-            self._change(flat, steps, self.epsilon * second)
-            self.weights.sub_(flat, alpha=lr * second / first)
+            gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
+            self.mean.lerp_(gradient, 1 - _BETAS[0])
+            self.square.lerp_(gradient.square(), 1 - _BETAS[1])
+            self.weights.addcdiv_(self.mean, self.square.sqrt().add_(epsilon), value=-rate)
+            self.steps.add_(1)
         return norm
 
-    def _change(self, flat: Tensor, steps: int, epsilon: float) -> None:
-        """Update the moments, and replace the gradient by its step."""
-        if on_kernels(flat):
-            arrays = flat.numpy(), *self._moments
-            soap.change(arrays, _NO_MATRICES, (0, len(flat)), (*self.betas, epsilon))
-        else:
-            self.mean.lerp_(flat, 1 - self.betas[0])
-            self.square.lerp_(flat.square_(), 1 - self.betas[1])
-            torch.div(self.mean, self.square.sqrt().add_(epsilon), out=flat)
-
     @functools.cached_property
-    def _moments(self) -> tuple[Any, Any]:
-        return self.mean.numpy(), self.square.numpy()
+    def _arrays(self) -> list[Any]:
+        return [x.numpy() for x in (self.weights, self.mean, self.square, self.steps.view(1))]
 
 
 @contextlib.contextmanager

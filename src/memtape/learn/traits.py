@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from memtape.kernels.build import kernel
+from memtape.kernels.build import vectorized
 from memtape.kernels.build.arrays import zeros
 from memtape.learn.group import ProcessGroup
 from memtape.learn.returns import Doubles
@@ -73,7 +73,7 @@ def values_of(tape: Tape, parts: Sequence[Part], most: int) -> Doubles:
     return np.ascontiguousarray(np.concatenate(read, 1, dtype=np.float64)[:, :most])
 
 
-@kernel
+@vectorized
 def sums_of(x: Doubles, last: np.ndarray) -> Doubles:
     """Of each value: itself, its square, its change, that one's square, and its being a measure."""
     sums = zeros((5, x.shape[1]), np.float64)

@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic, is_jitted
 
-from memtape.kernels.build import cache
+from memtape.kernels.build import cache, libraries
 from memtape.kernels.build.views import borrowed, general
 
 # Freeing one large block raises glibc's thresholds, so that it keeps the buffers of one minibatch
@@ -44,7 +44,12 @@ def inline(function: Callable[..., Any]) -> Any:
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` at its first call, and cache it on disk."""
-    return _compiled(function, nogil=True)
+    return _compiled(function, False, nogil=True)
+
+
+def vectorized(function: Callable[..., Any]) -> Any:
+    """A `kernel` whose loops LLVM turns into vector instructions, which takes it long."""
+    return _compiled(function, True, nogil=True)
 
 
 def routine(*parameters: Any) -> Callable[[Any], Any]:
@@ -53,7 +58,7 @@ def routine(*parameters: Any) -> Callable[[Any], Any]:
 
     def decorate(function: Any) -> Any:
         name, entry = f"{function.__module__}.{function.__name__}", ctypes.c_void_p()
-        compiled = _compiled(function, no_cpython_wrapper=True)
+        compiled = _compiled(function, False, no_cpython_wrapper=True)
 
         def link() -> None:
             compiled.compile(parameters)
@@ -97,8 +102,9 @@ def _call(name: str, context: Any, builder: Any, signature: Any, args: Any) -> A
     return result
 
 
-def _compiled(function: Any, **options: bool) -> Any:
+def _compiled(function: Any, vectorizes: bool, **options: bool) -> Any:
     compiled = numba.njit(**_OPTIONS, **options)(function)
     if is_jitted(compiled):
         cache.enable(compiled)
+        compiled.compile = libraries.building(function.__qualname__, vectorizes)(compiled.compile)
     return compiled
