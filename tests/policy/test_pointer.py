@@ -39,8 +39,8 @@ def shaken(**args):
 @each_form
 def test_it_learns_to_pick_and_the_weights_serve_more_items(shown):
     settings = {"env_args": {"shown": shown}, "model": POINTER, "memory": "none", "threads": 1}
-    run = mt.PPO(Marked, rollout={"envs": 32, "steps": 4}, ppo={"lr": 0.01}, **settings)
-    run.train(1500)
+    run = mt.PPO(Marked, rollout={"envs": 32, "steps": 4}, ppo={"lr": 0.003}, **settings)
+    run.train(2000 if shown == "board" else 1500)
     assert run.metrics["replay_error"] < 1e-4
     assert run.evaluate(50).mean_return > 3.8
     assert run.evaluate(50, env_args={"count": 30}).mean_return > 3
