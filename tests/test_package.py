@@ -54,6 +54,16 @@ def test_training_loads_nothing_that_it_does_not_use():
     assert run(sys.executable, "-c", script) == "[]\n"
 
 
+@pytest.mark.parametrize("before", ["pass", "gc.freeze()", "gc.disable()"])
+def test_loading_leaves_the_garbage_collector_of_a_program_with_tensors_as_it_was(before):
+    script = (
+        f"import gc, weakref, torch, memtape; {before}; was = gc.isenabled();"
+        "x = torch.zeros(1); x.own = x; alive = weakref.ref(x); memtape.Memory; del x;"
+        "gc.collect(); print(alive(), gc.isenabled() == was, gc.get_freeze_count() > 1000)"
+    )
+    assert run(sys.executable, "-c", script) == f"None True {'freeze' in before}\n"
+
+
 def test_kernels_run_where_no_cache_can_be_written(monkeypatch):
     from numba.core.caching import CompileResultCacheImpl
 

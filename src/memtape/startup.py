@@ -8,18 +8,19 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def loading() -> Iterator[None]:
-    """Keep the garbage collector off the objects that PyTorch's import makes, which never die.
+    """Keep the garbage collector off the objects that imports make, which never die.
 
     Visiting them costs half a second of a short run. They are frozen together with the few
-    objects of a program that has no tensor yet, and never in one that has.
+    objects of a program that has no tensor yet. In one that has, they only count as old.
     """
-    if "torch" in sys.modules or not gc.isenabled():
-        yield
-        return
+    is_first, collects = "torch" not in sys.modules, gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if "torch" in sys.modules:
+        if collects and (is_first or not gc.get_freeze_count()) and "torch" in sys.modules:
             gc.freeze()
-        gc.enable()
+            if not is_first:
+                gc.unfreeze()
+        if collects:
+            gc.enable()

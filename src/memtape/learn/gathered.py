@@ -12,12 +12,10 @@ from memtape.kernels import threads
 from memtape.kernels.jit import Floats, as_floats
 from memtape.learn.gradient import Columns, Differentiator
 from memtape.learn.share import Share
-from memtape.policy.compiled.trunk import CompiledTrunk
 from memtape.policy.trunk import Trunk
 from memtape.state.indexing import Indices, offsets_of, ranges
-from memtape.state.tree import select, stacked
+from memtape.state.tree import stacked
 from memtape.tape.episodes import Batch
-from memtape.tape.segments import Segments
 
 #: Each segment has its own copy of its context, so this bounds the rows for each step of the tape.
 _MOST_ROWS = 4
@@ -28,18 +26,11 @@ class Gathered:
 
     def __init__(self, differentiator: Differentiator, batch: Batch, columns: Columns) -> None:
         self._batch, self._differentiator = batch, differentiator
-        compiled, policy = differentiator.compiled, differentiator.policy
-        self._passes = compiled.passes
+        self._passes = differentiator.compiled.passes
         self._given = [
             own._replace(rows=[*map(as_floats, own.rows)], states=[*map(as_floats, own.states)])
-            for own in compiled.take(batch, CompiledTrunk.gather)
+            for own in differentiator.compiled.take(batch)
         ]
-        trunks = enumerate(zip(compiled.trunks.values(), policy.trunks().values(), strict=True))
-        #: The trunks whose encoders are called as modules, by their number.
-        self._called = {k: trunk for k, (own, trunk) in trunks if not own.encodes}
-        self._has_losses = bool(differentiator.learner.losses)
-        #: Whether a minibatch calls any, and so cannot be one kernel call.
-        self.has_modules = self._has_losses or bool(self._called)
         #: Where each of the tape's segments is in the batch.
         self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
         spans = batch.segments.offsets[:-1], batch.segments.lengths
@@ -56,10 +47,15 @@ class Gathered:
 
     @classmethod
     def of(cls, differentiator: Differentiator, columns: Columns) -> Self | None:
-        """None if an update changes more of what the trunks read than their encoders' outputs."""
-        episodes, policy = differentiator.learner.episodes, differentiator.policy
-        trunks = differentiator.compiled and differentiator.compiled.trunks
-        if not trunks or not all(map(_is_fixed, policy.trunks().values(), trunks.values())):
+        """None if a minibatch calls a module, or an update changes what the trunks read."""
+        learner, policy = differentiator.learner, differentiator.policy
+        episodes, trunks = (
+            learner.episodes,
+            differentiator.compiled and differentiator.compiled.trunks,
+        )
+        if learner.losses or not trunks or not all(trunk.encodes for trunk in trunks.values()):
+            return None
+        if not all(map(_is_fixed, policy.trunks().values())):
             return None
         heads = {name: torch.zeros(0, size) for name, (_, size) in policy.every_head().items()}
         if differentiator.loss_pass(heads | dict(columns)) is None:
@@ -70,10 +66,7 @@ class Gathered:
         return cls(differentiator, episodes.batch(every, policy.initial_state), columns)
 
     def gradient(self, chosen: Indices, size: int) -> torch.Tensor:
-        """`Gradient.flat` for the segments `chosen`, unless it `has_modules`.
-
-        The next call may write over it.
-        """
+        """`Gradient.flat` for the segments `chosen`. The next call may write over it."""
         derived = [x.derive_all() for x in self._passes]
         offsets, whole = offsets_of(self._layout[chosen, 1]), [*self._given, self._columns]
         own, jobs = self._differentiator, []
@@ -98,39 +91,16 @@ class Gathered:
         parts = [[x[:n] for x in self._shares[k].recalled] for k, n in enumerate(self._rows)]
         return list(map(np.concatenate, zip(*parts, strict=True)))
 
-    def inputs(self, chosen: Indices, batch: Batch) -> list[Inputs]:
-        """What each trunk reads of the segments `chosen`, whose `batch` is from `pick`."""
-        places, encoded, offsets = self._rows_of(chosen)
-        pairs = zip(self._given, self._passes, strict=False)
-        given = [own.select(places, encoded, offsets, one.derive_all()) for own, one in pairs]
-        for k, trunk in self._called.items():
-            read: Any = given[k].rows
-            read[0] = trunk.apply_encoder(torch.from_numpy(read[0]), batch.inputs, {})
-        return given
-
-    def _rows_of(self, chosen: Indices) -> tuple[Indices, Indices, Indices]:
-        firsts, counts, places = self._layout[chosen].T
-        return places, ranges(firsts, counts), offsets_of(counts)
-
     def pick(self, chosen: Indices) -> Batch:
-        """It has no state. It has inputs and segments only if a module is to see them."""
-        whole, (places, encoded, offsets) = self._batch, self._rows_of(chosen)
-        inputs: Any = select(whole.inputs, encoded) if self.has_modules else None
-        segments: Any = None
-        if self._has_losses:
-            segments = Segments(np.diff(offsets), whole.segments.starts[places], keep_state=False)
+        """With no inputs, segments or state."""
+        whole, (_, counts, places) = self._batch, self._layout[chosen].T
         lengths, scored = whole.lengths[places], None
-        if whole.scored is None:
-            rows = whole.rows[encoded]
-        else:
-            rows = ranges(whole.tape.offsets[chosen], lengths)
-            scored = ranges(offsets[1:] - lengths, lengths) if len(encoded) > len(rows) else None
-        return Batch(inputs, segments, None, whole.tape, rows, lengths, scored)
+        if counts.sum() > lengths.sum():
+            scored = ranges(counts.cumsum() - lengths, lengths)
+        rows, missing = ranges(whole.tape.offsets[chosen], lengths), list[Any]([None] * 3)
+        return Batch(*missing, whole.tape, rows, lengths, scored)
 
 
-def _is_fixed(trunk: Trunk, compiled: CompiledTrunk) -> bool:
+def _is_fixed(trunk: Trunk) -> bool:
     starts = optree.tree_leaves(stacked(trunk.memory.initial_state(1)))
-    if trunk.embedders or any(getattr(leaf, "requires_grad", False) for leaf in starts):
-        return False
-    has_views = trunk.stack is not None or getattr(trunk.encoder, "views", None)
-    return compiled.encodes or not has_views
+    return not (trunk.embedders or any(getattr(leaf, "requires_grad", False) for leaf in starts))

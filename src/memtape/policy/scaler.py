@@ -41,12 +41,12 @@ class Statistics(nn.Module):
     def update(self, x: Tensor, combine: Callable[[Tensor], Tensor]) -> None:
         """Take in `x: [N, ...]`. `combine` adds up sums over all workers."""
         count, mean, squares = self.moments
-        if not count.any():  # Squares around 0 would drown a deviation that is far below the mean.
-            added, total, _ = combine(self._sums(x))
-            mean.copy_(total / added.clamp(min=1))
         added, first, second = combine(self._sums(x))
         if not added.any():
             return
+        if not count.any():  # Squares around 0 would drown a deviation that is far below the mean.
+            mean.copy_(first / added)
+            added, first, second = combine(self._sums(x))
         self.still.copy_(torch.where(self._deviation() > 0, self.still, count))
         count += added
         mean += first / count

@@ -38,9 +38,6 @@ class Objective:
             return self._learner.flat_gradient(None, [], len(PPOLoss.terms))
         if gathered is None:
             return self._through(self._batch(), None, steps, first)
-        if gathered.has_modules:
-            batch = gathered.pick(chosen)
-            return self._through(batch, compiled.run(gathered.inputs(chosen, batch)), steps, first)
         flat = gathered.gradient(chosen, steps)
         if first:  # The heads run again, for what the kernel does not keep.
             self._through(gathered.pick(chosen), compiled.finish(gathered.recalled()), steps, first)

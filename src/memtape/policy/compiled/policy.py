@@ -54,23 +54,19 @@ class CompiledPolicy:
         }
         return cls(policy, trunks if all(trunks.values()) else {}, traced)
 
-    def take(self, batch: Batch, take: Any = CompiledTrunk.take) -> list[Inputs]:
-        """What each compiled trunk reads, or else what it gathers."""
+    def take(self, batch: Batch) -> list[Inputs]:
+        """What each compiled trunk reads."""
         policy, segments, found = self._policy, batch.segments, []
         read, _ = policy.reader(batch.inputs, segments, batch.state)
         for (key, trunk), own in zip(policy.trunks().items(), self.trunks.values(), strict=True):
             inputs = trunk.read_views(batch.inputs, segments, policy.scaler, read)
-            found.append(take(own, trunk, inputs, segments, batch.state[key], policy.scaler))
+            found.append(own.take(trunk, inputs, segments, batch.state[key], policy.scaler))
         return found
 
     def forward(self, batch: Batch) -> Forward:
-        if self.trunks:
-            return self.run(self.take(batch))
-        recalled, _ = self._policy.recall(batch.inputs, batch.segments, batch.state)
-        return self.finish(recalled)
-
-    def run(self, given: list[Inputs]) -> Forward:
-        """As `forward`, from what `take` gives."""
+        if not self.trunks:
+            return self.finish(self._policy.recall(batch.inputs, batch.segments, batch.state)[0])
+        given = self.take(batch)
         found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
         recalled, frames = [results[0] for results, _ in found], [own for _, own in found]
         return self.finish(recalled, given, frames)

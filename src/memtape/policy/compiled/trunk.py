@@ -36,17 +36,9 @@ class CompiledTrunk:
         self, trunk: Any, inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
     ) -> Inputs:
         """What the pass reads, as tensors. Autograd has whatever made them."""
-        given = self.gather(trunk, inputs, segments, state, scaler)
-        if not self.encodes:
-            x = trunk.apply_encoder(given.rows[0], inputs, segments.views)
-            given = given._replace(rows=[x, *given.rows[1:]])
+        x = trunk.encoder_input(inputs, scaler)[0]
+        x = x if self.encodes else trunk.apply_encoder(x, inputs, segments.views)
+        given = self._parts.given({None: x, **segments.views}, segments, state)
         if not self.traced.fits(given):
             raise other_state(segments)
         return given
-
-    def gather(
-        self, trunk: Any, inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
-    ) -> Inputs:
-        """As `take`, but the first rows are the encoder's input whether or not it is compiled."""
-        rows = {None: trunk.encoder_input(inputs, scaler)[0]} | dict[Any, Any](segments.views)
-        return self._parts.given(rows, segments, state)
