@@ -91,7 +91,7 @@ class Frame:
         flats: Any = [] if flat is None else [flat, *(np.zeros_like(flat) for _ in parts[1:])]
         firsts = list(map(address_of, flats)) or [-1] * len(parts)
         jobs = zip(parts, firsts, strict=True)
-        threads.run([functools.partial(_run, *given, p.start, p.stop, at) for p, at in jobs])
+        threads.run([functools.partial(run_frames, *given, p.start, p.stop, k) for p, k in jobs])
         for more in flats[1:]:
             flats[0] += more
 
@@ -257,5 +257,5 @@ def run(
 
 
 @kernel
-def _run(*args: Any) -> None:
+def run_frames(*args: Any) -> None:
     run(*args)

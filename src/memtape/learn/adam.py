@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.kernels.adam import descend
-from memtape.kernels.jit import on_kernels
+from memtape.kernels.jit import as_floats, on_kernels
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-5
 
@@ -65,20 +65,20 @@ class Adam(nn.Module):
             for parameter, _ in frozen:
                 parameter.requires_grad_(False)
 
-    def step(self, gradient: Tensor, lr: float, max_norm: float) -> float:
+    def step(self, gradient: Any, lr: float, max_norm: float) -> float:
         """Clip `gradient` and take a step, unless it is not finite. Returns its norm."""
         self.gather()
         for place in self.frozen:
             gradient[place] = self.mean[place] = 0
         return self._descend(gradient, lr, max_norm)
 
-    def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
+    def _descend(self, gradient: Any, lr: float, max_norm: float) -> float:
         fused = on_kernels(self.weights)
         steps = (self._arrays[3] if fused else self.steps).item() + 1
         first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
         rate, epsilon = lr * second / first, _EPSILON * second
         if fused:
-            return descend(*self._arrays, gradient.numpy(), _BETAS, max_norm, rate, epsilon)
+            return descend(*self._arrays, as_floats(gradient), _BETAS, max_norm, rate, epsilon)
         norm = float(torch.linalg.vector_norm(gradient))
         if math.isfinite(norm):
             gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)

@@ -1,7 +1,7 @@
 """What a loss reads, found once for a whole tape, so that a minibatch only picks rows."""
 
 import functools
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import optree
@@ -25,17 +25,17 @@ class Gathered:
     """`batch` has every segment of the tape, and `columns` a row for each of its steps."""
 
     def __init__(self, differentiator: Differentiator, batch: Batch, columns: Columns) -> None:
-        self._batch, self._differentiator = batch, differentiator
+        self._tape, self._differentiator = batch.tape, differentiator
         self._passes = differentiator.compiled.passes
         self._given = [
             own._replace(rows=[*map(as_floats, own.rows)], states=[*map(as_floats, own.states)])
             for own in differentiator.compiled.take(batch)
         ]
         #: Where each of the tape's segments is in the batch.
-        self._places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
+        places = batch.rows[offsets_of(batch.lengths)[:-1]].argsort()
         spans = batch.segments.offsets[:-1], batch.segments.lengths
         #: As `Share` takes them. A row of context weighs nothing.
-        self._layout = np.stack([*(x[self._places] for x in spans), self._places], 1)
+        self._layout = np.stack([*(x[places] for x in spans), places], 1)
         rows, weights = np.zeros((2, batch.segments.offsets[-1]), np.int64)
         scored = slice(None) if batch.scored is None else batch.scored
         rows[scored], weights[scored] = batch.rows, 1
@@ -65,7 +65,7 @@ class Gathered:
         every = np.arange(len(episodes.lengths))
         return cls(differentiator, episodes.batch(every, policy.initial_state), columns)
 
-    def gradient(self, chosen: Indices, size: int) -> torch.Tensor:
+    def gradient(self, chosen: Indices, size: int) -> Floats:
         """`Gradient.flat` for the segments `chosen`. The next call may write over it."""
         derived = [x.derive_all() for x in self._passes]
         offsets, whole = offsets_of(self._layout[chosen, 1]), [*self._given, self._columns]
@@ -86,19 +86,15 @@ class Gathered:
             ends += zip(values, one.derived_in(flat, places), strict=True)
         return own.finish(flat, ends)
 
-    def recalled(self) -> list[Floats]:
-        """Each trunk's output in the latest `gradient`."""
-        parts = [[x[:n] for x in self._shares[k].recalled] for k, n in enumerate(self._rows)]
-        return list(map(np.concatenate, zip(*parts, strict=True)))
-
-    def pick(self, chosen: Indices) -> Batch:
-        """With no inputs, segments or state."""
-        whole, (_, counts, places) = self._batch, self._layout[chosen].T
-        lengths, scored = whole.lengths[places], None
-        if counts.sum() > lengths.sum():
-            scored = ranges(counts.cumsum() - lengths, lengths)
-        rows, missing = ranges(whole.tape.offsets[chosen], lengths), list[Any]([None] * 3)
-        return Batch(*missing, whole.tape, rows, lengths, scored)
+    def details(self, chosen: Indices, pulls: bool) -> Any:
+        """Of the latest `gradient`, unless it had context: its rows, `terms` and `pulls`."""
+        tape, shares = self._tape, list(zip(self._shares.values(), self._rows, strict=False))
+        rows = ranges(tape.offsets[chosen], tape.lengths[chosen])
+        if len(rows) < sum(self._rows):
+            return None
+        terms = np.hstack([np.stack(one.terms)[:, :n] for one, n in shares])
+        found = [np.vstack([one.pull(n, x) for one, n in shares]) for x in (False, True) if pulls]
+        return Batch({}, cast(Any, None), None, tape, rows, tape.lengths[chosen]), terms, found
 
 
 def _is_fixed(trunk: Trunk) -> bool:

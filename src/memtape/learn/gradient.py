@@ -19,7 +19,7 @@ from memtape.compile.passes import Inputs
 from memtape.kernels.jit import Floats, Indices, as_floats, tensors
 from memtape.learn.learner import Learner, flatten
 from memtape.memory.compiled import Part, form_of
-from memtape.policy.compiled.policy import CompiledPolicy, Forward
+from memtape.policy.compiled.policy import CompiledPolicy
 from memtape.policy.policy import Output
 from memtape.state.columns import tree_to_device
 from memtape.state.indexing import take
@@ -49,9 +49,9 @@ class Gradient(NamedTuple):
     pulls: if asked for, the gradients of the memory's output from the value head, and in all.
     """
 
-    flat: Tensor
+    flat: Tensor | Floats
     terms: Floats
-    pulls: Any = None
+    pulls: Sequence[Floats] = ()
 
 
 class Differentiator:
@@ -95,11 +95,10 @@ class Differentiator:
         """What `loss_pass` reads, and the places of its gradients."""
         return Inputs(list(rows.values()), offsets, derived=self._derived), self._loss_places
 
-    def __call__(self, minibatch: Minibatch, pulls: bool = False, forward: Any = None) -> Gradient:
-        """`forward` is that of the compiled policy on the batch, if it has run."""
-        if not self.compiled:
+    def __call__(self, minibatch: Minibatch, pulls: bool = False) -> Gradient:
+        if pulls or not self.compiled:
             return self._by_autograd(minibatch, pulls)
-        return self._by_passes(minibatch, forward or self.compiled.forward(minibatch.batch), pulls)
+        return self._by_passes(minibatch)
 
     def _by_autograd(self, minibatch: Minibatch, pulls: bool) -> Gradient:
         batch, scored, device = minibatch.batch, minibatch.scored, self.policy.device
@@ -114,18 +113,19 @@ class Differentiator:
         watched = [whole.critic_input, whole.recalled] if pulls else []
         wanted = [*self.learner.adam.trained, *watched]
         parts = torch.autograd.grad(total / minibatch.size, wanted, materialize_grads=True)
-        flat = flatten([*parts[: len(wanted) - len(watched)], total, sums[1:]])
-        return Gradient(flat, terms.numpy(force=True), parts[-2:] if pulls else None)
+        count = len(wanted) - len(watched)
+        flat, pulled = flatten([*parts[:count], total, sums[1:]]), parts[count:]
+        return Gradient(flat, terms.numpy(force=True), [x.numpy(force=True) for x in pulled])
 
-    def _by_passes(self, minibatch: Minibatch, forward: Forward, pulls: bool) -> Gradient:
+    def _by_passes(self, minibatch: Minibatch) -> Gradient:
         names, scored = list(self.policy.every_head()), minibatch.scored
-        passes = self.compiled.passes
+        passes, forward = self.compiled.passes, self.compiled.forward(minibatch.batch)
         outputs = forward.outputs if scored is None else [x[scored] for x in forward.outputs]
         columns = minibatch.columns(lambda: dict(zip(names, forward.outputs, strict=True)))
         rows = {**dict(zip(names, outputs, strict=True)), **columns}
         if (traced := self.loss_pass(rows)) is None:
             self.compiled = None
-            return self._by_autograd(minibatch, pulls)
+            return self._by_autograd(minibatch, False)
         given, places = self.loss_inputs(rows, np.array([0, len(outputs[0])]))
         (terms, frame), flat = traced.forward(given), np.zeros(self.room, np.float32)
         wants = (True,) * len(outputs) + (False,) * len(columns)
@@ -139,24 +139,17 @@ class Differentiator:
             grads = self._with_extra(minibatch, names, seen, grads, flat)
         if scored is not None:
             grads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in grads]
-        dheads, drecalled = grads[:-1], grads[-1]
-
-        def pull(own: list[Any], total: Floats) -> list[Floats]:
-            wants = (True,) * len(forward.given[-1].rows)
-            return passes[-1].backward(forward.frames[-1], own, wants, total, self.places[-1])
-
-        value = pull([0 * dheads[0], *map(np.copy, dheads[1:])], flat.copy())[0] if pulls else None
-        grads = pull(dheads, flat)
+        (*dheads, drecalled), last = grads, forward.given[-1]
+        wants = (True,) * len(last.rows)
+        grads = passes[-1].backward(forward.frames[-1], dheads, wants, flat, self.places[-1])
         if drecalled is not None:
             grads[0] += drecalled
-        both = None if value is None else tensors(value, grads[0].copy())
-        last, derived = forward.given[-1], passes[-1].derived_in(flat, self.places[-1])
-        ends = list(zip([*last.rows, *last.derived], [*grads, *derived], strict=True))
+        ends = list(zip((*last.rows, *last.derived), grads, strict=True))
         for k, (own, grad) in enumerate(zip(forward.given[:-1], grads, strict=False)):
             wants = tuple(map(_wants, (*own.rows, *own.states)))
             more = passes[k].backward(forward.frames[k], [grad], wants, flat, self.places[k])
             ends += zip((*own.rows, *own.states, *own.derived), more, strict=True)
-        return Gradient(self.finish(flat, ends), found, both)
+        return Gradient(self.finish(flat, ends), found)
 
     def _with_extra(
         self,
@@ -179,13 +172,13 @@ class Differentiator:
         pairs = zip(grads, more, strict=True)
         return [x if y is None else y if x is None else x + y for x, y in pairs]
 
-    def finish(self, flat: Floats, ends: Sequence[tuple[Any, Floats]]) -> Tensor:
+    def finish(self, flat: Floats, ends: Sequence[tuple[Any, Floats]]) -> Floats:
         """Autograd goes on from those of `ends` that it made. Each comes with its gradient."""
         own = [(x.flatten(), torch.from_numpy(grad).flatten()) for x, grad in ends if _wants(x)]
         if own:  # As one number, since checking the shapes of gradients would import SymPy.
             first, *others = (torch.dot(x.float(), grad) for x, grad in own)
             self._add_gradients(sum(others, first), flat)
-        return torch.from_numpy(flat[: self.end])
+        return flat[: self.end]
 
     def _add_gradients(
         self, total: Tensor, flat: Floats, others: Sequence[Tensor] = (), **how: Any

@@ -31,7 +31,7 @@ _FEWEST = 2
 #: Values have diverged once they are this many times what the rewards could add up to.
 _DIVERGED = 10
 #: The flat gradient, the loss, and `measures` for each step.
-Gradient = tuple[Tensor, float, np.ndarray]
+Gradient = tuple[Tensor | Floats, float, np.ndarray]
 
 
 class Replay(Learner):
@@ -151,7 +151,8 @@ class Replay(Learner):
                 self._rescale(batch)
             result, found = self.target.new_zeros(width + len(totals) + 2), None
             if batch is not None:
-                result[:width], loss, measures = gradient(batch, size)
+                flat, loss, measures = gradient(batch, size)
+                result[:width] = torch.as_tensor(flat)
                 sums = [*measures.sum(1), len(batch.rows), np.abs(measures[1]).max(), loss]
                 result[width:] = torch.from_numpy(np.array(sums, np.float32))
                 found = batch, torch.from_numpy(measures[0])

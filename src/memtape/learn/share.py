@@ -13,7 +13,7 @@ from memtape.kernels.build import kernel
 from memtape.kernels.build.arrays import address, at, zeros
 from memtape.kernels.jit import Floats, Indices, address_of
 from memtape.kernels.matmul import copy_row, dot
-from memtape.kernels.stages import run
+from memtape.kernels.stages import run, run_frames
 from memtape.learn.gradient import Differentiator
 
 #: Of a segment: its first row in the whole batch, its rows there, and its number in that batch.
@@ -29,7 +29,7 @@ class Share:
         layout: a row for each of the tape's segments, with the columns named above.
 
     Attributes:
-        recalled: each trunk's output.
+        terms: the loss's, for each row.
     """
 
     def __init__(
@@ -45,8 +45,7 @@ class Share:
                     copies.append((address_of(a), address_of(b), a[:1].nbytes // 4, by_row))
         passes = self._passes = [*own.compiled.passes, own.loss_pass({})]
         found = [one.frame(x) for one, x in zip(passes, given, strict=False)]
-        self.recalled = [results[0] for results, _ in found]
-        recalled = Inputs(self.recalled, picks[2], derived=passes[-2].derive_all())
+        recalled = Inputs([x[0] for x, _ in found], picks[2], derived=passes[-2].derive_all())
         found.append(passes[-2].frame(recalled))
         read = dict(enumerate([*found[-1][0], *columns.rows[:-1]]))
         last, places = own.loss_inputs(read, picks[2])
@@ -56,9 +55,11 @@ class Share:
         wants.append(tuple(k < len(found[-2][0]) for k in read))
         shares = np.empty(rows, np.float32)
         dheads = passes[-1].turn(frames[-1], [shares], wants[-1], places)[: len(found[-2][0])]
-        for k, grad in enumerate(passes[-2].turn(frames[-2], dheads, wants[-2], own.places[-1])):
+        drecalled = passes[-2].turn(frames[-2], dheads, wants[-2], own.places[-1])
+        self.terms, self._dpolicy, self._drecalled = found[-1][0], dheads[0], drecalled[0]
+        for k, grad in enumerate(drecalled):
             passes[k].turn(frames[k], [grad], wants[k], own.places[k])
-        codes = [one.code(x)[0].copy() for one, x in zip(passes, wants, strict=True)]
+        codes = self._codes = [one.code(x)[0].copy() for one, x in zip(passes, wants, strict=True)]
         tables = np.zeros((len(passes), *max(frame.table.shape for frame in frames)), np.int64)
         for k, (code, frame) in enumerate(zip(codes, frames, strict=True)):
             code["frame"] = k
@@ -66,7 +67,7 @@ class Share:
         self._held = whole, parts, found  # The kernel finds them by address.
         self._code = np.concatenate(codes), tables, any(frame.use_bfloat16 for frame in frames)
         self._copies, self._flat = np.array(copies, np.int64), np.empty(own.room, np.float32)
-        terms = np.array(list(map(address_of, found[-1][0])), np.int64)
+        terms = np.array(list(map(address_of, self.terms)), np.int64)
         self._loss = columns.rows[-1], shares, terms, own.count
 
     def gradient(self, chosen: Indices, derived: Sequence[Any], size: int) -> Floats:
@@ -76,6 +77,14 @@ class Share:
         self._flat[:] = 0
         _gradient(*self._code, self._copies, self._layout, chosen, *self._loss, size, self._flat)
         return self._flat
+
+    def pull(self, rows: int, by_policy: bool) -> Floats:
+        """The gradient of the memory's output in the latest call, by all heads or by the values."""
+        given, unused = (self._code[1], np.array([0, rows]), False, 0, 1), np.zeros_like(self._flat)
+        run_frames(self._codes[-1], *given, address_of(unused))
+        self._dpolicy *= by_policy
+        run_frames(self._codes[-2], *given, address_of(unused))
+        return self._drecalled[:rows].copy()
 
 
 def _of_rows(given: Inputs) -> Sequence[Any]:

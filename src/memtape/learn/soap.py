@@ -45,6 +45,7 @@ class Soap(Adam):
         self._costs = offsets_of(np.array([matrix.cost for matrix in self.matrices], np.int64))
 
     def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
+        gradient = torch.as_tensor(gradient)
         norm = float(torch.linalg.vector_norm(gradient))
         if not math.isfinite(norm):
             return norm

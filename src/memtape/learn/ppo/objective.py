@@ -31,23 +31,29 @@ class Objective:
         self.log_ratios: tuple[Batch, Floats] | None = None
         self._chosen = np.zeros(0, np.int64)
 
-    def gradient(self, chosen: Indices, steps: int, first: bool) -> Tensor:
+    def gradient(self, chosen: Indices, steps: int, first: bool) -> Any:
         """The flat gradient of the loss over `steps`, followed by the sum of each of its terms."""
-        self._chosen, gathered, compiled = chosen, self._gathered, self._differentiate.compiled
+        self._chosen, gathered, policy = chosen, self._gathered, self._policy
         if not len(chosen):
             return self._learner.flat_gradient(None, [], len(PPOLoss.terms))
-        if gathered is None:
-            return self._through(self._batch(), None, steps, first)
-        flat = gathered.gradient(chosen, steps)
-        if first:  # The heads run again, for what the kernel does not keep.
-            self._through(gathered.pick(chosen), compiled.finish(gathered.recalled()), steps, first)
+        is_shared = first and policy.critic is None
+        pulls = is_shared and any(x.requires_grad for x in policy.actor.parameters())
+        if gathered is not None:
+            flat: Any = gathered.gradient(chosen, steps)
+            details = gathered.details(chosen, pulls) if first else None
+        else:
+            is_bare = (batch := self._batch()).scored is None
+            flat, *rest = self._differentiate(self._minibatch(batch, steps), pulls and is_bare)
+            details = (batch, *rest) if is_bare else None
+        if first:
+            self._note(details)
         return flat
 
     def _batch(self, context: bool = True) -> Batch:
         start = self._policy.initial_state
         return self._learner.episodes.batch(self._chosen, start, context=context)
 
-    def _through(self, batch: Batch, forward: Any, steps: int, first: bool) -> Tensor:
+    def _minibatch(self, batch: Batch, steps: int) -> Minibatch:
         policy, own = self._policy, select(self._columns, batch.rows)
 
         def extra(output: Output) -> Tensor:
@@ -57,21 +63,19 @@ class Objective:
             given = {"advantages": own["advantage"], "targets": own["targets"][:, 0]}
             return extra_loss(self._learner.losses, policy, batch, output, **given)
 
-        watches = first and policy.critic is None and batch.scored is None
-        pulls = watches and any(x.requires_grad for x in policy.actor.parameters())
-        minibatch = Minibatch(batch, batch.scored, lambda _: own, steps, extra)
-        found = self._differentiate(minibatch, pulls, forward)
-        if found.pulls:  # How much harder the value head pulls on the shared layers than the rest.
-            value, both = found.pulls
-            ratio = value.norm() / ((both - value).norm() + 1e-12)
-            self.metrics["value_gradient_ratio"] = float(ratio)
-        if first and batch.scored is None:
-            self.log_ratios = batch, found.terms[PPOLoss.terms.index("log_ratio")]
-        elif first:  # Context is encoded with newer weights than it was acted on.
-            with torch.no_grad():
-                bare, log_ratio, _ = self._score(context=False)
-            self.log_ratios = bare, log_ratio.numpy(force=True)
-        return found.flat
+        return Minibatch(batch, batch.scored, lambda _: own, steps, extra)
+
+    @torch.no_grad()
+    def _note(self, details: Any) -> None:
+        if details is None:  # Context is encoded with newer weights than it was acted on.
+            batch, log_ratio, _ = self._score(context=False)
+            self.log_ratios = batch, log_ratio.numpy(force=True)
+            return
+        batch, terms, pulls = details
+        self.log_ratios = batch, terms[PPOLoss.terms.index("log_ratio")]
+        if pulls:  # How much harder the value head pulls on the shared layers than the rest.
+            value, rest = (np.einsum("nk,nk", x, x) for x in (pulls[0], pulls[1] - pulls[0]))
+            self.metrics["value_gradient_ratio"] = float(value**0.5 / (rest**0.5 + 1e-12))
 
     def _score(self, context: bool) -> tuple[Batch, Tensor, Output]:
         batch, policy = self._batch(context), self._policy

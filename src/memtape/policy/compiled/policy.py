@@ -1,6 +1,5 @@
 """A policy's passes one after the other, without autograd."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -64,20 +63,13 @@ class CompiledPolicy:
         return found
 
     def forward(self, batch: Batch) -> Forward:
-        if not self.trunks:
-            return self.finish(self._policy.recall(batch.inputs, batch.segments, batch.state)[0])
-        given = self.take(batch)
+        given = self.take(batch) if self.trunks else []
         found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
-        recalled, frames = [results[0] for results, _ in found], [own for _, own in found]
-        return self.finish(recalled, given, frames)
-
-    def finish(
-        self, recalled: Any, given: Sequence[Inputs] = (), frames: Sequence[Frame] = ()
-    ) -> Forward:
-        """As `forward`, from each trunk's output."""
+        recalled: Any = [results[0] for results, _ in found]
+        recalled = recalled or self._policy.recall(batch.inputs, batch.segments, batch.state)[0]
         last = Inputs(recalled, np.array([0, len(recalled[0])]), derived=self._heads.derive_all())
-        outputs, own = self._heads.forward(last)
-        return Forward(outputs, [*given, last], [*frames, own])
+        outputs, frame = self._heads.forward(last)
+        return Forward(outputs, [*given, last], [*(own for _, own in found), frame])
 
 
 def _side_by_side(heads: list[Part], widths: list[int]) -> Pass:

@@ -38,7 +38,7 @@ class CompiledTrunk:
         """What the pass reads, as tensors. Autograd has whatever made them."""
         x = trunk.encoder_input(inputs, scaler)[0]
         x = x if self.encodes else trunk.apply_encoder(x, inputs, segments.views)
-        given = self._parts.given({None: x, **segments.views}, segments, state)
+        given = self._parts.given({None: x} | dict[Any, Any](segments.views), segments, state)
         if not self.traced.fits(given):
             raise other_state(segments)
         return given
