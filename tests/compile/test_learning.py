@@ -164,8 +164,8 @@ def test_compiled_iterations_act_and_learn_as_plain_ones(settings, count, monkey
 
     def step_alike(adam, gradient, *args):
         """Both runs follow the compiled gradients, so that rounding does not drive them apart."""
-        gradients.append(gradient.clone())
-        applied.append(gradient.clone())
+        gradients.append(torch.as_tensor(gradient).clone())
+        applied.append(gradients[-1])
         return step(adam, applied[len(gradients) - 1].clone(), *args)
 
     monkeypatch.setattr(Adam, "step", step_alike)

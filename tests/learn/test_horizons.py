@@ -109,7 +109,7 @@ class Pair(ProcessGroup):
         self.rank, self.shared, self.barrier = rank, shared, barrier
 
     def sum(self, values):
-        self.shared[self.rank] = values
+        self.shared[self.rank] = torch.as_tensor(values)
         self.barrier.wait(60)
         total = self.shared[0] + self.shared[1]
         self.barrier.wait(60)

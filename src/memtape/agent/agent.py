@@ -16,6 +16,7 @@ from memtape.agent.acting import acting_policy, unverified
 from memtape.agent.graphs import Graphs
 from memtape.agent.policies import choose_policy, under
 from memtape.errors import Error
+from memtape.indexing import Indices
 from memtape.learn.returns import ReturnScale
 from memtape.ops.context import RNGScope, usual_modes
 from memtape.policy.distribution import ILLEGAL
@@ -27,7 +28,6 @@ from memtape.settings.sizes import MOST
 from memtape.spaces.joint import JointActions
 from memtape.spaces.masks import legal_actions, masks_of_batch
 from memtape.state.columns import BadRow, Columns
-from memtape.state.indexing import Indices
 from memtape.state.tree import select
 from memtape.store.checkpoint import Checkpoint, read_checkpoint
 from memtape.store.trees import read_tree, require_fitting_state, write_tree

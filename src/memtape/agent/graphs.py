@@ -6,9 +6,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.indexing import Indices
 from memtape.memory.graph.memory import Graph
 from memtape.ops.context import usual_modes
-from memtape.state.indexing import Indices
 from memtape.state.sparse import Sparse
 from memtape.state.tree import concat, put, select
 from memtape.tape.segments import Reads

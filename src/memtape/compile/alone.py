@@ -19,9 +19,6 @@ def run_alone(lower: Callable[..., Any], given: Inputs, *settings: Any) -> Seque
 
 @functools.lru_cache(256)
 def _pass(lower: Callable[..., Any], settings: Any, rows: Any, states: Any, weights: Any) -> Pass:
-    trace, zeros = (
-        SequenceTrace(),
-        functools.partial(torch.zeros, dtype=torch.float32, device="cpu"),
-    )
+    trace, zeros = SequenceTrace(), torch.zeros((), dtype=torch.float32, device="cpu").new_zeros
     own = [trace.derive(functools.partial(zeros, shape), True) for shape in weights]
     return Pass(trace, lower(*settings, *map(trace.input, rows), *map(trace.state, states), *own))

@@ -96,10 +96,8 @@ class SequenceTrace(Trace):
             weights[2:] = [biases[0] if given[3] is None else self.combine(torch.add, *biases)]
         weights = [w if w.is_contiguous() else self.combine(Tensor.contiguous, w) for w in weights]
         size, read, (number, after) = len(weights[1]), self.stored(x), self._take(state)
-        (op, saves), width = (
-            (stages.LSTM, 7) if kind == "lstm" else (stages.GRU, 5),
-            len(weights[0]),
-        )
+        op, saves = (stages.LSTM, 7) if kind == "lstm" else (stages.GRU, 5)
+        width = len(weights[0])
         row = {"op": op, "width": width, "size": size, "saved_width": width + saves * size}
         places = list(map(self.find, weights))
         for weight, _ in places:  # The kernel gives each a gradient, which needs its room.

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.indexing import to_device
 from memtape.learn.averaging import Averaging
 from memtape.learn.extra import extra_loss
 from memtape.learn.group import ProcessGroup
@@ -23,7 +24,6 @@ from memtape.policy.distribution import log_prob_entropy
 from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.sections import Settings
-from memtape.state.indexing import to_device
 from memtape.state.tree import fingerprint
 from memtape.tape.episodes import Batch, Episodes
 from memtape.tape.tape import Tape

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.indexing import offsets_of, to_device
 from memtape.learn.group import ProcessGroup
 from memtape.policy.policy import Output, Policy
-from memtape.state.indexing import offsets_of, to_device
 from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 from memtape.tape.segments import Segments

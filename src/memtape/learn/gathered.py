@@ -8,12 +8,12 @@ import optree
 import torch
 
 from memtape.compile.passes import Inputs
+from memtape.indexing import Indices, offsets_of, ranges
 from memtape.kernels import threads
 from memtape.kernels.jit import Floats, as_floats
 from memtape.learn.gradient import Columns, Differentiator
 from memtape.learn.share import Share
 from memtape.policy.trunk import Trunk
-from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import stacked
 from memtape.tape.episodes import Batch
 

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from memtape.compile.passes import Inputs
+from memtape.indexing import take
 from memtape.kernels.jit import Floats, Indices, as_floats, tensors
 from memtape.learn.learner import Learner, flatten
 from memtape.memory.compiled import Part, form_of
 from memtape.policy.compiled.policy import CompiledPolicy
 from memtape.policy.policy import Output
 from memtape.state.columns import tree_to_device
-from memtape.state.indexing import take
 from memtape.tape.episodes import Batch
 
 Columns = Mapping[Any, Any]

@@ -10,5 +10,5 @@ class ProcessGroup:
     size = 1
 
     def sum(self, values: Tensor) -> Tensor:
-        """`values` added up over the members. It may be overwritten with the result."""
+        """`values` added up over the members. It may be overwritten, and may be an array."""
         return values

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
+from memtape.indexing import Indices
 from memtape.kernels.build import kernel
 from memtape.kernels.build.arrays import zeros
 from memtape.learn.group import ProcessGroup
-from memtape.state.indexing import Indices
 
 
 def plan(

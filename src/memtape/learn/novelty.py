@@ -109,7 +109,7 @@ class Novelty(nn.Module):
         last, z = np.zeros(0, bool) if tape is None else tape.last, features.astype(np.float64)
         # Centred, so that ending an episode is worth as much as going on.
         bonus = residual(self.visits.bonus(tape, group), z[:, -1:])
-        later = np.where(last, 0, np.roll(discounted_sums(bonus, last, _DISCOUNT), -1))
+        later = np.where(last, 0, np.roll(discounted_sums(bonus, _DISCOUNT * ~last), -1))
         return residual(later, np.column_stack([bonus, z]))
 
     def rewards(self, batch: Batch) -> Doubles:

@@ -16,7 +16,7 @@ from memtape.learn.group import ProcessGroup
 from memtape.learn.guards import not_finite, replay_error
 from memtape.learn.learner import Learner, scheduled
 from memtape.learn.novelty import Novelty
-from memtape.learn.returns import ReturnScale, discounted_sums, lambda_returns
+from memtape.learn.returns import ReturnScale, discounted_sums
 from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.replay import ReplaySettings
@@ -90,7 +90,8 @@ class Replay(Learner):
     def returns(self, batch: Batch, values: Floats, bonus: Any = None) -> Floats:
         """Each step's λ-return, from each encoded row's `values`, and any `bonus` for reaching it.
 
-        It follows the replayed actions with no correction: Peng's Q(λ).
+        G_t = r_t + γ [(1 − λ) V_{t+1} + λ G_{t+1}], along the replayed actions and with no
+        correction: Peng's Q(λ).
         """
         own, after, columns = self.section, batch.following, batch.tape.columns
         discounts = np.where(columns["terminated"][batch.rows], 0.0, own.gamma)
@@ -101,7 +102,8 @@ class Replay(Learner):
             rewards += self._novelty_share * (self.novelty.rewards(batch) - rewards)
         if bonus is not None:
             rewards += discounts * bonus[after]
-        return lambda_returns(rewards, discounts, values[after], traces)
+        rewards += discounts * (1 - traces) * values[after]
+        return discounted_sums(rewards, discounts * traces).astype(np.float32)
 
     def update(self, steps: int, generator: np.random.Generator) -> dict[str, float]:
         own, group, buffer = self.section, self.group, self.episodes
@@ -175,9 +177,9 @@ class Replay(Learner):
     def _rescale(self, batch: Batch | None) -> None:
         returns = np.zeros(0)
         if batch is not None:
-            last = np.zeros(len(batch.rows), bool)
-            last[batch.lengths.cumsum() - 1] = True
-            returns = discounted_sums(batch["reward"], last, self.section.gamma)
+            discounts = np.full(len(batch.rows), self.section.gamma, np.float64)
+            discounts[batch.lengths.cumsum() - 1] = 0
+            returns = discounted_sums(batch["reward"], discounts)
         self.return_scale.add(returns, self.group)
         # A rare reward would be huge in units of the typical return.
         self.scale = max(self.return_scale.value(0), float(self.counts[1])) or 1.0

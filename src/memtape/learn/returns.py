@@ -24,28 +24,16 @@ def advantages(
     `bootstraps`. All are `[N]`.
     """
     following = np.where(last, bootstraps, np.roll(values, -1)).astype(np.float64)
-    return discounted_sums(rewards + gamma * following - values, last, gamma * gae_lambda)
+    return discounted_sums(rewards + gamma * following - values, gamma * gae_lambda * ~last)
 
 
 @kernel
-def discounted_sums(terms: Doubles, last: Any, discount: float) -> Doubles:
+def discounted_sums(terms: Doubles, discounts: Doubles) -> Doubles:
+    """S_t = term_t + discount_t S_{t+1}. A discount of 0 ends a sum, and holds back even a NaN."""
     sums, running = empty(len(terms), np.float64), 0.0
     for n in range(len(terms) - 1, -1, -1):
-        running = sums[n] = terms[n] + (0.0 if last[n] else discount * running)
+        running = sums[n] = terms[n] + (discounts[n] * running if discounts[n] else 0.0)
     return sums
-
-
-@kernel
-def lambda_returns(rewards: Doubles, discounts: Doubles, following: Any, traces: Doubles) -> Any:
-    """G_t = r_t + γ_t [(1 − λ_t) V_{t+1} + λ_t G_{t+1}], where `following` is V_{t+1}.
-
-    All are `[N]`. A termination has the discount 0, and a segment's last step the trace 0.
-    """
-    returns, running = empty(len(rewards)), 0.0
-    for n in range(len(rewards) - 1, -1, -1):
-        later = following[n] + traces[n] * (running - following[n])
-        running = returns[n] = rewards[n] + discounts[n] * later
-    return returns
 
 
 class ReturnScale(nn.Module):
@@ -63,7 +51,7 @@ class ReturnScale(nn.Module):
     def update(self, tape: Tape | None, gamma: float, group: ProcessGroup) -> None:
         returns = np.zeros(0)
         if tape is not None:
-            returns = discounted_sums(tape.columns["reward"], tape.last, gamma)
+            returns = discounted_sums(tape.columns["reward"], gamma * ~tape.last)
         self.add(returns, group)
 
     def add(self, returns: Doubles, group: ProcessGroup) -> None:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.indexing import take, to_device
 from memtape.learn.extra import extra_loss
 from memtape.learn.group import ProcessGroup
 from memtape.learn.replay import Gradient, Replay
@@ -28,7 +29,6 @@ from memtape.policy.policy import Output, Policy
 from memtape.policy.sampler import Sampler
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
-from memtape.state.indexing import take, to_device
 from memtape.tape.episodes import Batch
 
 #: α at first, in units of the scale of the returns, and how much faster than a weight it moves.

@@ -66,7 +66,8 @@ class Share:
             frame.move(tables[k])
         self._held = whole, parts, found  # The kernel finds them by address.
         self._code = np.concatenate(codes), tables, any(frame.use_bfloat16 for frame in frames)
-        self._copies, self._flat = np.array(copies, np.int64), np.empty(own.room, np.float32)
+        self._copies = np.array(copies, np.int64)
+        self._flat, self._spare = (np.zeros(own.room, np.float32) for _ in range(2))
         terms = np.array(list(map(address_of, self.terms)), np.int64)
         self._loss = columns.rows[-1], shares, terms, own.count
 
@@ -80,10 +81,10 @@ class Share:
 
     def pull(self, rows: int, by_policy: bool) -> Floats:
         """The gradient of the memory's output in the latest call, by all heads or by the values."""
-        given, unused = (self._code[1], np.array([0, rows]), False, 0, 1), np.zeros_like(self._flat)
-        run_frames(self._codes[-1], *given, address_of(unused))
+        given = self._code[1], np.array([0, rows]), False, 0, 1, address_of(self._spare)
+        run_frames(self._codes[-1], *given)
         self._dpolicy *= by_policy
-        run_frames(self._codes[-2], *given, address_of(unused))
+        run_frames(self._codes[-2], *given)
         return self._drecalled[:rows].copy()
 
 

@@ -16,10 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
+from memtape.indexing import offsets_of
 from memtape.kernels import soap, threads
 from memtape.kernels.jit import Indices, on_kernels
 from memtape.learn.adam import Adam
-from memtape.state.indexing import offsets_of
 
 _BETAS, _EPSILON = (0.9, 0.99), 1e-7
 #: Steps between two additions to the covariances, and between two renewals of the bases.

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from memtape.indexing import segment_ids
 from memtape.kernels.build import kernel
 from memtape.kernels.build.arrays import zeros
 from memtape.learn.group import ProcessGroup
 from memtape.learn.returns import Doubles
 from memtape.learn.traits import sums_of, values_of
 from memtape.spaces.parts import Part
-from memtape.state.indexing import segment_ids
 from memtape.tape.tape import Tape
 
 _TABLE = 2**16

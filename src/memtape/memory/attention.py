@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from memtape import ops
 from memtape.errors import Error
+from memtape.indexing import Indices, to_device
 from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
 from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
-from memtape.state.indexing import Indices, to_device
 from memtape.state.log import Log
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments

@@ -16,10 +16,10 @@ from memtape.compile.graph import GraphBreak
 from memtape.compile.guards import Guards
 from memtape.compile.record import is_tracing, operation
 from memtape.errors import ContractError, Error
+from memtape.indexing import Indices, offsets_of, take
 from memtape.kernels.packed import plan
 from memtape.memory.compiled import cached, same_leaves
 from memtape.memory.contract import Memory
-from memtape.state.indexing import Indices, offsets_of, take
 from memtape.state.tree import (
     PerEpisode,
     Tree,

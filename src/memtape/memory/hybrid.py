@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.indexing import Indices, take
 from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
 from memtape.memory.recurrent import Recurrent
 from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
-from memtape.state.indexing import Indices, take
 from memtape.state.log import Log
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments

@@ -9,10 +9,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from memtape.indexing import Indices, offsets_of, ranges
 from memtape.memory.contract import Memory, call
 from memtape.spaces.observations import Observations
 from memtape.state.columns import tree_to_device
-from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.leaf import Leaf
 from memtape.state.tree import PerEpisode, Tree, describe, named_leaves, select
 from memtape.tape.history import History

@@ -1,5 +1,6 @@
 """Causal attention over the rows of a log."""
 
+import functools
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from memtape.compile.emit import Proxy, ProxyLog
 from memtape.compile.passes import Inputs
 from memtape.compile.record import StandIn, operation
 from memtape.compile.stages import Stored
+from memtape.indexing import ranges, segment_ids, to_device
 from memtape.kernels.banded import attend_once
 from memtape.kernels.jit import Indices, no_autocast, on_kernels, to_numpy
 from memtape.ops.arguments import offsets_from, require, require_alike
@@ -81,9 +83,9 @@ def attend(
             return torch.from_numpy(means), after
         given = Inputs([queries, new], offsets, state.lengths, logs=[log])
         return run_alone(_lower, given, size, state.window)[0], after
-    table, index = after.rows(), np.arange(len(lengths)).repeat(lengths)
+    table, index = after.rows(), segment_ids(lengths)
     places = (table.offsets[:-1] - after.first)[index]  # Of each episode's position 0.
-    positions = np.arange(offsets[-1]) + (state.lengths - offsets[:-1])[index]
+    positions = ranges(state.lengths, lengths)
     first = after.first[index]
     earliest = first if state.window is None else np.maximum(positions - state.window, first)
     low, high = places + earliest, places + positions + 1
@@ -134,8 +136,7 @@ def _reads(queries: Tensor, rows: Tensor, low: Indices, high: Indices, first: In
     keys, counts = rows[..., -queries.shape[2] :].permute(1, 2, 0), high - low
     spans = zip(queries.unflatten(1, (len(keys), -1)), low, high, strict=True)
     weights = [(query @ keys[..., a:b]).softmax(2).mean((0, 1)) for query, a, b in spans]
-    steps = np.arange(counts.sum()) + (first + counts - counts.cumsum()).repeat(counts)
-    return np.arange(len(counts)).repeat(counts), steps, torch.cat(weights)
+    return segment_ids(counts), ranges(first, counts), torch.cat(weights)
 
 
 def _plain(
@@ -145,17 +146,14 @@ def _plain(
 
     No block spans two segments, and a short one repeats its last query and row.
     """
-    position = np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
-    firsts = np.flatnonzero(position % _BLOCK == 0)
+    firsts = np.flatnonzero(ranges(0 * offsets[1:], np.diff(offsets)) % _BLOCK == 0)
     lasts = np.append(firsts[1:], offsets[-1]) - 1
     span = int((high[lasts] - low[firsts]).max())
     slots = firsts[:, None] + np.arange((lasts - firsts).max() + 1)
     real, slots = slots <= lasts[:, None], np.minimum(slots, lasts[:, None])
     # The fused attention wants keys and values of one width, so both are the whole row.
     queries = functional.pad(queries, (rows.shape[2] - queries.shape[2], 0))
-
-    def send(index: Any) -> Tensor:
-        return torch.from_numpy(index).to(rows.device, non_blocking=True)
+    send = functools.partial(to_device, device=rows.device)
 
     def group(queries: Tensor, rows: Tensor, part: slice) -> Tensor:
         lows, highs = send(low[slots[part]]), send(high[slots[part]])

@@ -12,6 +12,7 @@ from memtape.compile.alone import run_alone
 from memtape.compile.emit import Proxy
 from memtape.compile.passes import Inputs
 from memtape.compile.record import operation
+from memtape.indexing import ranges, take, to_device
 from memtape.kernels import jit, packed
 from memtape.kernels.jit import Indices, no_autocast, on_kernels
 from memtape.ops.arguments import offsets_from, require, require_alike
@@ -99,22 +100,18 @@ def _packed(
     # cuDNN wants its weights back to back in one buffer.
     flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
     parameters = [chunk.view(part.shape) for chunk, part in zip(flat, parts, strict=True)]
-    into, back = (
-        [torch.from_numpy(index).to(x.device, non_blocking=True) for index in pair]
-        for pair in ((rows, segments), (np.argsort(rows), np.argsort(segments)))
-    )
-    first = state[into[1]][None]
+    first = take(state, segments)[None]
     hidden = [half.contiguous() for half in first.chunk(2, -1)] if kind == "lstm" else first
     sizes = torch.from_numpy(np.diff(times))
     with jit.exact_cudnn():
-        given = x[into[0]], sizes, hidden, parameters
+        given = take(x, rows), sizes, hidden, parameters
         y, *final = getattr(torch, kind)(*given, True, 1, 0.0, torch.is_grad_enabled(), False)
     if y.is_cuda and y.grad_fn is not None:
         # The backward pass reads the same switch, long after the block above has ended.
         during = contextlib.ExitStack()
         y.grad_fn.register_prehook(lambda _: during.enter_context(jit.exact_cudnn()))
         y.grad_fn.register_hook(lambda *_: during.close())
-    return y[back[0]], torch.cat(final, -1)[0][back[1]]
+    return take(y, np.argsort(rows)), take(torch.cat(final, -1)[0], np.argsort(segments))
 
 
 @no_autocast
@@ -150,7 +147,7 @@ def scan(a: Tensor, b: Tensor, segments: Any, state: Tensor | None = None) -> tu
     a, b, first = (x.reshape(len(x), -1) for x in (a.expand_as(b), b, state))
     if not (on_kernels(b.real) and b.numel()):
         h = _doubling(a, b, offsets, first).view(len(b), *row)
-        return h, h[torch.from_numpy(offsets[1:] - 1).to(h.device, non_blocking=True)]
+        return h, h[to_device(offsets[1:] - 1, h.device)]
     decay = [a]
     if is_complex := b.is_complex():  # The kernel takes pairs.
         decay = [x.repeat_interleave(2, 1) for x in (a.real, a.imag)]
@@ -166,11 +163,8 @@ def _lower_scan(b: Proxy, *others: Proxy) -> Any:
 
 def _doubling(a: Tensor, b: Tensor, offsets: Indices, first: Tensor) -> Tensor:
     """log₂ T passes, each joining a row with the one `span` rows before it in its segment."""
-    lengths = np.diff(offsets)
-    position = np.arange(len(b)) - np.repeat(offsets[:-1], lengths)
-    positions = torch.from_numpy(position).to(b.device, non_blocking=True)[:, None]
-    starts = torch.from_numpy(offsets[:-1]).to(b.device, non_blocking=True)
-    a = a.expand_as(b)
+    lengths, starts = np.diff(offsets), to_device(offsets[:-1], b.device)
+    positions = to_device(ranges(0 * lengths, lengths), b.device)[:, None]
     b = b.index_add(0, starts, a[starts] * first)
     span = 1
     while span < lengths.max():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from memtape.compile.record import operation
+from memtape.indexing import segment_ids, to_device
 from memtape.kernels.jit import no_autocast
 from memtape.ops.arguments import offsets_from, require
 
@@ -21,8 +22,7 @@ def _reduced(name: str, x: Tensor, segments: Any, how: str) -> Tensor:
     if segments is None or len(offsets) == 2:  # This form can be exported, even with no row.
         least = x.new_full((1, *x.shape[1:]), torch.finfo(x.dtype).min)
         return (x.sum(0) if how == "sum" else torch.cat([x, least]).amax(0)).expand_as(x)
-    owners = np.arange(len(offsets) - 1).repeat(np.diff(offsets))
-    index = torch.from_numpy(owners).to(x.device, non_blocking=True)
+    index = to_device(segment_ids(np.diff(offsets)), x.device)
     places, found = index.view(-1, *[1] * (x.ndim - 1)), x.new_zeros(len(offsets) - 1, *x.shape[1:])
     found = found.scatter_reduce(0, places.expand_as(x), x, how, include_self=False)
     return found.index_select(0, index)

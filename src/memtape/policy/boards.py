@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.indexing import to_device
 from memtape.kernels.build import inline, kernel
 from memtape.kernels.build.arrays import address, at, zeros
 from memtape.kernels.jit import Floats, Indices, to_numpy
@@ -23,7 +24,6 @@ from memtape.kernels.simd import WIDTH, load, store
 from memtape.ops.linear import Dense
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
-from memtape.state.indexing import to_device
 
 #: Past these, convolutions have fewer weights and cost no more.
 _LONGEST_SIDE, _MOST_FEATURES = 19, 8192

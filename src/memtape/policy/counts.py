@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from memtape import ops
+from memtape.indexing import Indices, take
 from memtape.memory.contract import Memory
 from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
-from memtape.state.indexing import Indices, take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 from memtape.tape.views import View

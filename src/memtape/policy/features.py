@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.indexing import offsets_of, to_device
 from memtape.kernels.build import kernel
 from memtape.kernels.jit import Floats, Indices
 from memtape.policy.boards import Board, write_board
@@ -14,7 +15,6 @@ from memtape.policy.scaler import Scaler
 from memtape.spaces.observations import Observations
 from memtape.spaces.parts import Part
 from memtape.state.columns import Columns
-from memtape.state.indexing import offsets_of, to_device
 
 FLAT = ("real", "binary", "category")
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.indexing import offsets_of, ranges, take, to_device
 from memtape.kernels.jit import exact_cudnn
 from memtape.ops.linear import Dense
 from memtape.policy.attention import WIDTH, Mixer, steered
@@ -15,7 +16,6 @@ from memtape.policy.runs import Runs
 from memtape.policy.scaler import Scaler
 from memtape.spaces.parts import Part
 from memtape.state.columns import Columns
-from memtape.state.indexing import offsets_of, ranges, take, to_device
 from memtape.tape.history import each_frame
 
 

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from memtape import ops
 from memtape.errors import Error
+from memtape.indexing import Indices, take
 from memtape.memory.contract import Memory
 from memtape.ops.steps import per_step
 from memtape.ops.switch import Switch
 from memtape.policy.features import FLAT, flat_size
 from memtape.spaces.observations import Observations
-from memtape.state.indexing import Indices, take
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments
 from memtape.tape.views import View

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.indexing import take, to_device
 from memtape.ops.switch import switches_in
 from memtape.policy.distribution import masked
 from memtape.policy.heads import checked_output
@@ -23,7 +24,6 @@ from memtape.spaces.observations import Observations
 from memtape.spaces.pointers import could_point, find_pointers, with_items_only
 from memtape.spaces.state import state_of
 from memtape.state.columns import Columns
-from memtape.state.indexing import take, to_device
 from memtape.state.tree import Tree
 from memtape.tape.episodes import Batch
 from memtape.tape.history import Frames, History

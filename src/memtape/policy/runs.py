@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.state.indexing import offsets_of, ranges, segment_ids, to_device
+from memtape.indexing import offsets_of, ranges, segment_ids, to_device
 from memtape.tape.segments import Segments
 
 

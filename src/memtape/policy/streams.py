@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from memtape.indexing import Indices
 from memtape.kernels.jit import Floats, on_kernels, to_numpy
 from memtape.policy.compiled.parts import hooked, parts_of
 from memtape.policy.compiled.step import CompiledStep
 from memtape.policy.distribution import require_finite
 from memtape.policy.policy import Policy
 from memtape.state.columns import Columns, tree_to_device
-from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, put, select
 from memtape.tape.segments import Reads, Segments
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.indexing import to_device
 from memtape.kernels.jit import on_kernels
 from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.compose import InSequence, SideBySide
@@ -36,7 +37,6 @@ from memtape.spaces.observations import Observations
 from memtape.spaces.parts import Part
 from memtape.spaces.pointers import Pointer
 from memtape.state.columns import Columns
-from memtape.state.indexing import to_device
 from memtape.state.tree import Tree
 from memtape.tape.history import Frames
 from memtape.tape.segments import Segments
@@ -204,9 +204,8 @@ class Trunk(nn.Module):
 
     def look(self, y: Tensor, items: list[Items]) -> Tensor:
         """The trunk's output, from the memory's."""
-        return (
-            self.looks(y, dict(zip(self.embedders.items, items, strict=True))) if self.looks else y
-        )
+        named = zip(self.embedders.items, items, strict=True)
+        return self.looks(y, dict(named)) if self.looks else y
 
     def read_views(
         self, inputs: Columns, segments: Segments, scaler: Scaler, read: Callable[[View], Frames]

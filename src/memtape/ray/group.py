@@ -1,6 +1,6 @@
 """The workers of one `torch.distributed` group as a group."""
 
-from torch import Tensor, distributed
+from torch import Tensor, as_tensor, distributed
 
 from memtape.learn.group import ProcessGroup
 
@@ -19,7 +19,7 @@ class DistributedGroup(ProcessGroup):
         self.calls = self.bytes = 0
 
     def sum(self, values: Tensor) -> Tensor:
-        values = values.contiguous()
+        values = as_tensor(values).contiguous()
         self.calls, self.bytes = self.calls + 1, self.bytes + values.nbytes
         try:
             distributed.all_reduce(values)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from memtape.indexing import Indices
 from memtape.kernels.jit import Floats
 from memtape.policy.policy import Policy
 from memtape.policy.streams import Streams
@@ -13,7 +14,6 @@ from memtape.rollout.exploration import Exploration
 from memtape.rollout.outcomes import Finished
 from memtape.rollout.recorder import Recorder
 from memtape.state.columns import Columns
-from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, put, select
 from memtape.tape.segments import Reads
 from memtape.tape.tape import Tape

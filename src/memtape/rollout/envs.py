@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from memtape.envs import mask_in
 from memtape.errors import EnvError
+from memtape.indexing import Indices
 from memtape.policy.policy import Policy
 from memtape.rollout.drivers import SOLE_AGENT, Where
 from memtape.rollout.normalizers import Normalizers, needed_by
@@ -20,7 +21,6 @@ from memtape.rollout.outcomes import Finished
 from memtape.rollout.states import apart
 from memtape.spaces.masks import legal_actions
 from memtape.state.columns import BadRow, Columns
-from memtape.state.indexing import Indices
 
 #: Gives the name of an agent's policy.
 Route = Callable[[Any], str]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from memtape.state.indexing import Indices
+from memtape.indexing import Indices
 
 #: One episode in this many takes only the best actions.
 _GREEDY_EVERY = 4

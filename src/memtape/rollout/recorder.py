@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from memtape.indexing import Indices
 from memtape.policy.streams import Step
 from memtape.state.columns import Columns, tree_to_device
-from memtape.state.indexing import Indices
 from memtape.state.tree import Tree, concat, count_bytes, select
 from memtape.tape.tape import Following, Tape
 

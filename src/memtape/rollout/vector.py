@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from memtape.envs import MASK_KEY, mask_in
 from memtape.errors import EnvError
+from memtape.indexing import Indices, any_of
 from memtape.rollout.drivers import SOLE_AGENT, Where
 from memtape.rollout.envs import Envs, Report, as_rewards, final_legal, last_infos, located, placed
 from memtape.rollout.finals import FINAL_KEYS, final_in, protect_finals
@@ -21,7 +22,6 @@ from memtape.rollout.masking import vector_source
 from memtape.rollout.normalizers import Normalizers, normalizers_of, set_normalizers
 from memtape.spaces.masks import first_legal, legal_actions
 from memtape.state.columns import BadRow, Columns
-from memtape.state.indexing import Indices, any_of
 
 
 class VectorEnvs(Envs):

@@ -9,12 +9,12 @@ from gymnasium import spaces
 
 from memtape.envs import MASK_KEY
 from memtape.errors import Error, suggest
+from memtape.indexing import Indices
 from memtape.spaces.layouts import given_layouts
 from memtape.spaces.parts import Part
 from memtape.spaces.paths import Path, children_of, dotted, leaves_of
 from memtape.spaces.pointers import Pointer
 from memtape.state.columns import BadRow, Columns
-from memtape.state.indexing import Indices
 from memtape.state.ragged import Ragged
 
 

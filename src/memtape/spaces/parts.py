@@ -12,11 +12,11 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from memtape.errors import Error
+from memtape.indexing import any_of, offsets_of
 from memtape.spaces.layouts import guess_layout
 from memtape.spaces.paths import Path, dotted, leaves_of
 from memtape.spaces.text import MOST_CHARACTERS, MOST_WORDS, codes_of, is_text
 from memtape.state.columns import BadRow, Columns
-from memtape.state.indexing import any_of, offsets_of
 from memtape.state.ragged import Ragged
 
 Kind = Literal["real", "binary", "category", "image", "set", "graph", "text"]

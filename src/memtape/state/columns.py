@@ -7,7 +7,7 @@ import optree
 import torch
 
 from memtape.errors import Error
-from memtape.state.indexing import to_device
+from memtape.indexing import to_device
 from memtape.state.ragged import Ragged
 
 Columns = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from memtape.state.indexing import Indices
+from memtape.indexing import Indices
 
 
 class Leaf(ABC):

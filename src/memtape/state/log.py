@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.kernels.jit import bounded
-from memtape.state.indexing import (
+from memtape.indexing import (
     Indices,
     as_indices,
     offsets_of,
@@ -17,6 +16,7 @@ from memtape.state.indexing import (
     take,
     to_device,
 )
+from memtape.kernels.jit import bounded
 from memtape.state.leaf import Leaf
 from memtape.state.pool import Pool, extend, reserve, row_bytes
 from memtape.state.ragged import Ragged

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from memtape.indexing import Indices, has_array, offsets_of, ranges, take, to_device
 from memtape.kernels.build import kernel
-from memtape.state.indexing import Indices, has_array, offsets_of, ranges, take, to_device
 
 _CHUNK = 1 << 16  # Rows copied at a time, which bounds the temporary memory.
 #: With few episodes, doubling alone would run out of numbers or of rows at every other block.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.state.indexing import (
+from memtape.indexing import (
     Indices,
     as_indices,
     offsets_of,

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.state.indexing import Indices, as_indices, segment_ids
+from memtape.indexing import Indices, as_indices, segment_ids
 from memtape.state.leaf import Leaf
 from memtape.state.log import Log
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from memtape.errors import ContractError
-from memtape.state.indexing import Indices, take, to_device
+from memtape.indexing import Indices, take, to_device
 from memtape.state.leaf import Leaf
 
 #: Nested dicts, lists and tuples of tensors and `Leaf`s.

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from memtape.errors import Error
+from memtape.indexing import Indices, offsets_of, ranges
 from memtape.state.columns import Columns, tree_to_device
-from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import Tree, concat, count_bytes, fingerprint, map_contents, select
 from memtape.tape.episodes import Batch, Episodes
 from memtape.tape.history import as_float64, widened

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from memtape.indexing import Indices, ranges
 from memtape.state.columns import Columns
-from memtape.state.indexing import Indices, ranges
 from memtape.state.tree import Tree, concat, count_bytes, select
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape

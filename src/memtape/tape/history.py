@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from memtape.indexing import Indices, offsets_of, ranges, segment_ids, to_device
 from memtape.spaces.observations import Observations
 from memtape.state.columns import Columns
-from memtape.state.indexing import Indices, offsets_of, ranges, segment_ids, to_device
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree, map_contents, select

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from memtape.errors import ContractError
-from memtape.state.indexing import Indices, as_indices, offsets_of, ranges, segment_ids
+from memtape.indexing import Indices, as_indices, offsets_of, ranges, segment_ids
 from memtape.state.ragged import Ragged
 
 Choice = TypeVar("Choice", Tensor, Ragged)

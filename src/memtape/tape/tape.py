@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from memtape.indexing import Indices, offsets_of, ranges
 from memtape.state.columns import Columns
-from memtape.state.indexing import Indices, offsets_of, ranges
 from memtape.state.tree import Tree, concat, select
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from memtape.errors import Error, suggest
-from memtape.state.indexing import Indices
+from memtape.indexing import Indices
 
 #: The column that holds each source, and how many steps late it arrives there.
 SOURCES = {

@@ -100,9 +100,8 @@ def step(policy: Policy, given: Mapping[str, Tensor], carry: Carry) -> dict[str,
         frames = _read(policy, "stack", trunk.stack, logs, carry)
         columns |= {name: frames.finish(rows) for name, rows in frames.columns.items()}
     x, items = trunk.encode(columns, views, policy.scaler)
-    parameters = policy.policy_head(trunk.look(step_memory(trunk.memory, x, views, carry), items))[
-        0
-    ]
+    recalled = trunk.look(step_memory(trunk.memory, x, views, carry), items)
+    parameters = policy.policy_head(recalled)[0]
     if policy.sample.gain != 1:
         parameters = parameters * policy.sample.gain
     if (legal := _legal(policy, given.get(MASK_KEY), columns)) is not None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import counted
+from memtape.indexing import to_device
 from memtape.learn.gradient import Differentiator
 from memtape.learn.group import ProcessGroup
 from memtape.learn.guards import not_finite, replay_error
@@ -26,7 +27,6 @@ from memtape.policy.heads import FIRST_LOG_DEVIATION
 from memtape.policy.policy import Policy
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
-from memtape.state.indexing import to_device
 from memtape.tape.episodes import Episodes
 from memtape.tape.tape import Tape
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.indexing import Indices, take
 from memtape.kernels.jit import Floats
 from memtape.learn.extra import extra_loss
 from memtape.learn.gathered import Gathered
@@ -14,7 +15,6 @@ from memtape.learn.learner import Learner
 from memtape.learn.ppo.loss import PPOLoss
 from memtape.policy.distribution import log_prob_entropy, masked
 from memtape.policy.policy import Output
-from memtape.state.indexing import Indices, take
 from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.indexing import to_device
 from memtape.learn.group import ProcessGroup
 from memtape.learn.novelty import Novelty
 from memtape.learn.ppo.horizons import Blend, features_of, group_moments
@@ -16,7 +17,6 @@ from memtape.policy.distribution import log_prob_entropy
 from memtape.policy.policy import Policy
 from memtape.settings.ppo import PPOSettings
 from memtape.state.columns import tree_to_device
-from memtape.state.indexing import to_device
 from memtape.tape.episodes import Episodes
 from memtape.tape.segments import Segments
 from memtape.tape.tape import Tape

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from memtape.errors import Error, suggest
+from memtape.indexing import Indices
 from memtape.memory.graph.rule import Edges, Nodes, Rule, best, edges_of, scored_blocks
-from memtape.state.indexing import Indices
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from memtape.errors import Error
+from memtape.indexing import Indices, ranges, segment_ids
 from memtape.kernels.jit import bounded
 from memtape.memory.graph.rule import Edges, Nodes, Rule, edges_of
-from memtape.state.indexing import Indices, ranges, segment_ids
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
 

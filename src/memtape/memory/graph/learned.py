@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from memtape.indexing import Indices, ranges, take, to_device
 from memtape.kernels.build import kernel
 from memtape.kernels.build.arrays import empty
 from memtape.kernels.jit import Floats
 from memtape.memory.graph.rule import Edges, Nodes, Rule, best, edges_of, scored_blocks
 from memtape.ops.linear import Dense
-from memtape.state.indexing import Indices, ranges, take, to_device
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree
 from memtape.tape.segments import Segments

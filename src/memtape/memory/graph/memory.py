@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.compile.record import StandIn, is_tracing, operation
+from memtape.indexing import Indices, to_device
 from memtape.kernels.edges import join_neighbours
 from memtape.kernels.jit import no_autocast
 from memtape.memory.contract import Memory
@@ -25,7 +26,6 @@ from memtape.memory.graph.parse import parse_rules
 from memtape.memory.graph.rule import Edges, Nodes
 from memtape.ops.linear import Dense
 from memtape.ops.steps import per_step
-from memtape.state.indexing import Indices, to_device
 from memtape.state.log import Log
 from memtape.state.tree import Tree, concat
 from memtape.tape.segments import Reads, Segments

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.state.indexing import Indices, ranges, segment_ids, to_device
+from memtape.indexing import Indices, ranges, segment_ids, to_device
 from memtape.state.log import Log
 from memtape.state.ragged import Ragged
 from memtape.state.tree import Tree

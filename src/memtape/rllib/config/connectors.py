@@ -1,6 +1,7 @@
 """What a configuration does to observations before its model sees them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from memtape.rllib.config.keys import Keys
 from memtape.rllib.module.install import pieces_of
@@ -20,12 +21,7 @@ def read_preparation(keys: Keys) -> Preparation:
     if keys["observation_filter"] in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
         preparation.filtered = keys.mapped("observation_filter", "model.normalize") != "NoFilter"
     key = "env_to_module_connector"
-    try:
-        pieces = pieces_of(keys.mapped(key, "model"), None, None, None)
-    except Exception as error:
-        keys.unsupported(key, f"it failed without an environment ({type(error).__name__}: {error})")
-        return preparation
-    for piece in pieces:
+    for piece in _pieces(keys, key, keys.mapped(key, "model"), None, None, None):
         name = type(piece).__name__ if type(piece).__module__.startswith("ray.rllib.") else None
         if name == "MeanStdFilter" and piece.de_mean_to_zero and piece.de_std_to_one:
             preparation.filtered = True
@@ -34,7 +30,9 @@ def read_preparation(keys: Keys) -> Preparation:
         elif name == "FrameStacking":
             preparation.frames = piece.num_frames
             keys.not_needed("learner_connector", "one stack serves acting and learning")
-            _require_stack_only(keys)
+            for own in _pieces(keys, "learner_connector", keys["learner_connector"], None, None):
+                if type(own).__name__ != name:
+                    keys.unsupported("learner_connector", f"memtape has no {type(own).__name__}")
         elif (
             name == "PrevActionsPrevRewards" and max(piece.n_prev_actions, piece.n_prev_rewards) < 2
         ):
@@ -46,13 +44,9 @@ def read_preparation(keys: Keys) -> Preparation:
     return preparation
 
 
-def _require_stack_only(keys: Keys) -> None:
-    make = keys["learner_connector"]
+def _pieces(keys: Keys, key: str, *call: Any) -> list[Any]:
     try:
-        pieces = make(None, None) if make else []
+        return pieces_of(*call)
     except Exception as error:
-        keys.unsupported("learner_connector", f"it failed without an environment ({error!r})")
-        return
-    for piece in pieces if isinstance(pieces, list | tuple) else [pieces]:
-        if type(piece).__name__ != "FrameStacking":
-            keys.unsupported("learner_connector", f"memtape has no {type(piece).__name__}")
+        keys.unsupported(key, f"it failed without an environment ({type(error).__name__}: {error})")
+        return []

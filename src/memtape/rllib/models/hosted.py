@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import ContractError
+from memtape.indexing import Indices, ranges, take
 from memtape.memory.contract import Memory
 from memtape.policy.distribution import ILLEGAL
 from memtape.rllib.actions import ActionLayout
 from memtape.settings.saved import require_saved
-from memtape.state.indexing import Indices, ranges, take
 from memtape.state.tree import PerEpisode, Tree, concat, describe, named_leaves, select
 from memtape.tape.segments import Segments
 

@@ -69,16 +69,16 @@ def _connectors(own: Any, env: Any = None, spaces: Any = None, device: Any = Non
     return [*pieces_of(own, env, spaces, device), AddStepBefore()]
 
 
-def pieces_of(make: Any, env: Any, spaces: Any, device: Any) -> list[Any]:
-    """What an `env_to_module_connector` function makes. Older ones take only the environment."""
+def pieces_of(make: Any, *given: Any) -> list[Any]:
+    """What a connector function makes. Older ones take only the first of what is `given`."""
     if make is None:
         return []
     try:
-        pieces = make(env, spaces, device)
+        pieces = make(*given)
     except TypeError as error:
         if "positional argument" not in str(error):
             raise
-        pieces = make(env)
+        pieces = make(given[0])
     return list(pieces) if isinstance(pieces, list | tuple) else [pieces]
 
 

@@ -18,13 +18,13 @@ from torch import Tensor
 
 from memtape.envs import MASK_KEY
 from memtape.errors import Error
+from memtape.indexing import take
 from memtape.policy.distribution import ILLEGAL
 from memtape.policy.policy import Output, Policy
 from memtape.rllib.actions import ActionLayout
 from memtape.rllib.module.steps import Entry, Segment, Step, gather, replay
 from memtape.settings import names
 from memtape.state.columns import tree_to_device
-from memtape.state.indexing import take
 from memtape.state.tree import Tree, select
 from memtape.tape.segments import Segments
 
