@@ -126,6 +126,7 @@ MODELS = [
     {"model": {"encoder": Own}, "memory": "none"},
     {"model": {"encoder": Own, "value_head": Doubled}},
     {"ppo": {"losses": [Small]}},
+    {"ppo": {"losses": [Small]}, "memory": {"learned_start": True}},
     {"memory": Leaky, "ppo": {"context": 4}},
     {"memory": Leaky, "model": {"encoder": Seeing, "value_head": Eager}},
     {"env": Wide, "ppo": {"kl_penalty": 0.3, "context": 4}},
@@ -211,15 +212,20 @@ def test_threads_share_a_minibatch_and_a_seed_gives_one_run(memory, monkeypatch)
 
 @pytest.mark.parametrize("memory", KINDS)
 def test_a_share_keeps_every_array_that_it_copies_alive(memory, monkeypatch):
-    arrays, address_of, gradient = [], share.address_of, Share.gradient
+    arrays, address_of, make, gradient = [], share.address_of, Share.__init__, Share.gradient
+
+    def made(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                share, "address_of", lambda x: arrays.append(weakref.ref(x)) or address_of(x)
+            )
+            make(*args)
 
     def checked(*args):
         assert arrays and all(array() is not None for array in arrays)
         return gradient(*args)
 
-    monkeypatch.setattr(
-        share, "address_of", lambda x: arrays.append(weakref.ref(x)) or address_of(x)
-    )
+    monkeypatch.setattr(Share, "__init__", made)
     monkeypatch.setattr(Share, "gradient", checked)
     trainer(memory=memory, threads=1, ppo={"minibatches": 1}).iterate()
 

@@ -69,7 +69,7 @@ COMPILED = {
         a.softmax(-1) + functional.log_softmax(b, dim=-1) * square(a).softmax(-2)[..., 0, :1]
     ),
     "gather": lambda a, b, m: a * b.gather(-1, (3 * a[..., :1].sigmoid()).long()),
-    "masks": lambda a, b, m: a.where(b > 0, b) + b * a.relu().bool().float(),
+    "truths": lambda a, b, m: a.where(b > 0, b) + b * a.relu().bool().float(),
     "norms": lambda a, b, m: (
         m.norm(a + m.gain) + m.rms(b) + functional.layer_norm(b + m.gain, b.shape[-1:], eps=0.1)
     ),

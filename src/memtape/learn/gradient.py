@@ -1,8 +1,8 @@
 """The value and the gradient of a learner's loss, which is plain PyTorch.
 
 A loss is a module. From a dict with each head's output and the learner's own columns, it gives each
-of its `terms` for each step. The first is minimised. Where the heads are compiled, so is the loss,
-and the passes go backward one by one, since autograd would cost a small model up to a third.
+of its `terms` for each step. The first is minimised. Where the heads are compiled, so is the loss.
+If they can, the passes then go backward one by one, as autograd costs a small model up to a third.
 """
 
 import functools
@@ -17,12 +17,13 @@ from torch import Tensor
 
 from memtape.compile.passes import Inputs
 from memtape.indexing import take
-from memtape.kernels.jit import Floats, Indices, as_floats, tensors
+from memtape.kernels.jit import Floats, Indices, tensors
 from memtape.learn.learner import Learner, flatten
 from memtape.memory.compiled import Part, form_of
 from memtape.policy.compiled.policy import CompiledPolicy
 from memtape.policy.policy import Output
 from memtape.state.columns import tree_to_device
+from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 
 Columns = Mapping[Any, Any]
@@ -61,8 +62,6 @@ class Differentiator:
         self.learner, self.policy, self.loss = learner, learner.policy, loss
         learner.adam.gather()
         self.compiled: Any = CompiledPolicy.of(self.policy)
-        if self.compiled and learner.losses and not self.compiled.trunks:
-            self.compiled = None  # A user's term and memory may share a graph.
         weights = learner.adam.trained
         self._part: Any = None
         ends = [0, *itertools.accumulate(map(Tensor.numel, weights))]
@@ -87,16 +86,16 @@ class Differentiator:
         if self._part is None:
             part = self._part = Part.of(self.loss, _call_loss, form_of(rows), losses=1)
             if part.graph:
-                self._loss_places, self.room = part.alone.traced.lay_out(self._starts, self.room)
+                self._places, self.room = part.alone.traced.lay_out(self._starts, self.room)
                 self._derived = part.alone.traced.derive_all()
         return self._part.alone.traced if self._part.graph else None
 
-    def loss_inputs(self, rows: Columns, offsets: Indices) -> tuple[Inputs, Indices]:
+    def loss_inputs(self, rows: Columns, count: int) -> tuple[Inputs, Indices]:
         """What `loss_pass` reads, and the places of its gradients."""
-        return Inputs(list(rows.values()), offsets, derived=self._derived), self._loss_places
+        return Inputs([*rows.values()], np.array([0, count]), derived=self._derived), self._places
 
     def __call__(self, minibatch: Minibatch, pulls: bool = False) -> Gradient:
-        if pulls or not self.compiled:
+        if pulls or self.learner.losses or not self.compiled:
             return self._by_autograd(minibatch, pulls)
         return self._by_passes(minibatch)
 
@@ -107,7 +106,8 @@ class Differentiator:
             output = optree.tree_map(lambda x: take(x, scored), output._replace(state=None))
         columns = minibatch.columns(functools.partial(_arrays, whole))
         rows = {"parameters": output.parameters, **output.heads} | tree_to_device(columns, device)
-        terms = torch.stack(self.loss(rows))
+        traced, count = self.compiled and self.loss_pass(rows), len(output.parameters)
+        terms = torch.stack(traced(self.loss_inputs(rows, count)[0]) if traced else self.loss(rows))
         sums = terms.sum(1)
         total = sums[0] + minibatch.extra(output) if self.learner.losses else sums[0]
         watched = [whole.critic_input, whole.recalled] if pulls else []
@@ -126,24 +126,17 @@ class Differentiator:
         if (traced := self.loss_pass(rows)) is None:
             self.compiled = None
             return self._by_autograd(minibatch, False)
-        given, places = self.loss_inputs(rows, np.array([0, len(outputs[0])]))
+        given, places = self.loss_inputs(rows, len(outputs[0]))
         (terms, frame), flat = traced.forward(given), np.zeros(self.room, np.float32)
         wants = (True,) * len(outputs) + (False,) * len(columns)
         shares = [np.full(len(outputs[0]), 1 / minibatch.size, np.float32)]
-        grads: Any = [*traced.backward(frame, shares, wants, flat, places)[: len(outputs)], None]
-        found = np.stack(terms)
+        dheads = traced.backward(frame, shares, wants, flat, places)[: len(outputs)]
+        found, last = np.stack(terms), forward.given[-1]
         flat[self.count : self.end] = found.sum(1)
-        if self.learner.losses:
-            recalled = as_floats(forward.recalled)
-            seen = [*outputs, recalled if scored is None else recalled[scored]]
-            grads = self._with_extra(minibatch, names, seen, grads, flat)
         if scored is not None:
-            grads = [x if x is None else _spread(x, scored, len(forward.recalled)) for x in grads]
-        (*dheads, drecalled), last = grads, forward.given[-1]
+            dheads = [_spread(x, scored, len(last.rows[0])) for x in dheads]
         wants = (True,) * len(last.rows)
         grads = passes[-1].backward(forward.frames[-1], dheads, wants, flat, self.places[-1])
-        if drecalled is not None:
-            grads[0] += drecalled
         ends = list(zip((*last.rows, *last.derived), grads, strict=True))
         for k, (own, grad) in enumerate(zip(forward.given[:-1], grads, strict=False)):
             wants = tuple(map(_wants, (*own.rows, *own.states)))
@@ -151,26 +144,17 @@ class Differentiator:
             ends += zip((*own.rows, *own.states, *own.derived), more, strict=True)
         return Gradient(self.finish(flat, ends), found)
 
-    def _with_extra(
-        self,
-        minibatch: Minibatch,
-        names: list[str],
-        seen: list[Floats],
-        grads: list[Any],
-        flat: Floats,
-    ) -> list[Any]:
-        """Add users' terms to the `grads` of the heads' and the memory's outputs, and to `flat`."""
-        parameters, *heads, recalled = leaves = [x.requires_grad_() for x in tensors(*seen)]
-        others = dict(zip(names[1:], heads, strict=True))
+    def extra(self, minibatch: Minibatch, seen: list[Floats], flat: Floats) -> list[Any]:
+        """Add users' terms to `flat`, and give their gradients in the outputs that are `seen`."""
+        scored, (_, *names) = minibatch.scored, self.policy.every_head()
+        leaves = [x.requires_grad_() for x in tensors(*seen)]
+        parameters, *heads, recalled = leaves if scored is None else select(leaves, scored)
+        others = dict(zip(names, heads, strict=True))
         loss = minibatch.extra(Output(parameters, others, recalled, recalled, None))
         flat[self.count] += loss.item()
-        if not loss.requires_grad:
-            return grads
-        # A term may share a graph with a user's encoder, which is still to be passed through.
-        found = self._add_gradients(loss / minibatch.size, flat, leaves, retain_graph=True)
-        more = [x if x is None else x.numpy().copy() for x in found]
-        pairs = zip(grads, more, strict=True)
-        return [x if y is None else y if x is None else x + y for x, y in pairs]
+        found = self._add_gradients(loss / minibatch.size, flat, leaves) if loss.grad_fn else ()
+        pairs = zip(seen, found, strict=False)
+        return [np.zeros_like(x) if y is None else y.numpy() for x, y in pairs]
 
     def finish(self, flat: Floats, ends: Sequence[tuple[Any, Floats]]) -> Floats:
         """Autograd goes on from those of `ends` that it made. Each comes with its gradient."""
@@ -180,12 +164,10 @@ class Differentiator:
             self._add_gradients(sum(others, first), flat)
         return flat[: self.end]
 
-    def _add_gradients(
-        self, total: Tensor, flat: Floats, others: Sequence[Tensor] = (), **how: Any
-    ) -> Any:
+    def _add_gradients(self, total: Tensor, flat: Floats, others: Sequence[Tensor] = ()) -> Any:
         """Add those of the weights to `flat`, and give those of `others`."""
         weights = self.learner.adam.trained
-        found = torch.autograd.grad(total, [*weights, *others], allow_unused=True, **how)
+        found = torch.autograd.grad(total, [*weights, *others], allow_unused=True)
         for weight, more in zip(weights, found, strict=False):
             if more is not None:
                 start = self._starts[id(weight)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from memtape.compile.passes import Inputs
 from memtape.kernels.build import kernel
-from memtape.kernels.build.arrays import address, at, zeros
+from memtape.kernels.build.arrays import address, at
 from memtape.kernels.jit import Floats, Indices, address_of
 from memtape.kernels.matmul import copy_row, dot
 from memtape.kernels.stages import run, run_frames
@@ -29,7 +29,7 @@ class Share:
         layout: a row for each of the tape's segments, with the columns named above.
 
     Attributes:
-        terms: the loss's, for each row.
+        outputs, terms: for each row, the heads' outputs and then the memory's; and the loss's.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Share:
         recalled = Inputs([x[0] for x, _ in found], picks[2], derived=passes[-2].derive_all())
         found.append(passes[-2].frame(recalled))
         read = dict(enumerate([*found[-1][0], *columns.rows[:-1]]))
-        last, places = own.loss_inputs(read, picks[2])
+        last, places = own.loss_inputs(read, rows)
         found.append(passes[-1].frame(last))
         frames = self._frames = [frame for _, frame in found]
         wants = [(False,) * (len(x.rows) + len(x.states)) for x in given] + [(True,) * len(given)]
@@ -56,7 +56,8 @@ class Share:
         shares = np.empty(rows, np.float32)
         dheads = passes[-1].turn(frames[-1], [shares], wants[-1], places)[: len(found[-2][0])]
         drecalled = passes[-2].turn(frames[-2], dheads, wants[-2], own.places[-1])
-        self.terms, self._dpolicy, self._drecalled = found[-1][0], dheads[0], drecalled[0]
+        self.outputs, self.terms = [*found[-2][0], recalled.rows[0]], found[-1][0]
+        self._grads = [*dheads, drecalled[0]]
         for k, grad in enumerate(drecalled):
             passes[k].turn(frames[k], [grad], wants[k], own.places[k])
         codes = self._codes = [one.code(x)[0].copy() for one, x in zip(passes, wants, strict=True)]
@@ -66,26 +67,36 @@ class Share:
             frame.move(tables[k])
         self._held = whole, parts, found  # The kernel finds them by address.
         self._code = np.concatenate(codes), tables, any(frame.use_bfloat16 for frame in frames)
-        self._copies = np.array(copies, np.int64)
-        self._flat, self._spare = (np.zeros(own.room, np.float32) for _ in range(2))
+        self._copies, self.flat = np.array(copies, np.int64), np.empty(own.room, np.float32)
         terms = np.array(list(map(address_of, self.terms)), np.int64)
         self._loss = columns.rows[-1], shares, terms, own.count
 
-    def gradient(self, chosen: Indices, derived: Sequence[Any], size: int) -> Floats:
-        """Of the tape's segments `chosen`. The next call writes over it."""
+    def gradient(self, chosen: Indices, derived: Sequence[Any], size: int, is_whole: bool) -> None:
+        """Fill `flat` for the tape's segments `chosen`. Unless it `is_whole`, only go forward."""
         for one, frame, values in zip(self._passes, self._frames, derived, strict=False):
             one.derive(frame, values)
-        self._flat[:] = 0
-        _gradient(*self._code, self._copies, self._layout, chosen, *self._loss, size, self._flat)
-        return self._flat
+        self.flat[:], self._offsets = 0, np.zeros(len(chosen) + 1, np.int64)
+        picked = self._copies, self._layout, chosen, self._offsets
+        _gradient(*self._code, *picked, *self._loss, size, self.flat, is_whole)
 
-    def pull(self, rows: int, by_policy: bool) -> Floats:
-        """The gradient of the memory's output in the latest call, by all heads or by the values."""
-        given = self._code[1], np.array([0, rows]), False, 0, 1, address_of(self._spare)
-        run_frames(self._codes[-1], *given)
-        self._dpolicy *= by_policy
-        run_frames(self._codes[-2], *given)
-        return self._drecalled[:rows].copy()
+    def backward(self, added: Sequence[Floats]) -> None:
+        """Finish `flat`, with gradients `added` to those of the heads' and the memory's outputs."""
+        self.pull(added, True, self.flat)
+        self._back(np.concatenate(self._codes[:-2]), self.flat)
+
+    def pull(self, added: Sequence[Floats], by_all: bool, flat: Floats) -> Floats:
+        """The gradient of the memory's output: from everything, or through the value heads."""
+        *dheads, drecalled = (x[: self._offsets[-1]] for x in self._grads)
+        self._back(self._codes[-1], flat)
+        for grad, more in zip(dheads, added, strict=False):
+            grad += more
+        dheads[0] *= by_all
+        self._back(self._codes[-2], flat)
+        return np.add(drecalled, added[-1], drecalled) if added and by_all else drecalled
+
+    def _back(self, stages: Any, flat: Floats) -> None:
+        (_, tables, use_bfloat16), count = self._code, len(self._offsets) - 1
+        run_frames(stages, tables, self._offsets, use_bfloat16, 0, count, address_of(flat))
 
 
 def _of_rows(given: Inputs) -> Sequence[Any]:
@@ -104,15 +115,17 @@ def _gradient(
     copies: Indices,
     layout: Indices,
     chosen: Indices,
+    offsets: Indices,
     weights: Floats,
     shares: Floats,
     terms: Indices,
     place: int,
     size: int,
     flat: Floats,
+    is_whole: bool,
 ) -> None:
     """A row of `copies` is a source, a target, the floats in a row, and whether rows are steps."""
-    count, offsets = len(chosen), zeros(len(chosen) + 1, np.int64)
+    count = len(chosen)
     for s in range(count):
         offsets[s + 1] = offsets[s] + layout[chosen[s], _ROWS]
         for k in range(len(copies)):
@@ -128,4 +141,5 @@ def _gradient(
         flat[place + k] = dot(at(terms[k], shape, (0, 1)), 0, counted, 0)
     for n in range(np.uint64(offsets[count])):
         shares[n] = weights[n] * np.float32(1 / size)
-    run(stages, frames, offsets, use_bfloat16, 0, count, address(flat))
+    if is_whole:
+        run(stages, frames, offsets, use_bfloat16, 0, count, address(flat))

@@ -119,6 +119,14 @@ class Episodes:
         state = concat([*states, initial_state(fresh)] if fresh else states)
         return Batch(inputs, segments, state, self.tape, rows, lengths, scored)
 
+    def bare(self, chosen: Indices) -> Batch:
+        """The segments `chosen` in that order, with no context and no state."""
+        tape: Any = self.tape
+        segments = Segments(tape.lengths[chosen], tape.starts[chosen], keep_state=False)
+        rows = ranges(tape.offsets[chosen], segments.lengths)
+        inputs = select(tape.columns["inputs"], rows)
+        return Batch(inputs, segments, None, tape, rows, segments.lengths)
+
     def encoded_steps(self) -> int:
         """The rows of a batch of every segment, with their context."""
         linked = self._link()

@@ -1,5 +1,6 @@
 """The gradient of each minibatch of one update, and what the first shows."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -33,46 +34,52 @@ class Objective:
 
     def gradient(self, chosen: Indices, steps: int, first: bool) -> Any:
         """The flat gradient of the loss over `steps`, followed by the sum of each of its terms."""
-        self._chosen, gathered, policy = chosen, self._gathered, self._policy
+        self._chosen, gathered = chosen, self._gathered
+        policy, losses = self._policy, self._learner.losses
         if not len(chosen):
             return self._learner.flat_gradient(None, [], len(PPOLoss.terms))
-        is_shared = first and policy.critic is None
-        pulls = is_shared and any(x.requires_grad for x in policy.actor.parameters())
-        if gathered is not None:
-            flat: Any = gathered.gradient(chosen, steps)
-            details = gathered.details(chosen, pulls) if first else None
+        if gathered and not (first or losses):
+            return gathered.gradient(chosen, steps, None)
+        minibatch = self._minibatch(steps)
+        is_bare = first and minibatch.scored is None and policy.critic is None
+        pulls = is_bare and any(x.requires_grad for x in policy.actor.parameters())
+        if gathered:
+            flat: Any = gathered.gradient(chosen, steps, minibatch if losses else None)
+            details: Any = gathered.details(pulls) if first else ()
         else:
-            is_bare = (batch := self._batch()).scored is None
-            flat, *rest = self._differentiate(self._minibatch(batch, steps), pulls and is_bare)
-            details = (batch, *rest) if is_bare else None
+            flat, *details = self._differentiate(minibatch, pulls)
         if first:
-            self._note(details)
+            self._note(minibatch, *details)
         return flat
 
     def _batch(self, context: bool = True) -> Batch:
         start = self._policy.initial_state
         return self._learner.episodes.batch(self._chosen, start, context=context)
 
-    def _minibatch(self, batch: Batch, steps: int) -> Minibatch:
-        policy, own = self._policy, select(self._columns, batch.rows)
+    def _minibatch(self, steps: int) -> Minibatch:
+        if self._gathered:  # It has the state and the context.
+            batch = self._learner.episodes.bare(self._chosen)
+            scored = self._gathered.scored(self._chosen, batch.lengths)
+        else:
+            scored = (batch := self._batch()).scored
+        policy, own = self._policy, functools.partial(select, self._columns, batch.rows)
 
         def extra(output: Output) -> Tensor:
-            if "legal" in own:
-                parameters = masked(policy.actions, output.parameters, own["legal"])
+            if "legal" in (read := own()):
+                parameters = masked(policy.actions, output.parameters, read["legal"])
                 output = output._replace(parameters=parameters)
-            given = {"advantages": own["advantage"], "targets": own["targets"][:, 0]}
+            given = {"advantages": read["advantage"], "targets": read["targets"][:, 0]}
             return extra_loss(self._learner.losses, policy, batch, output, **given)
 
-        return Minibatch(batch, batch.scored, lambda _: own, steps, extra)
+        return Minibatch(batch, scored, lambda _: own(), steps, extra)
 
     @torch.no_grad()
-    def _note(self, details: Any) -> None:
-        if details is None:  # Context is encoded with newer weights than it was acted on.
+    def _note(self, minibatch: Minibatch, terms: Any, pulls: Any) -> None:
+        if minibatch.scored is not None:  # Context has met newer weights than it was acted on.
             batch, log_ratio, _ = self._score(context=False)
             self.log_ratios = batch, log_ratio.numpy(force=True)
             return
-        batch, terms, pulls = details
-        self.log_ratios = batch, terms[PPOLoss.terms.index("log_ratio")]
+        self.log_ratios = minibatch.batch, terms[PPOLoss.terms.index("log_ratio")]
         if pulls:  # How much harder the value head pulls on the shared layers than the rest.
             value, rest = (np.einsum("nk,nk", x, x) for x in (pulls[0], pulls[1] - pulls[0]))
             self.metrics["value_gradient_ratio"] = float(value**0.5 / (rest**0.5 + 1e-12))

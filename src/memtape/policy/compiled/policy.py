@@ -22,10 +22,6 @@ class Forward(NamedTuple):
     given: list[Inputs]
     frames: list[Frame]
 
-    @property
-    def recalled(self) -> Any:
-        return self.given[-1].rows[0]
-
 
 class CompiledPolicy:
     """Attributes:
