@@ -113,7 +113,7 @@ class Pair(ProcessGroup):
         self.barrier.wait(60)
         total = self.shared[0] + self.shared[1]
         self.barrier.wait(60)
-        return total
+        return total if torch.is_tensor(values) else total.numpy()
 
 
 def test_a_team_holds_one_blend_even_when_a_member_has_no_steps():

@@ -25,7 +25,7 @@ def test_between_renewals_it_is_adam_in_the_bases():
     soap = build([(5, 3)])
     given = gradients(soap, 19)
     for gradient in given[:8]:
-        soap.step(gradient, 0.1, math.inf)
+        soap.step(gradient.clone(), 0.1, math.inf)
     left, right = soap.matrices[0].basis0, soap.matrices[0].basis1
     assert not torch.allclose(left.abs(), torch.eye(5), atol=0.1)
     turned = nn.Parameter(left.T @ soap.trained[0].detach() @ right)
@@ -34,7 +34,7 @@ def test_between_renewals_it_is_adam_in_the_bases():
     adam.state[turned] = {name: x.view(5, 3).clone() for name, x in moments.items()}
     adam.state[turned]["step"] = torch.tensor(8.0)
     for gradient in given[8:]:
-        soap.step(gradient, 0.1, math.inf)
+        soap.step(gradient.clone(), 0.1, math.inf)
         turned.grad = left.T @ gradient.view(5, 3) @ right
         adam.step()
     torch.testing.assert_close(soap.trained[0], left @ turned @ right.T)
@@ -49,7 +49,7 @@ def test_the_kernels_step_as_plain_pytorch_does():
                 covariance = matrix.get_buffer(f"covariance{axis}")
                 covariance.copy_(torch.diag(20.0 * torch.arange(1, len(covariance) + 1)))
         for gradient in gradients(soap, 45):
-            soap.step(gradient, 0.01, math.inf)
+            soap.step(gradient.clone(), 0.01, math.inf)
         return soap.weights
 
     torch.testing.assert_close(weights(), jit.eager()(weights)(), atol=1e-4, rtol=0)
@@ -75,7 +75,7 @@ def test_its_state_dict_holds_all_that_it_needs():
             second.load_state_dict(first.state_dict())
             second.weights.copy_(first.weights)
         for soap in (first, second)[: 1 + (step >= 25)]:
-            soap.step(gradient, 0.1, 0.5)
+            soap.step(gradient.clone(), 0.1, 0.5)
     assert torch.equal(first.weights, second.weights)
 
 
@@ -97,13 +97,13 @@ def test_a_failed_factorisation_is_reported_and_loses_nothing(raises, monkeypatc
     soap = build([(5, 3)])
     *given, last = gradients(soap, 20)
     for gradient in given:
-        soap.step(gradient, 0.1, 0.5)
+        soap.step(gradient.clone(), 0.1, 0.5)
     spared = build([(5, 3)])
     spared.load_state_dict(soap.state_dict())
     spared.weights.copy_(soap.weights)
     spared.matrices[0].renew = lambda *moments: None
     monkeypatch.setattr(torch.linalg, "qr", fail)
     with pytest.warns(mt.Diagnostic, match="could not factorise"):
-        soap.step(last, 0.1, 0.5)
-    spared.step(last, 0.1, 0.5)
+        soap.step(last.clone(), 0.1, 0.5)
+    spared.step(last.clone(), 0.1, 0.5)
     assert torch.equal(soap.weights, spared.weights)

@@ -9,18 +9,21 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.kernels.adam import descend
-from memtape.kernels.jit import as_floats, on_kernels
+from memtape.kernels import descent
+from memtape.kernels.jit import Indices, as_floats, on_kernels
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-5
+_NO_MATRICES = np.zeros((0, 5), np.int64)
 
 
 class Adam(nn.Module):
     """The parameters become views of `weights`."""
+
+    betas, epsilon = (0.9, 0.999), 1e-5
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__()
@@ -66,31 +69,43 @@ class Adam(nn.Module):
                 parameter.requires_grad_(False)
 
     def step(self, gradient: Any, lr: float, max_norm: float) -> float:
-        """Clip `gradient` and take a step, unless it is not finite. Returns its norm."""
+        """Clip `gradient` and use it up in a step, unless it is not finite. Returns its norm."""
         self.gather()
         for place in self.frozen:
             gradient[place] = self.mean[place] = 0
-        return self._descend(gradient, lr, max_norm)
-
-    def _descend(self, gradient: Any, lr: float, max_norm: float) -> float:
-        fused = on_kernels(self.weights)
-        steps = (self._arrays[3] if fused else self.steps).item() + 1
-        first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
-        rate, epsilon = lr * second / first, _EPSILON * second
-        if fused:
-            return descend(*self._arrays, as_floats(gradient), _BETAS, max_norm, rate, epsilon)
-        norm = float(torch.linalg.vector_norm(gradient))
+        if on_kernels(self.weights):
+            norm = descent.clip(gradient := as_floats(gradient), max_norm, steps := self._arrays[3])
+        else:
+            norm = float(torch.linalg.vector_norm(gradient))
+            gradient *= max_norm / norm if norm > max_norm else 1.0
+            steps = self.steps.add_(int(math.isfinite(norm)))
         if math.isfinite(norm):
-            gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
-            self.mean.lerp_(gradient, 1 - _BETAS[0])
-            self.square.lerp_(gradient.square(), 1 - _BETAS[1])
-            self.weights.addcdiv_(self.mean, self.square.sqrt().add_(epsilon), value=-rate)
-            self.steps.add_(1)
+            (first, second), count = self.betas, steps.item()
+            root = math.sqrt(1 - second**count)
+            sizes = self.epsilon * root, lr * root / (1 - first**count)
+            self._descend(gradient, count, (first, second, *sizes))
         return norm
 
+    def _descend(self, flat: Any, steps: int, numbers: Any) -> None:
+        self._move(flat, [], _NO_MATRICES, (0, len(flat)), numbers)
+
+    def _move(self, flat: Any, matrices: Any, table: Indices, span: Any, numbers: Any) -> None:
+        """As `descent.descend`, for an array. For a tensor, the span is the whole."""
+        if isinstance(flat, np.ndarray):
+            return descent.descend((flat, *self._arrays[:3]), table, span, numbers)
+        first, second, epsilon, rate = numbers
+        for matrix in matrices:
+            matrix.turn(flat, False)
+        self.mean.lerp_(flat, 1 - first)
+        self.square.lerp_(flat.square_(), 1 - second)
+        torch.div(self.mean, self.square.sqrt().add_(epsilon), out=flat)
+        for matrix in matrices:
+            matrix.turn(flat, True)
+        self.weights.sub_(flat, alpha=rate)
+
     @functools.cached_property
-    def _arrays(self) -> list[Any]:
-        return [x.numpy() for x in (self.weights, self.mean, self.square, self.steps.view(1))]
+    def _arrays(self) -> tuple[Any, ...]:
+        return tuple(x.numpy() for x in (self.mean, self.square, self.weights, self.steps[None]))
 
 
 @contextlib.contextmanager

@@ -11,12 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor
 
 from memtape.compile.passes import Inputs
-from memtape.indexing import take
 from memtape.kernels.jit import Floats, Indices, tensors
 from memtape.learn.learner import Learner, flatten
 from memtape.memory.compiled import Part, form_of
@@ -103,7 +101,7 @@ class Differentiator:
         batch, scored, device = minibatch.batch, minibatch.scored, self.policy.device
         output = whole = self.policy(batch.inputs, batch.segments, batch.state)
         if scored is not None:
-            output = optree.tree_map(lambda x: take(x, scored), output._replace(state=None))
+            output = select(output._replace(state=None), scored)
         columns = minibatch.columns(functools.partial(_arrays, whole))
         rows = {"parameters": output.parameters, **output.heads} | tree_to_device(columns, device)
         traced, count = self.compiled and self.loss_pass(rows), len(output.parameters)

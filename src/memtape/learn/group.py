@@ -1,6 +1,8 @@
 """The workers that learn one policy together."""
 
-from torch import Tensor
+from typing import TypeVar
+
+Values = TypeVar("Values")
 
 
 class ProcessGroup:
@@ -9,6 +11,6 @@ class ProcessGroup:
     rank = 0
     size = 1
 
-    def sum(self, values: Tensor) -> Tensor:
-        """`values` added up over the members. It may be overwritten, and may be an array."""
+    def sum(self, values: Values) -> Values:
+        """A tensor or an array, added up over the members. It may be overwritten."""
         return values

@@ -1,7 +1,6 @@
 """The checks that stop an update before it can harm the weights."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from memtape.errors import Error
@@ -22,8 +21,8 @@ def replay_error(
         gaps = np.abs(found[1])
         # A carried step was taken with earlier weights, and a NaN has its own message.
         gaps[found[0]["carried"] | np.isnan(gaps)] = 0
-    members = torch.zeros(group.size)
-    members[group.rank] = float(gaps.max())
+    members = np.zeros(group.size, np.float32)
+    members[group.rank] = gaps.max()
     error = float(group.sum(members).max())
     if error > limit:
         if found is not None and gaps.max() > limit:

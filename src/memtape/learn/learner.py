@@ -110,7 +110,7 @@ class Learner(nn.Module, ABC):
         return flatten([*grads, *measures])
 
     def step(self, gradient: Tensor, lr: float, where: Callable[..., Any]) -> float:
-        """Clip `gradient`, apply it and return its norm. `where()` is for `not_finite`."""
+        """Clip `gradient`, use it up and return its norm. `where()` is for `not_finite`."""
         norm = self.adam.step(gradient, lr, self.section.max_grad_norm or math.inf)
         if not math.isfinite(norm):
             raise not_finite("gradient", where(), self.algorithm)

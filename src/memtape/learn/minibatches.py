@@ -1,7 +1,6 @@
 """Sharing a tape's segments between minibatches."""
 
 import numpy as np
-import torch
 
 from memtape.indexing import Indices
 from memtape.kernels.build import kernel
@@ -15,7 +14,7 @@ def plan(
     """Every minibatch of every epoch: our segments in it, and the whole group's steps."""
     none, dealt = lengths[:0], [partition(lengths, count, generator) for _ in range(epochs)]
     minibatches = [one for epoch in dealt for one in epoch + [none] * (count - len(epoch))]
-    sizes = group.sum(torch.tensor([int(lengths[one].sum()) for one in minibatches])).tolist()
+    sizes = group.sum(np.array([lengths[one].sum() for one in minibatches])).tolist()
     return [(one, size) for one, size in zip(minibatches, sizes, strict=True) if size]
 
 

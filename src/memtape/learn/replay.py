@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from memtape.errors import Error, counted
 from memtape.kernels.jit import Floats, to_numpy
@@ -21,6 +21,7 @@ from memtape.policy.policy import Output, Policy
 from memtape.rollout.demonstrations import Demonstrations
 from memtape.settings.replay import ReplaySettings
 from memtape.settings.sections import Settings
+from memtape.state.tree import concat
 from memtape.tape.buffer import Buffer
 from memtape.tape.episodes import Batch
 from memtape.tape.records import Records
@@ -31,7 +32,7 @@ _FEWEST = 2
 #: Values have diverged once they are this many times what the rewards could add up to.
 _DIVERGED = 10
 #: The flat gradient, the loss, and `measures` for each step.
-Gradient = tuple[Tensor | Floats, float, np.ndarray]
+Gradient = tuple[Any, float, np.ndarray]
 
 
 class Replay(Learner):
@@ -120,15 +121,14 @@ class Replay(Learner):
         if len(buffer):
             count = max(round(own.batch_steps * len(buffer) / buffer.steps), _FEWEST)
         # Each member fills its own row, so that all know the sums and the maxima.
-        table = torch.zeros(group.size, 6, dtype=torch.float64)
+        table = np.zeros((group.size, 6))
         played = (0, 0) if tape is None else (len(tape), tape.columns["step"].max() + 1)
         expected = count and count * buffer.steps / len(buffer)
-        row = [buffer.steps, buffer.bytes, expected, *played, buffer.largest_reward]
-        table[group.rank] = torch.tensor(row)
+        table[group.rank] = buffer.steps, buffer.bytes, expected, *played, buffer.largest_reward
         table = group.sum(table)
         stored, used, size, new = table[:, :4].sum(0).tolist()
         owed, largest, longest = self.counts.tolist()
-        longest, largest = np.maximum(table[:, 4:].amax(0).tolist(), [longest, largest]).tolist()
+        longest, largest = np.maximum(table[:, 4:].max(0), [longest, largest]).tolist()
         updates = 0
         if size and (stored >= own.start_steps or used > own.buffer_bytes / 2):
             updates, owed = divmod(owed + new * own.replay_ratio, size)
@@ -151,13 +151,13 @@ class Replay(Learner):
             batch = self.episodes.sample(count, generator, start) if count else None
             if not update:
                 self._rescale(batch)
-            result, found = self.target.new_zeros(width + len(totals) + 2), None
-            if batch is not None:
+            if batch is None:
+                result, found = self.target.new_zeros(width + len(totals) + 2), None
+            else:
                 flat, loss, measures = gradient(batch, size)
-                result[:width] = torch.as_tensor(flat)
                 sums = [*measures.sum(1), len(batch.rows), np.abs(measures[1]).max(), loss]
-                result[width:] = torch.from_numpy(np.array(sums, np.float32))
-                found = batch, torch.from_numpy(measures[0])
+                ends = np.array(sums, "f") if type(flat) is np.ndarray else flat.new_tensor(sums)
+                result, found = concat([flat, ends]), (batch, torch.from_numpy(measures[0]))
             result = self.group.sum(result)
             *measured, highest, total = result[width:].tolist()
             self._require_bounded(highest / self.group.size)

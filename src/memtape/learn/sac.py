@@ -15,7 +15,6 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import optree
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +28,7 @@ from memtape.policy.policy import Output, Policy
 from memtape.policy.sampler import Sampler
 from memtape.settings.sections import Settings
 from memtape.spaces.actions import Actions
+from memtape.state.tree import select
 from memtape.tape.episodes import Batch
 
 #: α at first, in units of the scale of the returns, and how much faster than a weight it moves.
@@ -93,7 +93,7 @@ class SAC(Replay):
     def _gradient(self, batch: Batch, size: float) -> Gradient:
         loss, output, measures = self.loss(batch)
         if self.losses:
-            output = optree.tree_map(lambda x: take(x, batch.rows), output._replace(state=None))
+            output = select(output._replace(state=None), batch.rows)
             loss = loss + extra_loss(self.losses, self.policy, batch, output)
         gradient = self.flat_gradient(loss / size, [], 0)
         return gradient, loss.item() / size, torch.stack(measures).numpy(force=True)

@@ -77,7 +77,7 @@ class Share:
             one.derive(frame, values)
         self.flat[:], self._offsets = 0, np.zeros(len(chosen) + 1, np.int64)
         picked = self._copies, self._layout, chosen, self._offsets
-        _gradient(*self._code, *picked, *self._loss, size, self.flat, is_whole)
+        _gradient(self._code, picked, self._loss, size, self.flat, is_whole)
 
     def backward(self, added: Sequence[Floats]) -> None:
         """Finish `flat`, with gradients `added` to those of the heads' and the memory's outputs."""
@@ -108,24 +108,10 @@ def _of_segments(given: Inputs) -> list[Any]:
 
 
 @kernel
-def _gradient(
-    stages: Any,
-    frames: Indices,
-    use_bfloat16: bool,
-    copies: Indices,
-    layout: Indices,
-    chosen: Indices,
-    offsets: Indices,
-    weights: Floats,
-    shares: Floats,
-    terms: Indices,
-    place: int,
-    size: int,
-    flat: Floats,
-    is_whole: bool,
-) -> None:
+def _gradient(code: Any, picked: Any, loss: Any, size: int, flat: Floats, is_whole: bool) -> None:
     """A row of `copies` is a source, a target, the floats in a row, and whether rows are steps."""
-    count = len(chosen)
+    (stages, frames, use_bfloat16), (copies, layout, chosen, offsets) = code, picked
+    (weights, shares, terms, place), count = loss, len(chosen)
     for s in range(count):
         offsets[s + 1] = offsets[s] + layout[chosen[s], _ROWS]
         for k in range(len(copies)):

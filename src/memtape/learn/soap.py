@@ -6,7 +6,6 @@ Adam's moments are kept in those bases, and its step is turned back. Vectors get
 
 import functools
 import itertools
-import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -17,11 +16,11 @@ from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
 from memtape.indexing import offsets_of
-from memtape.kernels import soap, threads
+from memtape.kernels import descent, threads
 from memtape.kernels.jit import Indices, on_kernels
 from memtape.learn.adam import Adam
 
-_BETAS, _EPSILON = (0.9, 0.99), 1e-7
+_BETAS = 0.9, 0.99
 #: Steps between two additions to the covariances, and between two renewals of the bases.
 _OBSERVE, _RENEW = 4, 40
 _DECAY = _BETAS[1] ** _OBSERVE
@@ -34,6 +33,8 @@ _STRETCH, _LARGE = 4, 2**14
 
 
 class Soap(Adam):
+    betas, epsilon = _BETAS, 1e-7
+
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
         super().__init__(parameters)
         self.matrices: Any = nn.ModuleList()
@@ -44,49 +45,26 @@ class Soap(Adam):
             start += parameter.numel()
         self._costs = offsets_of(np.array([matrix.cost for matrix in self.matrices], np.int64))
 
-    def _descend(self, gradient: Tensor, lr: float, max_norm: float) -> float:
-        gradient = torch.as_tensor(gradient)
-        norm = float(torch.linalg.vector_norm(gradient))
-        if not math.isfinite(norm):
-            return norm
-        steps = int(self.steps.add_(1))
-        gradient = gradient * (max_norm / norm if norm > max_norm else 1.0)
-        first, second = 1 - _BETAS[0] ** steps, math.sqrt(1 - _BETAS[1] ** steps)
+    def _descend(self, flat: Any, steps: int, numbers: Any) -> None:
         # Each thread takes some of the matrices, with the vectors that follow them.
-        parts = threads.split(self._costs, 2 * self._costs.item(-1) * on_kernels(gradient))
+        parts = threads.split(self._costs, 2 * self._costs.item(-1) * on_kernels(self.weights))
         matrices = list(self.matrices)
-        cuts = [0, *(matrices[part.start].start for part in parts[1:]), len(gradient)]
-        change = functools.partial(self._change, gradient, steps, _EPSILON * second)
-        spans = itertools.starmap(slice, itertools.pairwise(cuts))
-        pairs = zip(parts, spans, strict=True)
+        cuts = [0, *(matrices[part.start].start for part in parts[1:]), len(flat)]
+        pairs = zip(parts, itertools.pairwise(cuts), strict=True)
+        change = functools.partial(self._change, flat, steps, numbers)
         threads.run([functools.partial(change, matrices[part], span) for part, span in pairs])
-        self.weights.sub_(gradient, alpha=lr * second / first)
-        return norm
 
-    def _change(
-        self, flat: Tensor, steps: int, epsilon: float, matrices: list["_Matrix"], span: slice
-    ) -> None:
-        """Update the moments, and replace the gradient `flat[span]` by its step."""
+    def _change(self, flat: Any, steps: int, numbers: Any, matrices: Any, span: Any) -> None:
         if steps % _OBSERVE == 0 or steps < _OBSERVE:
             _observe(flat, matrices)
         for matrix in matrices if steps % _RENEW == 0 or steps in _EARLY else ():
             matrix.renew(self.mean, self.square)
-        if on_kernels(flat):
-            arrays, ends = (flat.numpy(), *self._arrays[1:3]), (span.start, span.stop)
-            soap.change(arrays, _table(matrices, "basis"), ends, (*_BETAS, epsilon))
-            return
-        for matrix in matrices:
-            matrix.turn(flat, False)
-        self.mean.lerp_(flat, 1 - _BETAS[0])
-        self.square.lerp_(flat.square_(), 1 - _BETAS[1])
-        torch.div(self.mean, self.square.sqrt().add_(epsilon), out=flat)
-        for matrix in matrices:
-            matrix.turn(flat, True)
+        self._move(flat, matrices, _table(matrices, "basis"), span, numbers)
 
 
-def _observe(gradient: Tensor, matrices: list["_Matrix"]) -> None:
-    if on_kernels(gradient):
-        return soap.observe(gradient.numpy(), _table(matrices, "covariance"), _DECAY)
+def _observe(gradient: Any, matrices: list["_Matrix"]) -> None:
+    if isinstance(gradient, np.ndarray):
+        return descent.observe(gradient, _table(matrices, "covariance"), _DECAY)
     for matrix in matrices:
         matrix.observe(gradient)
 

@@ -43,7 +43,7 @@ def traits_of(tape: Tape | None, parts: Sequence[Part], group: ProcessGroup) -> 
         x, rewards = values_of(tape, parts, _MOST_VALUES), tape.columns["reward"]
         sums[:, : x.shape[1]], moves = sums_of(x, tape.last), len(x) - len(tape.lengths)
         sums[:4, -1] = len(x), moves, (rewards != usual_of(rewards)).sum(), (rewards != 0).sum()
-    sums = group.sum(torch.from_numpy(sums)).numpy()
+    sums = group.sum(sums)
     (steps, moved, unusual, paid), values = np.maximum(sums[:4, -1], 1), sums[:, :-1]
     mean, square, drift, change = values[:4] / np.array([steps, steps, moved, moved])[:, None]
     # A clock's steps are all alike, and say nothing of the task.
@@ -92,7 +92,7 @@ def sums_of(x: Doubles, last: np.ndarray) -> Doubles:
 def prune(policy: Policy, tape: Tape | None, group: ProcessGroup) -> None:
     """Decide which parts of a new policy stay on."""
     undecided = [switch for switch in switches_in(policy) if switch.position == UNDECIDED]
-    if not undecided or not group.sum(torch.tensor(int(tape is not None))):
+    if not undecided or not group.sum(np.array(int(tape is not None))):
         return
     traits = traits_of(tape, policy.observations.parts, group)
     needs = {

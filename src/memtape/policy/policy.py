@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import optree
 import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
-from memtape.indexing import take, to_device
+from memtape.indexing import to_device
 from memtape.ops.switch import switches_in
 from memtape.policy.distribution import masked
 from memtape.policy.heads import checked_output
@@ -24,7 +23,7 @@ from memtape.spaces.observations import Observations
 from memtape.spaces.pointers import could_point, find_pointers, with_items_only
 from memtape.spaces.state import state_of
 from memtape.state.columns import Columns
-from memtape.state.tree import Tree
+from memtape.state.tree import Tree, select
 from memtape.tape.episodes import Batch
 from memtape.tape.history import Frames, History
 from memtape.tape.segments import Segments
@@ -211,7 +210,7 @@ class Policy(nn.Module):
         """The output at the steps that `batch` scores, with illegal actions masked."""
         output = self(batch.inputs, batch.segments, batch.state)
         if (scored := batch.scored) is not None:
-            output = optree.tree_map(lambda x: take(x, scored), output._replace(state=None))
+            output = select(output._replace(state=None), scored)
         if batch.tape.columns["legal"].size:
             legal = to_device(batch["legal"], self.device)
             output = output._replace(parameters=masked(self.actions, output.parameters, legal))

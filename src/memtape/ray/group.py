@@ -1,5 +1,7 @@
 """The workers of one `torch.distributed` group as a group."""
 
+from typing import Any
+
 from torch import Tensor, as_tensor, distributed
 
 from memtape.learn.group import ProcessGroup
@@ -18,11 +20,11 @@ class DistributedGroup(ProcessGroup):
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self.calls = self.bytes = 0
 
-    def sum(self, values: Tensor) -> Tensor:
-        values = as_tensor(values).contiguous()
-        self.calls, self.bytes = self.calls + 1, self.bytes + values.nbytes
+    def sum(self, values: Any) -> Any:
+        tensor = as_tensor(values).contiguous()
+        self.calls, self.bytes = self.calls + 1, self.bytes + tensor.nbytes
         try:
-            distributed.all_reduce(values)
+            distributed.all_reduce(tensor)
         except RuntimeError as error:
             raise MemberLost(str(error)) from error
-        return values
+        return tensor if isinstance(values, Tensor) else tensor.numpy()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from memtape.learn.group import ProcessGroup
 from memtape.rollout.games import Games, teams_of
@@ -28,7 +27,7 @@ class Rivalry:
         ended, self.games.ended = self.games.ended, []
         rows = [[1, *(sum(map(own.__getitem__, x)) for x in self._sides)] for _, own in ended]
         table = np.reshape(rows, (-1, len(self._sums))).astype(np.float64)
-        self._sums += group.sum(torch.from_numpy(table.T @ table)).numpy()
+        self._sums += group.sum(table.T @ table)
         if (count := self._sums[0, 0]) < _GAMES:
             return None
         mean, products = self._sums[0, 1:] / count, self._sums[1:, 1:] / count

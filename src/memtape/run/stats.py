@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from memtape.learn.group import ProcessGroup
 from memtape.rollout.collector import Rollout
@@ -58,7 +57,7 @@ class Stats:
         sizes, text = [0] * group.size, b""
         if group.size > 1 and any(map(any, infos.values())):
             sizes[group.rank] = len(text := json.dumps(infos).encode())
-        counts = torch.tensor([rollout.steps, rollout.episodes, rollout.restarts, *sizes])
+        counts = np.array([rollout.steps, rollout.episodes, rollout.restarts, *sizes])
         steps, episodes, restarts, *sizes = group.sum(counts).tolist()
         members = _gather(text, sizes, group) if group.size > 1 else [infos]
         self.iteration += 1
@@ -69,7 +68,7 @@ class Stats:
             # Each member fills its own column, so that the sum interleaves their latest episodes.
             table, filled = np.zeros((WINDOW, group.size, 3)), [(*one[:2], 1) for one in own]
             table[WINDOW - len(own) :, group.rank] = np.reshape(filled, (-1, 3))
-            table = group.sum(torch.from_numpy(table)).numpy() / self._trials[name]
+            table = group.sum(table) / self._trials[name]
             rows, ranks = table[..., 2].nonzero()
             self.recent[name].extend(map(tuple, table[rows, ranks, :2].tolist()))
             self.infos[name].extend(
@@ -163,7 +162,7 @@ def _gather(text: bytes, sizes: list[int], group: ProcessGroup) -> list[Any]:
     """What each member's JSON `text` holds, or None where it is empty."""
     table = np.zeros((group.size, max(sizes)), np.uint8)
     table[group.rank, : len(text)] = np.frombuffer(text, np.uint8)
-    rows = group.sum(torch.from_numpy(table)).numpy() if any(sizes) else table
+    rows = group.sum(table) if any(sizes) else table
     return [json.loads(row[:n].tobytes() or "null") for row, n in zip(rows, sizes, strict=True)]
 
 

@@ -109,7 +109,7 @@ class Blend(nn.Module):
 def group_moments(rows: Doubles, group: ProcessGroup) -> tuple[Doubles, Doubles]:
     """The mean and variance of each row, over the whole group."""
     sums = np.stack([np.full(len(rows), rows.shape[1]), rows.sum(1), np.square(rows).sum(1)])
-    count, first, second = group.sum(torch.from_numpy(sums)).numpy()
+    count, first, second = group.sum(sums)
     mean = first / np.maximum(count, 1)
     return mean, np.maximum(second / np.maximum(count, 1) - mean**2, 0)
 

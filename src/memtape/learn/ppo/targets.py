@@ -99,7 +99,7 @@ def game_lambda(tape: Tape | None, group: ProcessGroup) -> float:
     counts = [0, 0]
     if tape is not None:
         counts = [len(tape), int((tape.columns["terminated"] | tape.columns["truncated"]).sum())]
-    moves, games = group.sum(torch.tensor(counts)).tolist()
+    moves, games = group.sum(np.array(counts)).tolist()
     return max(_MOVES * games / max(moves, 1), _LEAST_LAMBDA)
 
 

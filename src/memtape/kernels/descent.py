@@ -1,14 +1,16 @@
-"""The products of SOAP, for all matrices of a flat array at once.
+"""The steps of Adam and SOAP on a flat array. Adam's is SOAP's with no matrix.
 
 A row of `table` is a matrix's start, rows and columns, and then for each of its two sides the
 address of a square matrix, or 0 if that side has none.
 """
 
+import math
 from typing import Any
 
+import numpy as np
 from numba import boolean, float32, int64
 
-from memtape.kernels.build import inline, kernel, routine
+from memtape.kernels.build import inline, kernel, routine, vectorized
 from memtape.kernels.build.arrays import address, at, empty, zeros
 from memtape.kernels.instructions import dots
 from memtape.kernels.jit import Floats, Indices
@@ -16,11 +18,24 @@ from memtape.kernels.matmul import are_zeros, copy_row, matmul
 from memtape.kernels.simd import WIDTH, flush, load, sqrt, store
 
 
-@kernel
-def change(arrays: Any, table: Indices, span: tuple[int, int], numbers: Any) -> None:
-    """Replace the gradient in `span` by its step. A matrix is done while its bases are cached.
+@vectorized
+def clip(gradient: Floats, max_norm: float, steps: Indices) -> float:
+    """Scale the `gradient` down to `max_norm`, count it if it is finite, and give its norm."""
+    squares = 0.0
+    for i in range(len(gradient)):
+        squares += np.float64(gradient[i]) ** 2
+    factor = np.float32(max_norm / math.sqrt(squares))
+    for i in range(len(gradient) * (factor < 1)):
+        gradient[i] *= factor
+    steps[0] += math.isfinite(squares)
+    return math.sqrt(squares)
 
-    `arrays` are the gradient and its moments, and `numbers` both betas and epsilon.
+
+@kernel
+def descend(arrays: Any, table: Indices, span: tuple[int, int], numbers: Any) -> None:
+    """Step the weights in `span`, and use up the gradient. A matrix is done while it is cached.
+
+    `arrays` are the gradient, its moments and the weights; `numbers` the betas, epsilon and rate.
     """
     done = span[0]
     for k in range(len(table)):
@@ -30,12 +45,15 @@ def change(arrays: Any, table: Indices, span: tuple[int, int], numbers: Any) -> 
         _turn(arrays[0], table[k], True)
         done = end
     _adapt(arrays, done, span[1], numbers)
+    steps, weights = arrays[0][None, span[0] : span[1]], arrays[3][None, span[0] : span[1]]
+    for j in range(0, weights.shape[1], WIDTH):
+        store(weights, 0, j, load(weights, 0, j) - load(steps, 0, j) * numbers[3])
 
 
 @inline
 def _adapt(arrays: Any, start: int, end: int, numbers: Any) -> None:
     """Add the gradient to the moments, and replace it by their ratio."""
-    shape, (first, second, epsilon) = (1, end - start), numbers
+    shape, (first, second, epsilon, _) = (1, end - start), numbers
     flat = at(address(arrays[0]) + 4 * start, shape, (0, 1))
     mean = at(address(arrays[1]) + 4 * start, shape, (0, 1))
     square = at(address(arrays[2]) + 4 * start, shape, (0, 1))
