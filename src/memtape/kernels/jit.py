@@ -99,6 +99,10 @@ def bounded(steps: int | None) -> int:
     return 1 << 62 if steps is None or steps > 1 << 62 else steps
 
 
+def needs_gradient(x: Any) -> bool:
+    return getattr(x, "requires_grad", False)
+
+
 def to_numpy(x: Tensor) -> Any:
     """`x` as a contiguous array, the one layout that kernels are compiled for."""
     x = x if x.is_contiguous() else x.contiguous()

@@ -4,7 +4,6 @@ import functools
 from typing import Any, Self
 
 import numpy as np
-import optree
 import torch
 
 from memtape.compile.passes import Inputs
@@ -13,8 +12,6 @@ from memtape.kernels import threads
 from memtape.kernels.jit import Floats, as_floats
 from memtape.learn.gradient import Columns, Differentiator, Minibatch
 from memtape.learn.share import Share
-from memtape.policy.trunk import Trunk
-from memtape.state.tree import stacked
 from memtape.tape.episodes import Batch
 
 #: Each segment has its own copy of its context, so this bounds the rows for each step of the tape.
@@ -46,10 +43,9 @@ class Gathered:
 
     @classmethod
     def of(cls, differentiator: Differentiator, columns: Columns) -> Self | None:
-        """None if a trunk calls a module, or an update changes what it reads."""
+        """None unless the policy `is_fixed`, and the loss is compiled."""
         episodes, policy = differentiator.learner.episodes, differentiator.policy
-        trunks = differentiator.compiled and differentiator.compiled.trunks
-        if not trunks or not all(map(_is_fixed, policy.trunks().values(), trunks.values())):
+        if not (differentiator.compiled and differentiator.compiled.is_fixed):
             return None
         heads = {name: torch.zeros(0, size) for name, (_, size) in policy.every_head().items()}
         if differentiator.loss_pass(heads | dict(columns)) is None:
@@ -101,9 +97,3 @@ class Gathered:
         sides, unused = (False, True)[: 2 * pulls], np.zeros_like(self._shares[0].flat)
         found = ([one.pull(x, by_all, unused) for one, _, x in self._latest] for by_all in sides)
         return self._joined("terms"), list(map(np.concatenate, found))
-
-
-def _is_fixed(trunk: Trunk, compiled: Any) -> bool:
-    starts = optree.tree_leaves(stacked(trunk.memory.initial_state(1)))
-    learns_start = any(getattr(leaf, "requires_grad", False) for leaf in starts)
-    return compiled.encodes and not (trunk.embedders or learns_start)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from memtape.compile.passes import Inputs
-from memtape.kernels.jit import Floats, Indices, tensors
+from memtape.kernels.jit import Floats, Indices, needs_gradient, tensors
 from memtape.learn.learner import Learner, flatten
 from memtape.memory.compiled import Part, form_of
 from memtape.policy.compiled.policy import CompiledPolicy
@@ -137,7 +137,7 @@ class Differentiator:
         grads = passes[-1].backward(forward.frames[-1], dheads, wants, flat, self.places[-1])
         ends = list(zip((*last.rows, *last.derived), grads, strict=True))
         for k, (own, grad) in enumerate(zip(forward.given[:-1], grads, strict=False)):
-            wants = tuple(map(_wants, (*own.rows, *own.states)))
+            wants = tuple(map(needs_gradient, (*own.rows, *own.states)))
             more = passes[k].backward(forward.frames[k], [grad], wants, flat, self.places[k])
             ends += zip((*own.rows, *own.states, *own.derived), more, strict=True)
         return Gradient(self.finish(flat, ends), found)
@@ -156,7 +156,9 @@ class Differentiator:
 
     def finish(self, flat: Floats, ends: Sequence[tuple[Any, Floats]]) -> Floats:
         """Autograd goes on from those of `ends` that it made. Each comes with its gradient."""
-        own = [(x.flatten(), torch.from_numpy(grad).flatten()) for x, grad in ends if _wants(x)]
+        own = [
+            (x.flatten(), torch.from_numpy(grad).flatten()) for x, grad in ends if needs_gradient(x)
+        ]
         if own:  # As one number, since checking the shapes of gradients would import SymPy.
             first, *others = (torch.dot(x.float(), grad) for x, grad in own)
             self._add_gradients(sum(others, first), flat)
@@ -180,10 +182,6 @@ def _arrays(output: Output) -> dict[str, Floats]:
 
 def _call_loss(loss: Any, rows: Columns, segments: Any, state: None) -> Any:
     return loss(rows), None
-
-
-def _wants(x: Any) -> bool:
-    return getattr(x, "requires_grad", False)
 
 
 def _spread(x: Floats, places: Indices, count: int) -> Floats:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from memtape.errors import Error
 from memtape.indexing import to_device
-from memtape.kernels.jit import on_kernels
+from memtape.kernels.jit import needs_gradient, on_kernels
 from memtape.memory.build import build_memory, stacked_view
 from memtape.memory.compose import InSequence, SideBySide
 from memtape.memory.contract import call
@@ -228,8 +228,7 @@ class Trunk(nn.Module):
         if "previous_action" in self.extras and not self._taken.all():
             taken = to_device(np.flatnonzero(self._taken), scaler.empty.device)
             inputs = inputs | {"previous_action": inputs["previous_action"].index_select(1, taken)}
-        has_gradient = any(getattr(x, "requires_grad", False) for x in inputs.values())
-        if not has_gradient and on_kernels(scaler.empty):
+        if not any(map(needs_gradient, inputs.values())) and on_kernels(scaler.empty):
             return torch.from_numpy(self.features(inputs, scaler, rows))
         parts = flat_features(self.observations, inputs, scaler)
         parts += [scaler.scale(name, inputs[name]) for name in self.extras]

@@ -26,12 +26,17 @@ class Forward(NamedTuple):
 class CompiledPolicy:
     """Attributes:
     trunks: by their key in the policy's state; none if they have to be called as modules.
+    is_fixed: whether they call no module, and read the same of a batch whatever the weights.
     """
 
     def __init__(self, policy: Policy, trunks: dict[str, CompiledTrunk], heads: Pass) -> None:
         self._policy, self.trunks, self._heads = policy, trunks, heads
         self.passes = [*(trunk.traced for trunk in trunks.values()), heads]
         self.work = sum(one.work for one in self.passes)
+        own = policy.trunks().values()
+        self.is_fixed = bool(trunks) and all(map(CompiledTrunk.is_fixed, trunks.values(), own))
+        #: The latest batch, and what the trunks read of it.
+        self._taken: Any = None, []
 
     @classmethod
     def of(cls, policy: Policy) -> Self | None:
@@ -59,7 +64,11 @@ class CompiledPolicy:
         return found
 
     def forward(self, batch: Batch) -> Forward:
-        given = self.take(batch) if self.trunks else []
+        if self.is_fixed and batch is self._taken[0]:  # As after a pass with target weights.
+            pairs = zip(self._taken[1], self.passes, strict=False)
+            given = [own._replace(derived=one.derive_all()) for own, one in pairs]
+        else:
+            self._taken = batch, (given := self.take(batch) if self.trunks else [])
         found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
         recalled: Any = [results[0] for results, _ in found]
         recalled = recalled or self._policy.recall(batch.inputs, batch.segments, batch.state)[0]

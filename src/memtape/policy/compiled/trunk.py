@@ -3,14 +3,16 @@
 import contextlib
 from typing import Any, Self
 
+import optree
+
 from memtape.compile.graph import GraphBreak
 from memtape.compile.passes import Inputs
-from memtape.kernels.jit import on_kernels
+from memtape.kernels.jit import needs_gradient, on_kernels
 from memtape.memory.compiled import Sequenced, cached, other_state
 from memtape.policy.compiled.parts import encoder_of, memory_of
 from memtape.policy.scaler import Scaler
 from memtape.state.columns import Columns
-from memtape.state.tree import Tree
+from memtape.state.tree import Tree, stacked
 from memtape.tape.segments import Segments
 
 
@@ -31,6 +33,10 @@ class CompiledTrunk:
             return None
         encoder = encoder_of(trunk)
         return cached(trunk, "pass", [encoder.graph, memory.graph], lambda: cls(encoder, memory))
+
+    def is_fixed(self, trunk: Any) -> bool:
+        starts = optree.tree_leaves(stacked(trunk.memory.initial_state(1)))
+        return self.encodes and not (trunk.embedders or any(map(needs_gradient, starts)))
 
     def take(
         self, trunk: Any, inputs: Columns, segments: Segments, state: Tree, scaler: Scaler
