@@ -17,7 +17,7 @@ COMPILED = {
     "single cell": ("The same for one episode", "gru"),
 }
 GROWING = {"history": "The README's `History`", "sparse cell": "`examples/sparse_cell.py`"}
-WARM_UPS, ROUNDS, SLOW_ROUNDS = 2, 15, 2
+WARM_UPS, ROUNDS, SLOW_ROUNDS = 2, 15, 3
 
 
 def measure() -> Measurements:
@@ -48,7 +48,10 @@ def section(measured: Measurements, images: Path) -> list[str]:
         [what, spread(measured[f"now/{name}"]), times(_over_twin(measured, name))]
         for name, (what, _) in COMPILED.items()
     ]
-    growing = [[what, spread(measured[f"now/{name}"])] for name, what in GROWING.items()]
+    growing = [
+        [what, spread(measured[f"now/{x}"]), times(ratio(measured, f"now/{x}", f"release/{x}"))]
+        for x, what in GROWING.items()
+    ]
     return [
         "## Your own model",
         paragraph(f"""
@@ -58,5 +61,5 @@ def section(measured: Measurements, images: Path) -> list[str]:
         """),
         table(["The user writes", "Steps/s", "Over the built-in"], compiled),
         f"A cell whose state grows is not compiled. These take {SLOW_ROUNDS} turns each.",
-        table(["The user writes", "Steps/s"], growing),
+        table(["The user writes", "Steps/s", f"Over commit {LATEST_RELEASE}"], growing),
     ]

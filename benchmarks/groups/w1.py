@@ -18,9 +18,10 @@ PRODUCTS = ("numpy", "torch")
 PLAIN = "memtape lstm, plain"
 BUILT_IN = "memtape lstm, built-in"
 GRU = "memtape gru, built-in"
+CELL, JAX_GRU = "memtape GRU as a Cell, built-in", "JAX GRU, jax.grad"
 SB3, RLLIB, JAX = "sb3-contrib", "RLlib", "JAX"
 JAX_GRAD, JAX_BY_HAND = "JAX, jax.grad", "JAX, backward by hand"
-LIBRARIES = (PLAIN, BUILT_IN, GRU, SB3, RLLIB, JAX_GRAD, JAX_BY_HAND)
+LIBRARIES = (PLAIN, BUILT_IN, GRU, CELL, SB3, RLLIB, JAX_GRAD, JAX_BY_HAND, JAX_GRU)
 LONG_ROLLOUT = "ten times the rollout"
 
 MEMTAPE_RUNNER = "memtape_ppo:w1"
@@ -28,6 +29,7 @@ MEMTAPE_ARGS: dict[str, dict[str, Any]] = {
     PLAIN: {"kind": "lstm", "built_in": False},
     BUILT_IN: {"kind": "lstm", "built_in": True},
     GRU: {"kind": "gru", "built_in": True},
+    CELL: {"kind": "single cell", "built_in": True},
 }
 # The peers' fastest settings; the README lists what was tried.
 RLLIB_MAX_SEQ_LEN = {"short": 8, "long": 32}
@@ -60,6 +62,8 @@ def _measure_case(size: int, episodes: str) -> Measurements:
         BUILT_IN: lambda: memtape(BUILT_IN),
         JAX_BY_HAND: lambda: launch.run("jax_ppo:w1", **case, by_hand=True),
         GRU: lambda: memtape(GRU),
+        CELL: lambda: memtape(CELL),
+        JAX_GRU: lambda: launch.run("jax_ppo:w1", **case, by_hand=False, gates=3),
     }
     # A small model is timed for so short a while that one disturbance could cover all its repeats.
     quick = size == SIZES[0]
@@ -88,6 +92,7 @@ def summary(measured: Measurements) -> list[tuple[str, str]]:
         ("plain environments, speed over RLlib", PLAIN, RLLIB),
         ("built-in environment, speed over the faster JAX", BUILT_IN, JAX),
         ("`gru`, speed over `lstm`", GRU, BUILT_IN),
+        ("a GRU as an `mt.Cell`, speed over the same in JAX", CELL, JAX_GRU),
     ):
         for size in SIZES:
             short, long = map(times, ratios(measured, ours, other, size))
@@ -149,7 +154,7 @@ def _case_table(measured: Measurements, size: int, episodes: str, gflops: float)
     rows = []
     for name in LIBRARIES:
         m = measured[_key(name, size, episodes)]
-        flops = w.w1_flops_per_step(size, gates=3 if name == GRU else 4)
+        flops = w.w1_flops_per_step(size, gates=3 if name in (GRU, CELL, JAX_GRU) else 4)
         share = m.median * flops / (gflops * 1e9)
         length = m.notes.get("episode_steps")
         seen = "none ended" if length is None else f"{length:.0f}"

@@ -112,6 +112,7 @@ def test_dqn_loss_and_gradient_are_those_of_its_equations(joint, own):
         {},
         {"memory": "none", "model": {"policy_head": [5], "joint_actions": 0}},
         {"memory": {"size": 8, "learned_start": True}, "model": {"critic": "separate"}},
+        {"memory": "lru"},  # It reads values that follow from the weights, the target's too.
     ],
     ids=str,
 )

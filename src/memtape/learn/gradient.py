@@ -156,11 +156,9 @@ class Differentiator:
 
     def finish(self, flat: Floats, ends: Sequence[tuple[Any, Floats]]) -> Floats:
         """Autograd goes on from those of `ends` that it made. Each comes with its gradient."""
-        own = [
-            (x.flatten(), torch.from_numpy(grad).flatten()) for x, grad in ends if needs_gradient(x)
-        ]
+        own = [(x.flatten(), torch.from_numpy(grad)) for x, grad in ends if needs_gradient(x)]
         if own:  # As one number, since checking the shapes of gradients would import SymPy.
-            first, *others = (torch.dot(x.float(), grad) for x, grad in own)
+            first, *others = (torch.dot(x.float(), grad.flatten()) for x, grad in own)
             self._add_gradients(sum(others, first), flat)
         return flat[: self.end]
 
