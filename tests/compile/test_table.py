@@ -281,6 +281,20 @@ def test_a_random_memory(seed, monkeypatch):
     assert assert_acts_as_eager(memory, 23)
 
 
+def test_what_follows_from_weights_is_computed_once_however_often_it_is_used():
+    def iterated(a, b, m):
+        gain = m.gain
+        for _ in range(6):
+            gain = (gain * gain + gain).tanh()
+        return a * gain
+
+    layer = Layer(iterated, 5)
+    assert not assert_learns_as_eager(layer, 5)
+    with torch.profiler.profile() as profile:
+        part_of(layer, 5).alone.traced.derive_all()
+    assert sum(event.name == "aten::tanh" for event in profile.events()) == 6
+
+
 def test_products_write_straight_into_what_joins_them():
     def both(a, b, m):
         return torch.cat([m.linear(a)[:, :], m.linear(a).tanh()], 1)

@@ -47,14 +47,15 @@ class Value:
     def has_rows(self) -> bool:
         return self.domain is Domain.ROWS
 
-    def evaluate(self) -> Any:
-        """For one that has no rows: from the module's tensors as they are now."""
-        if self.node is None or self.domain is Domain.CONSTANT:
+    def evaluate(self, known: dict["Node", Any]) -> Any:
+        """For one that has no rows: from the module's tensors now, with each node run once."""
+        if (node := self.node) is None or self.domain is Domain.CONSTANT:
             return self.example
-        # An argument with rows lends only its shape or its dtype.
-        args, named = self.node.map(lambda x: x.example if x.has_rows else x.evaluate())
-        found = self.node.function(*args, **named)
-        return found if isinstance(found, Tensor) else found[self.node.results.index(self)]
+        if node not in known:  # An argument with rows lends only its shape or its dtype.
+            args, named = node.map(lambda x: x.example if x.has_rows else x.evaluate(known))
+            known[node] = node.function(*args, **named)
+        found = known[node]
+        return found if isinstance(found, Tensor) else found[node.results.index(self)]
 
 
 @dataclass(eq=False)

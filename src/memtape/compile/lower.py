@@ -88,7 +88,7 @@ class _Lowering:
         if base is not None and is_direct and base.dtype is value.example.dtype is torch.float32:
             trace.offer(base, learns)
             return value.example.detach()
-        return trace.derive(lambda: _real(value.evaluate()), learns)
+        return trace.derive(lambda: _real(value.evaluate({})), learns)
 
     def run(self, node: Node) -> None:
         tensors = [x for x in node.operands if isinstance(x.example, Tensor)]
