@@ -52,10 +52,10 @@ def _speed(runs: Mapping[str, Results]) -> str:
             f"{times(*growth)} its cost in one of {horizon.SHORT:,}",
         ],
     ]
-    quoted = (runs[name].hardware for name in ("w1", "attention", "solve", "horizon"))
+    quoted = [runs[name].hardware for name in ("w1", "attention", "solve", "horizon")]
     makes = {" ".join(hardware.replace("(R)", "").split()[:2]) for hardware in quoted}
     processors = " or ".join(sorted(makes))
-    vectors = runs["w1"].hardware.partition(")")[0].rpartition(" ")[2]
+    vectors = " or ".join(sorted({x.partition(")")[0].rpartition(" ")[2] for x in quoted}))
     head = f"""Speed on one core of an {processors} with {vectors}, against each peer in the
         same run ([method and all figures](benchmarks/results/speed.md)):"""
     return f"{paragraph(head)}\n\n{table(['Work', 'Measured'], rows)}"
