@@ -14,6 +14,8 @@ def main(seed=0, length=1000, steps=3_000_000):
         # Whole episodes let the gradient follow the edge back to step 0. They are long, so fewer
         # at a time give more updates.
         rollout={"steps": "episode", "envs": 16},
+        # Without it, a policy can stop exploring before it has learned every symbol.
+        ppo={"entropy": 0.01},
     )
     result = ppo.train(steps=steps, until_return=0.95, progress=True)
     print(f"the last episodes averaged {result.mean_return:.2f}, after {result.steps:,} steps")
