@@ -103,7 +103,8 @@ def test_dqn_loss_and_gradient_are_those_of_its_equations(joint, own):
             loss = loss + (q(ours, row, columns["action"][row]) - wanted) ** 2
     gradient, found, _ = learner.differentiator()(batch, 1)
     assert found == pytest.approx(loss.item(), rel=1e-4)
-    np.testing.assert_allclose(gradient, learner.flat_gradient(loss, [], 0), rtol=1e-3, atol=1e-4)
+    wanted = learner.flat_gradient(loss, [], 0)
+    torch.testing.assert_close(torch.as_tensor(gradient), wanted, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -121,8 +122,7 @@ def test_dqn_gradient_on_the_kernels_is_autograds(settings):
     with jit.eager():
         slow = learner.differentiator()(batch, 7)
     fast = learner.differentiator()(batch, 7)
-    for found, wanted in zip(fast, slow, strict=True):
-        np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close((torch.as_tensor(fast[0]), *fast[1:]), slow, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
