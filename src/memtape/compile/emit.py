@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from memtape.compile.graph import GraphBreak
+from memtape.indexing import Indices
 from memtape.kernels import functions, program
-from memtape.kernels.jit import Indices
 from memtape.kernels.simd import WIDTH
 
 #: An instruction, with the fields of `program.INSTRUCTION`, or a stage, with its own under "stage".

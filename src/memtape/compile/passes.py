@@ -18,8 +18,9 @@ from memtape.compile.graph import GraphBreak
 from memtape.compile.sequence import SequenceTrace
 from memtape.compile.simplify import operands, simplify
 from memtape.compile.stages import Operation, Program, Stored, differentiable
+from memtape.indexing import Indices
 from memtape.kernels import bfloat16, program, stages, threads
-from memtape.kernels.jit import Floats, Indices, as_floats, encode, tensors
+from memtape.kernels.jit import Floats, as_floats, encode, tensors
 from memtape.kernels.stages import Frame
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from memtape.compile.emit import Proxy, ProxyLog, Trace
 from memtape.compile.graph import GraphBreak
 from memtape.compile.simplify import operands
+from memtape.indexing import Indices
 from memtape.kernels import program, stages
-from memtape.kernels.jit import Indices, bounded
+from memtape.kernels.jit import bounded
 
 #: In place of an instruction: the stage that runs there.
 _STAGE = -1

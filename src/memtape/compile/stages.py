@@ -9,8 +9,9 @@ import numpy as np
 
 from memtape.compile.emit import Step
 from memtape.compile.simplify import operands, span
+from memtape.indexing import Indices
 from memtape.kernels import functions, program, stages
-from memtape.kernels.jit import Floats, Indices, address_of, encode
+from memtape.kernels.jit import Floats, address_of, encode
 from memtape.kernels.simd import WIDTH
 
 _BITS = {"a": program.A, "b": program.B, "c": program.C}

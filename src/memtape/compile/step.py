@@ -9,9 +9,10 @@ from torch import Tensor
 
 from memtape.compile.emit import Proxy, ProxyLog, Trace
 from memtape.compile.simplify import simplify
+from memtape.indexing import Indices
 from memtape.kernels import bfloat16, program, step
 from memtape.kernels.activations import SIGMOID, TANH
-from memtape.kernels.jit import Floats, Indices, aligned, encode
+from memtape.kernels.jit import Floats, aligned, encode
 from memtape.kernels.packed import pack_weight
 from memtape.kernels.simd import WIDTH
 

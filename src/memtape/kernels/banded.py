@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numba import float32, int64, types
 
+from memtape.indexing import Indices
 from memtape.kernels.build import inline, kernel, routine
 from memtape.kernels.build.arrays import empty, zeros
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import copy_row, dot, matmul, multiply, pack
 from memtape.kernels.simd import (
     MATRIX,

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numba import boolean, float32, int64
 
+from memtape.indexing import Indices
 from memtape.kernels.build import inline, kernel, routine, vectorized
 from memtape.kernels.build.arrays import address, at, empty, zeros
 from memtape.kernels.instructions import dots
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import are_zeros, copy_row, matmul
 from memtape.kernels.simd import WIDTH, flush, load, sqrt, store
 

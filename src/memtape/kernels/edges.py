@@ -8,9 +8,10 @@ from numba import boolean, int64
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from memtape.indexing import Indices, to_device
 from memtape.kernels.build import kernel, routine
 from memtape.kernels.build.arrays import empty
-from memtape.kernels.jit import Floats, Indices, on_kernels, to_numpy
+from memtape.kernels.jit import Floats, on_kernels, to_numpy
 from memtape.kernels.simd import MATRIX, WIDTH, load, splat, store, total
 
 #: The rows and the output, or their gradients; the hops; and the segments' offsets and first steps.
@@ -46,7 +47,7 @@ def _plain(
         # The rows of a segment share old nodes, each of which is read once.
         keys, places = np.unique(episodes[old] << 32 | steps[old], return_inverse=True)
         nodes, sources[old] = torch.cat([x, log.read(*np.divmod(keys, 1 << 32))]), len(x) + places
-    into, origin = (torch.from_numpy(i).to(x.device, non_blocking=True) for i in (targets, sources))
+    into, origin = to_device(targets, x.device), to_device(sources, x.device)
     messages = nodes[origin] if weights is None else nodes[origin] * weights[:, None]
     return torch.cat([x, torch.zeros_like(x).index_add(0, into, messages)], 1)
 

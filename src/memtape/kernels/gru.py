@@ -7,10 +7,11 @@ Its second bias is the hidden bias c.
 
 from typing import Any
 
+from memtape.indexing import Indices
 from memtape.kernels.bfloat16 import matmul, multiply, pack
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import empty
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import add_row, copy_row
 from memtape.kernels.packed import CELL, gate_sum, gather, input_gradient, order_of, planes, scatter
 from memtape.kernels.simd import FOUR, WIDTH, columns, flush, fma, load, sigmoid, store, tanh

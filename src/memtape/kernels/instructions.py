@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from numba import boolean, int64, types
 
+from memtape.indexing import Indices
 from memtape.kernels.activations import activated
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import address, at
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import copy_row, dot
 from memtape.kernels.simd import (
     FOUR,

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Floats = NDArray[np.float32]
-Indices = NDArray[np.int64]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Vector instructions exist only in compiled code.

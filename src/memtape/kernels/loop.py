@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numba import boolean, float32, int64
 
+from memtape.indexing import Indices
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import address, at, empty
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import copy_row
 from memtape.kernels.packed import order_of
 from memtape.kernels.program import (

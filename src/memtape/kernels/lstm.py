@@ -5,11 +5,12 @@ The state is `[B, 2H]`: h, then c. `packed.py` explains the visiting order.
 
 from typing import Any
 
+from memtape.indexing import Indices
 from memtape.kernels.bfloat16 import matmul, multiply, pack
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import empty
 from memtape.kernels.instructions import add
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import add_row, copy_row
 from memtape.kernels.packed import CELL, gate_sum, gather, input_gradient, order_of, planes, scatter
 from memtape.kernels.simd import FOUR, WIDTH, columns, flush, fma, load, sigmoid, store, tanh

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numba import boolean, int64
 
+from memtape.indexing import Indices
 from memtape.kernels.bfloat16 import matmul, pack
 from memtape.kernels.build import inline, kernel
 from memtape.kernels.build.arrays import at, empty, zeros
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import copy_row
 from memtape.kernels.simd import FOUR, load
 

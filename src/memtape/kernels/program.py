@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numba import boolean, from_dtype, int64, types
 
+from memtape.indexing import Indices
 from memtape.kernels.activations import activate, through_activation
 from memtape.kernels.build import inline, routine
 from memtape.kernels.build.arrays import address, at, empty, zeros
@@ -33,7 +34,7 @@ from memtape.kernels.instructions import (
     select_backward,
     sum_runs,
 )
-from memtape.kernels.jit import Floats, Indices, record_type
+from memtape.kernels.jit import Floats, record_type
 from memtape.kernels.matmul import PANELS, are_zeros, matmul, multiply, pack_into, panels_at
 from memtape.kernels.simd import MATRIX, WIDTH
 

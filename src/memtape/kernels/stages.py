@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numba import boolean, from_dtype, int64
 
+from memtape.indexing import Indices
 from memtape.kernels import threads
 from memtape.kernels.banded import attend_backward, attend_forward
 from memtape.kernels.build import inline, kernel, routine
@@ -17,7 +18,7 @@ from memtape.kernels.build.arrays import address, at, empty, whole_at
 from memtape.kernels.edges import hop_backward, hop_forward
 from memtape.kernels.gru import gru_backward, gru_forward
 from memtape.kernels.instructions import add
-from memtape.kernels.jit import Floats, Indices, address_of, aligned, record_type
+from memtape.kernels.jit import Floats, address_of, aligned, record_type
 from memtape.kernels.loop import run_loop
 from memtape.kernels.lstm import lstm_backward, lstm_forward
 from memtape.kernels.program import BUFFER, INSTRUCTION, backward, forward

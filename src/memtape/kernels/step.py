@@ -8,13 +8,14 @@ from typing import Any
 
 from numba import int64
 
+from memtape.indexing import Indices
 from memtape.kernels.activations import activate
 from memtape.kernels.banded import attend_row
 from memtape.kernels.bfloat16 import multiply, paired_depth
 from memtape.kernels.build import kernel, routine
 from memtape.kernels.build.arrays import address, at
 from memtape.kernels.instructions import copy
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.matmul import copy_row, panels_at
 from memtape.kernels.program import (
     DENSE,

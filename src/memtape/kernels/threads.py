@@ -15,7 +15,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from memtape.kernels.jit import Indices, holding
+from memtape.indexing import Indices
+from memtape.kernels.jit import holding
 
 T = TypeVar("T")
 

@@ -2,8 +2,9 @@
 
 from numba import boolean, int64
 
+from memtape.indexing import Indices
 from memtape.kernels.build import routine
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.kernels.simd import MATRIX, WIDTH, at_least, load, store
 
 

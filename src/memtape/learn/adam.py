@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.indexing import Indices
 from memtape.kernels import descent
-from memtape.kernels.jit import Indices, as_floats, on_kernels
+from memtape.kernels.jit import as_floats, on_kernels
 
 _NO_MATRICES = np.zeros((0, 5), np.int64)
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from memtape.compile.passes import Inputs
-from memtape.kernels.jit import Floats, Indices, needs_gradient, tensors
+from memtape.indexing import Indices
+from memtape.kernels.jit import Floats, needs_gradient, tensors
 from memtape.learn.learner import Learner, flatten
 from memtape.memory.compiled import Part, form_of
 from memtape.policy.compiled.policy import CompiledPolicy

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Error
+from memtape.kernels.jit import Floats
 from memtape.learn.adam import Adam
 from memtape.learn.extra import Loss
 from memtape.learn.group import ProcessGroup
@@ -109,7 +110,7 @@ class Learner(nn.Module, ABC):
         grads = torch.autograd.grad(loss, self.adam.trained, materialize_grads=True)
         return flatten([*grads, *measures])
 
-    def step(self, gradient: Tensor, lr: float, where: Callable[..., Any]) -> float:
+    def step(self, gradient: Tensor | Floats, lr: float, where: Callable[..., Any]) -> float:
         """Clip `gradient`, use it up and return its norm. `where()` is for `not_finite`."""
         norm = self.adam.step(gradient, lr, self.section.max_grad_norm or math.inf)
         if not math.isfinite(norm):

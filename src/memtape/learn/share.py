@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from memtape.compile.passes import Inputs
+from memtape.indexing import Indices
 from memtape.kernels.build import kernel
 from memtape.kernels.build.arrays import address, at
-from memtape.kernels.jit import Floats, Indices, address_of
+from memtape.kernels.jit import Floats, address_of
 from memtape.kernels.matmul import copy_row, dot
 from memtape.kernels.stages import run, run_frames
 from memtape.learn.gradient import Differentiator

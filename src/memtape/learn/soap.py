@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from memtape.errors import Diagnostic
-from memtape.indexing import offsets_of
+from memtape.indexing import Indices, offsets_of
 from memtape.kernels import descent, threads
-from memtape.kernels.jit import Indices, on_kernels
+from memtape.kernels.jit import on_kernels
 from memtape.learn.adam import Adam
 
 _BETAS = 0.9, 0.99

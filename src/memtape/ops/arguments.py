@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from memtape.kernels.jit import Indices
+from memtape.indexing import Indices
 
 
 def offsets_from(operation: str, segments: Any) -> Indices:

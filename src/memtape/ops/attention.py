@@ -14,9 +14,9 @@ from memtape.compile.emit import Proxy, ProxyLog
 from memtape.compile.passes import Inputs
 from memtape.compile.record import StandIn, operation
 from memtape.compile.stages import Stored
-from memtape.indexing import ranges, segment_ids, to_device
+from memtape.indexing import Indices, ranges, segment_ids, to_device
 from memtape.kernels.banded import attend_once
-from memtape.kernels.jit import Indices, no_autocast, on_kernels, to_numpy
+from memtape.kernels.jit import no_autocast, on_kernels, to_numpy
 from memtape.ops.arguments import offsets_from, require, require_alike
 
 Log = TypeVar("Log", bound=Any)

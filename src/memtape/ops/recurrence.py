@@ -12,9 +12,9 @@ from memtape.compile.alone import run_alone
 from memtape.compile.emit import Proxy
 from memtape.compile.passes import Inputs
 from memtape.compile.record import operation
-from memtape.indexing import ranges, take, to_device
+from memtape.indexing import Indices, ranges, take, to_device
 from memtape.kernels import jit, packed
-from memtape.kernels.jit import Indices, no_autocast, on_kernels
+from memtape.kernels.jit import no_autocast, on_kernels
 from memtape.ops.arguments import offsets_from, require, require_alike
 
 Kind = Literal["lstm", "gru"]

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from memtape.compile.record import operation
-from memtape.kernels.jit import Indices
+from memtape.indexing import Indices
 
 
 @operation(lambda function, segments: function(np.zeros(segments._rows, np.int64)))

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memtape.indexing import to_device
+from memtape.indexing import Indices, to_device
 from memtape.kernels.build import inline, kernel
 from memtape.kernels.build.arrays import address, at, zeros
-from memtape.kernels.jit import Floats, Indices, to_numpy
+from memtape.kernels.jit import Floats, to_numpy
 from memtape.kernels.matmul import dot
 from memtape.kernels.simd import WIDTH, load, store
 from memtape.ops.linear import Dense

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from memtape.indexing import Indices
 from memtape.kernels.build import kernel
 from memtape.kernels.build.arrays import empty
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.spaces.actions import Actions
 from memtape.state.columns import BadRow
 

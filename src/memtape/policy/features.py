@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from memtape.indexing import offsets_of, to_device
+from memtape.indexing import Indices, offsets_of, to_device
 from memtape.kernels.build import kernel
-from memtape.kernels.jit import Floats, Indices
+from memtape.kernels.jit import Floats
 from memtape.policy.boards import Board, write_board
 from memtape.policy.scaler import Scaler
 from memtape.spaces.observations import Observations

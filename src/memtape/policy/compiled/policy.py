@@ -35,7 +35,7 @@ class CompiledPolicy:
         self.work = sum(one.work for one in self.passes)
         own = policy.trunks().values()
         self.is_fixed = bool(trunks) and all(map(CompiledTrunk.is_fixed, trunks.values(), own))
-        #: The latest batch, and what the trunks read of it.
+        #: If it `is_fixed`: the latest batch, and what the trunks read of it.
         self._taken: Any = None, []
 
     @classmethod
@@ -64,11 +64,13 @@ class CompiledPolicy:
         return found
 
     def forward(self, batch: Batch) -> Forward:
-        if self.is_fixed and batch is self._taken[0]:  # As after a pass with target weights.
+        if batch is self._taken[0]:  # As after a pass with target weights.
             pairs = zip(self._taken[1], self.passes, strict=False)
             given = [own._replace(derived=one.derive_all()) for own, one in pairs]
         else:
-            self._taken = batch, (given := self.take(batch) if self.trunks else [])
+            given = self.take(batch) if self.trunks else []
+            if self.is_fixed:
+                self._taken = batch, given
         found = [one.forward(own) for one, own in zip(self.passes, given, strict=False)]
         recalled: Any = [results[0] for results, _ in found]
         recalled = recalled or self._policy.recall(batch.inputs, batch.segments, batch.state)[0]

@@ -13,7 +13,8 @@ from memtape.compile.emit import Proxy, ProxyLog
 from memtape.compile.graph import GraphBreak
 from memtape.compile.record import StandIn
 from memtape.compile.step import StepTrace
-from memtape.kernels.jit import Floats, Indices, as_floats
+from memtape.indexing import Indices
+from memtape.kernels.jit import Floats, as_floats
 from memtape.memory.compiled import Part
 from memtape.policy.compiled.parts import encoder_of, heads_of, hooked, memory_of
 from memtape.policy.distribution import require_finite
