@@ -90,7 +90,7 @@ def build_policy(settings: Settings, name: str, spaces: Spaces) -> Policy:
     learner = learner_class(settings.algorithm)
     actions = actions_for(spaces[1], model.joint_actions)
     heads = learner.heads(learner_settings(settings, name), actions)
-    return Policy(*spaces, model, memory, heads, learner.sample)
+    return Policy(*spaces, model, memory, heads, learner.sample, learner.value_gain)
 
 
 def key_orders(spaces: Mapping[str, Spaces], records: Mapping[str, Any]) -> dict[str, Spaces]:

@@ -42,6 +42,8 @@ class DQN(Replay):
     explores = True
     #: Unless it is greedy, it takes an action that is 1% of the scale worse e times less often.
     sample = Sampler(gain=100)
+    #: Random first values are bootstrapped from, and to be rid of them a memory learns to forget.
+    value_gain = 0.01
     measures = "value_loss", "value"
 
     @staticmethod

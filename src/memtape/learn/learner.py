@@ -40,6 +40,8 @@ class Learner(nn.Module, ABC):
     offline: ClassVar[bool] = False
     #: How the policy head's output becomes an action, in training and in an agent.
     sample: ClassVar[Sampler] = Sampler()
+    #: The scale of a new value head's last layer.
+    value_gain: ClassVar[float] = 1.0
     #: Whether training also takes random actions, at a rate that each episode draws.
     explores: ClassVar[bool] = False
     segment_steps: int | None = None

@@ -52,7 +52,7 @@ class AppendDeviations(nn.Module):
 
 
 def build_head(
-    model: ModelSettings, key: str, offered: dict[str, Any], gain: float = 1.0, deviations: int = 0
+    model: ModelSettings, key: str, offered: dict[str, Any], gain: float, deviations: int = 0
 ) -> nn.Module:
     """The head that `model` describes under `key`."""
     setting = getattr(model, key)

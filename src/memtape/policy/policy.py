@@ -29,6 +29,8 @@ from memtape.tape.history import Frames, History
 from memtape.tape.segments import Segments
 from memtape.tape.views import SOURCES, View
 
+_POLICY_GAIN = 0.01  # A new policy is close to uniform.
+
 
 class Output(NamedTuple):
     #: The policy head's output, and each other head's.
@@ -51,6 +53,7 @@ class Policy(nn.Module):
     Args:
         heads: the width of each head besides the policy's. They read the critic's trunk, if there
             is one, and the head `NAME` is the module `NAME_head`.
+        value_gain: scales the first weights of their last layers.
     """
 
     def __init__(
@@ -61,6 +64,7 @@ class Policy(nn.Module):
         memory: MemorySettings,
         heads: Mapping[str, int] = {"value": 1},
         sample: Sampler = Sampler(),  # noqa: B008
+        value_gain: float = 1.0,
     ) -> None:
         super().__init__()
         self.heads, self.sample = dict(heads), sample
@@ -93,9 +97,9 @@ class Policy(nn.Module):
         if not model.prune:
             self._keep_every_part()
 
-        self.policy_head = self.actor.head(model, actions.parameter_size, True)
+        self.policy_head = self.actor.head(model, actions.parameter_size, _POLICY_GAIN, True)
         for name, size in heads.items():
-            head = (self.critic or self.actor).head(model, size)
+            head = (self.critic or self.actor).head(model, size, value_gain, False)
             self.add_module(f"{name}_head", head)
         self._plan_inputs()
 

@@ -42,8 +42,6 @@ from memtape.tape.history import Frames
 from memtape.tape.segments import Segments
 from memtape.tape.views import View, gather_views
 
-_POLICY_GAIN = 0.01  # A new policy is close to uniform.
-
 
 def counts_actions(model: ModelSettings, memory: MemorySettings) -> bool:
     return memory.has("hybrid") if model.action_counts is None else model.action_counts
@@ -162,8 +160,8 @@ class Trunk(nn.Module):
         """The encoder's. It grows as a board meets new codes."""
         return self.features.size + self.embedders.output_size
 
-    def head(self, model: ModelSettings, size: int, is_policy: bool = False) -> nn.Module:
-        """A new head of `size` outputs that reads this trunk."""
+    def head(self, model: ModelSettings, size: int, gain: float, is_policy: bool) -> nn.Module:
+        """A new head of `size` outputs that reads this trunk. `gain` scales its last layer."""
         pointers, actions = self.looks.pointers if self.looks else [], self.actions
         logits = sum(one.size for one in pointers)
         width, size = self.output_size - self.counted - logits, size - logits * is_policy
@@ -172,9 +170,9 @@ class Trunk(nn.Module):
             raise Error("model.policy_head would be ignored, as every action points; leave it out")
         head: Any = None
         if not is_policy:
-            head = build_head(model, "value_head", offered)
+            head = build_head(model, "value_head", offered, gain)
         elif size:
-            head = build_head(model, "policy_head", offered, _POLICY_GAIN, actions.values)
+            head = build_head(model, "policy_head", offered, gain, actions.values)
         if pointers:
             return PastPointers(head, pointers, places=is_policy)
         return PastCounts(head, self.counted, adds=is_policy) if self.counted else head
