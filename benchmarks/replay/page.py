@@ -38,24 +38,15 @@ def _solved(results: Results) -> str:
 
 
 def _popgym(results: Results) -> str:
-    def cell(row: dict[str, Any]) -> str:
-        return f"{row['greedy']:.2f} ({row['seconds']} s)"
-
     rows, left, scored = [], [], auto.load()
     for task in POPGYM:
         dqn = results.get((f"dqn {task}", POPGYM_SEED))
-        jobs = (plan.Job(task, "auto", 0, steps) for steps in plan.STAGES)
-        stages = {job.steps: scored[job] for job in jobs if job in scored}
-        if not dqn or (steps := TASKS[f"dqn {task}"].steps) not in stages:
+        peer = scored.get(plan.Job(task, "auto", 0, TASKS[f"dqn {task}"].steps))
+        if dqn and peer:
+            rows.append([task, f"{dqn['curve'][-1][2]:.2f}", f"{peer['greedy']:.2f}"])
+        else:
             left.append(task)
-            continue
-        _, seconds, greedy = dqn["curve"][-1]
-        _, nearest = min((abs(row["seconds"] - seconds), at) for at, row in stages.items())
-        as_long = f"{cell(stages[nearest])} at {nearest:,}"
-        rows.append(
-            [task, cell({"greedy": greedy, "seconds": seconds}), cell(stages[steps]), as_long]
-        )
-    header = ["Task", "`mt.DQN`, 300k steps", "`mt.Auto`, 300k steps", "`mt.Auto`, DQN's time"]
+    header = ["Task", "`mt.DQN`", "`mt.Auto`"]
     parts = [table(header, rows)] if rows else []
     return "\n\n".join(parts + [paragraph(f"Not run: {', '.join(left)}.")] * bool(left))
 

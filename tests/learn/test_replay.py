@@ -451,6 +451,15 @@ def test_dqn_has_a_hybrid_memory_that_reads_no_rewards_unless_another_is_asked_f
     assert run.settings.memory.kind == kind and not run.policy.reads_rewards
 
 
+@pytest.mark.parametrize("model", [{}, {"value_head": [16]}, {"critic": "separate"}])
+def test_dqns_first_values_are_near_zero(model):
+    run = brief("dqn", own={"start_steps": 10_000}, model=model)
+    run.train(128)
+    learner = learner_of(run)
+    batch = learner.episodes.sample(12, np.random.default_rng(0), run.policy.initial_state)
+    assert 0 < learner.run(batch).values.abs().max() < 0.02
+
+
 class Distracted(gym.Env):
     """The first of 201 random symbols is asked for after the last. The second number says when."""
 
