@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -19,6 +20,13 @@ from memtape.kernels import jit
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def settled():
+    """Each search for garbage would spend up to a second on what earlier modules have loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
