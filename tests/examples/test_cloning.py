@@ -80,9 +80,7 @@ def played(task, script, count):
     [
         ("MountainCar-v0", along_the_speed),
         ("Pendulum-v1", swing_up_gently),
-        pytest.param(
-            "Pendulum-v1", swing_up, marks=pytest.mark.xfail(reason="seed 0 falls to 0.79")
-        ),
+        ("Pendulum-v1", swing_up),
     ],
 )
 def test_auto_goes_on_from_a_clone_without_first_destroying_it(task, script, seed, tmp_path):

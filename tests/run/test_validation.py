@@ -111,7 +111,8 @@ def test_a_clone_needs_no_environment(seen, actions, space):
 def test_after_a_clone_the_critic_learns_first_and_the_rate_rises(tmp_path, learner):
     data = [{"observations": np.arange(5.0)[:, None], "actions": [0, 1, 0, 1, 1]}] * 4
     mt.BC(Flaky, data=data, memory="gru").train(1, out=tmp_path)
-    run = learner(Flaky, weights=tmp_path, memory="gru", rollout={"envs": 2, "steps": 8})
+    ppo, rollout = {"lr": 1e-3, "kl_target": None, "epochs": 1}, {"envs": 2, "steps": 8}
+    run = learner(Flaky, weights=tmp_path, memory="gru", rollout=rollout, ppo=ppo)
 
     def copies():
         parts = run.policy.actor, run.policy.value_head
@@ -119,7 +120,7 @@ def test_after_a_clone_the_critic_learns_first_and_the_rate_rises(tmp_path, lear
 
     before, rates = copies(), [run.iterate()["lr"] for _ in range(4)]
     assert list(map(same_tensors, before, copies())) == [True, False]
-    rates += [run.iterate()["lr"] for _ in range(3)]
-    assert rates[4] < rates[5] < rates[6] < rates[0] / 10 and not same_tensors(
-        before[0], copies()[0]
-    )
+    rates += [run.iterate()["lr"] for _ in range(198)]
+    assert rates[4] < 1e-5 and rates[4:] == sorted(rates[4:])
+    assert [rates[i] for i in (16, 100, 200, 201)] == pytest.approx([3e-4, 3e-4, 1e-3, 1e-3])
+    assert not same_tensors(before[0], copies()[0])

@@ -38,8 +38,9 @@ _WIDENING = 0.125
 _GAME_RATE, _GAME_ENTROPY = 0.3, 0.25
 #: The magnet reads a tape in so many parts, and so needs less memory than an update.
 _PARTS = 2
-#: The iterations of a warm-up in which only the critic learns, and then in which the rate rises.
-_CRITIC_ONLY, _RISING = 4, 20
+#: In a warm-up, the actor's share of the rate by iteration. At first only the critic learns. The
+#: whole rate, which suits a new policy, now and then undoes part of a good one.
+_WARM_UP: list[tuple[int, float]] = [(3, 0), (8, 0.03), (16, 0.3), (100, 0.3), (200, 1)]
 
 
 class PPO(Learner):
@@ -141,10 +142,11 @@ class PPO(Learner):
 
     def _warm(self) -> tuple[float, Tensor | None]:
         """Go on with a warm-up: the share of the rate, and a flag for each weight that is held."""
-        left = round(float(self.warm_up) * (_CRITIC_ONLY + _RISING))
-        self.warm_up.fill_(max(left - 1, 0) / (_CRITIC_ONLY + _RISING))
-        if left <= _RISING:
-            return (1 - left / (_RISING + 1)) ** 2, None
+        length = _WARM_UP[-1][0]
+        left = round(float(self.warm_up) * length)
+        self.warm_up.fill_(max(left - 1, 0) / length)
+        if share := scheduled(_WARM_UP, length - left):
+            return share, None
         acting = {*self.policy.actor.parameters(), *self.policy.policy_head.parameters()}
         flags = [torch.full_like(x, x in acting).flatten() for x in self.adam.trained]
         return 1.0, torch.cat(flags) > 0
