@@ -2,7 +2,7 @@
 
     python -m benchmarks.uneven [SEEDS]
 
-Each of 8 CartPoles has a process, and sleeps 3 or 30 ms in a step. A seed takes 90 seconds.
+Each of 8 CartPoles has a process, and sleeps 3 or 30 ms in a step. A seed takes two minutes.
 """
 
 import statistics
@@ -48,6 +48,7 @@ def main() -> None:
     for seed in range(int(sys.argv[1]) if sys.argv[1:] else SEEDS):
         for ready, own in found.items():
             own.append(measure(ready, seed))
+            print(f"seed {seed}, ready = {ready}:", *(f"{x:.3g}" for x in own[-1]), flush=True)
     for ready, own in found.items():
         names = "share of the possible rate", "return half way", "return at the end"
         for name, values in zip(names, zip(*own, strict=True), strict=True):
