@@ -121,6 +121,7 @@ def test_after_a_clone_the_critic_learns_first_and_the_rate_rises(tmp_path, lear
     before, rates = copies(), [run.iterate()["lr"] for _ in range(4)]
     assert list(map(same_tensors, before, copies())) == [True, False]
     rates += [run.iterate()["lr"] for _ in range(198)]
+    assert rates[4] < rates[5] < rates[6] < rates[0] / 10
     assert rates[4] < 1e-5 and rates[4:] == sorted(rates[4:])
     assert [rates[i] for i in (16, 100, 200, 201)] == pytest.approx([3e-4, 3e-4, 1e-3, 1e-3])
     assert not same_tensors(before[0], copies()[0])
