@@ -275,3 +275,26 @@ def test_the_barrier_widens_only_a_narrowed_continuous_policy(env, log_deviation
 
     plain, widened = after(0.0), after(80.0)
     assert widened > plain if is_widened else widened == pytest.approx(plain, abs=1e-5)
+
+
+class Idle(mt.Loss):
+    def forward(self, batch):
+        return 0 * batch.parameters.sum()
+
+
+class Zeroing(Idle):
+    def forward(self, batch):
+        for column in batch.advantages, batch.targets, batch.actions, batch.rewards:
+            column.zero_()
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize("memory", ["gru", "graph"])
+def test_a_term_that_writes_to_its_columns_changes_nothing_else(memory, device):
+    def weights(term):
+        own = {"rollout": {"envs": 2, "steps": 8}, "ppo": {"losses": [term]}}
+        with mt.PPO("CartPole-v1", memory=memory, seed=0, device=device, **own) as run:
+            run.train(32)
+            return list(run.policy.parameters())
+
+    torch.testing.assert_close(weights(Zeroing), weights(Idle))

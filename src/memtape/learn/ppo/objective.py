@@ -62,7 +62,7 @@ class Objective:
             scored = self._gathered.scored(self._chosen, batch.lengths)
         else:
             scored = (batch := self._batch()).scored
-        policy, own = self._policy, functools.cache(lambda: select(self._columns, batch.rows))
+        policy, own = self._policy, functools.partial(select, self._columns, batch.rows)
 
         def extra(output: Output) -> Tensor:
             if "legal" in (read := own()):
